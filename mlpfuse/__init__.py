@@ -1,0 +1,1 @@
+"""Fused GPU kernels for the small MLPs of a PyTorch model."""

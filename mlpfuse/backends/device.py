@@ -1,0 +1,35 @@
+"""Facts about the device that a chain runs on."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import torch
+
+from mlpfuse.chain import Card
+
+#: Stands for the CPU where Triton's interpreter runs the kernels.
+INTERPRETER = Card("Triton interpreter", (9, 0), 2, 0, 232448)
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return INTERPRETER
+    return _cuda_card(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _cuda_card(index: int) -> Card:
+    facts = torch.cuda.get_device_properties(index)
+    return Card(
+        facts.name,
+        (facts.major, facts.minor),
+        facts.multi_processor_count,
+        facts.total_memory,
+        getattr(facts, "shared_memory_per_block_optin", 0),  # ROCm builds lack it.
+    )

@@ -1,0 +1,67 @@
+"""What every fused backend provides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mlpfuse.chain import PLAIN, Card, Layout, Workload
+
+
+class Runner(Protocol):
+    """One workload, ready to launch. Autograd does not see inside these calls.
+
+    ``x`` has any leading dimensions and at least one row. Results are new contiguous tensors, never views.
+    Parameters are read at every call. Several threads may call one runner.
+    """
+
+    workload: Workload
+
+    def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor: ...
+
+    def forward_saving(self, x: Tensor, params: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        """The output, and whatever ``backward`` needs besides the input and the parameters."""
+
+    def backward(
+        self, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
+    ) -> list[Tensor | None]:
+        """Gradients of the input and each parameter, in their dtypes; None for those not needed.
+
+        ``grad`` and ``x`` are dense. With ``saved=None`` the runner computes again what it would have saved.
+        """
+
+
+class Backend(Protocol):
+    """A way to run chains. All but ``missing``, ``version`` and ``prepare`` work without a GPU."""
+
+    name: str
+    revision: int  # Raised by a change that alters speed, so that older timings are seen to be stale.
+
+    def missing(self) -> str | None:
+        """Why this machine cannot use the backend, with the remedy; None if it can."""
+
+    def version(self) -> str | None:
+        """The version of the library behind the backend."""
+
+    def refusal(self, workload: Workload, card: Card) -> str | None:
+        """Why the backend cannot run this workload as one span; None if it can."""
+
+    def settings(self, workload: Workload, card: Card) -> tuple[str, ...]:
+        """The launch settings worth timing, best guess first. A name means the same for every chain."""
+
+    def padded_widths(self, workload: Workload) -> tuple[int, ...]:
+        """The widths that the backend really computes with."""
+
+    def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
+        """The relative L2 error against float64 that is allowed where PyTorch's own is ``torch_error``."""
+
+    def precompile(self, workload: Workload, card: Card, setting: str) -> None:
+        """Fill the on-disk cache that ``prepare`` reads, without touching the GPU. Raises on failure."""
+
+    def prepare(
+        self, workload: Workload, device: torch.device, setting: str, layout: Layout = PLAIN
+    ) -> Runner:
+        """Compile and load all that the workload needs. Raises where this setting cannot run."""

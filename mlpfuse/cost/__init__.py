@@ -1,0 +1,1 @@
+"""Cost tables, the estimates drawn from them, and the choice of backend."""

@@ -1,0 +1,1 @@
+"""Triton kernels and their launch settings. Only ``settings`` imports without Triton."""

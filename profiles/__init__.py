@@ -1,0 +1,1 @@
+"""The shipped cost tables, installed as the package ``mlpfuse.profiles``."""

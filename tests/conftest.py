@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)  # The tensors are small, and workers share the cores.
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    needs_tcnn = item.get_closest_marker("tcnn")
+    if (needs_tcnn or item.get_closest_marker("gpu")) and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if needs_tcnn:
+        pytest.importorskip("tinycudann", exc_type=ImportError)
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    """Keep every test away from the user's own tables, and seed it."""
+    monkeypatch.setenv("MLPFUSE_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("MLPFUSE_PROFILES", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where the kernels run: the GPU if there is one, else the CPU through Triton's interpreter."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
