@@ -1,0 +1,99 @@
+"""A cost table in memory: what was timed on one card, and what failed there."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mlpfuse.chain import Card, Workload
+
+
+class TableError(ValueError):
+    """A table cannot be found or used. The message names the file, and the field where there is one."""
+
+
+class Candidate(NamedTuple):
+    """One way to run a workload as a single span."""
+
+    workload: Workload
+    backend: str
+    setting: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    """A candidate's time for one call, in microseconds. In training a call is forward plus backward."""
+
+    rows: tuple[int, ...]
+    device_us: tuple[float, ...]
+    host_us: float  # Paid for each span.
+    fixed_us: float = 0.0  # Host time paid once for a chain, however it is split.
+    spread: float = 0.0  # The relative scatter of repeated device timings.
+    error: float | None = None  # Relative L2 against float64, of the output and of the gradients.
+    gradient_error: float | None = None
+
+    def at(self, rows: int) -> float:
+        return interpolate(self.rows, self.device_us, rows)
+
+
+def interpolate(rows: Sequence[int], times: Sequence[float], at: int) -> float:
+    """Log-log between the points, level before the first, and on the last slope after the last."""
+    if at <= rows[0]:
+        return times[0]
+    if at >= rows[-1]:
+        slope = times[-1] / rows[-1]
+        if len(rows) > 1:
+            # Some of the last time is a fixed cost, but noise must not flatten the line.
+            slope = min(slope, max((times[-1] - times[-2]) / (rows[-1] - rows[-2]), 0.75 * slope))
+        return times[-1] + slope * (at - rows[-1])
+    above = bisect.bisect_right(rows, at)
+    share = math.log(at / rows[above - 1]) / math.log(rows[above] / rows[above - 1])
+    return times[above - 1] * (times[above] / times[above - 1]) ** share
+
+
+@dataclass
+class Table:
+    card: Card
+    versions: dict[str, str] = field(default_factory=dict)
+    revisions: dict[str, int] = field(default_factory=dict)  # Of each fused backend that has entries.
+    series: dict[Candidate, Series] = field(default_factory=dict)
+    failures: dict[Candidate, str] = field(default_factory=dict)
+    timed: set[Candidate] = field(default_factory=set)  # Chains timed with their splits; no setting.
+    source: str = ""  # The file that it was read from.
+
+    def knows(self, candidate: Candidate) -> bool:
+        return candidate in self.series or candidate in self.failures
+
+    def stale(self, revisions: Mapping[str, int]) -> list[str]:
+        """The backends whose entries were measured on other kernels than those of ``revisions``."""
+        return [name for name, own in self.revisions.items() if revisions.get(name, own) != own]
+
+    def drop(self, names: Sequence[str]) -> None:
+        """Forget these backends."""
+        if names:
+            self.revisions = {name: own for name, own in self.revisions.items() if name not in names}
+            self.series = {key: one for key, one in self.series.items() if key.backend not in names}
+            self.failures = {key: why for key, why in self.failures.items() if key.backend not in names}
+            self.timed = {key for key in self.timed if key.backend not in names}
+
+    def update(self, newer: Table) -> None:
+        """Take in another table's entries, which win where both have one."""
+        self.drop(self.stale(newer.revisions))
+        self.versions.update(newer.versions)
+        self.revisions.update(newer.revisions)
+        for key in newer.failures:
+            self.series.pop(key, None)
+        self.failures = {key: why for key, why in self.failures.items() if key not in newer.series}
+        self.series.update(newer.series)
+        self.failures.update(newer.failures)
+        self.timed |= newer.timed
+
+
+def resolve(profile: str) -> Table:
+    """The table at a path, or the one for a GPU's name. Raises ``TableError``."""
+    from mlpfuse.cost import store  # It builds on this module.
+
+    return store.resolve(profile)
