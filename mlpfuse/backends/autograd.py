@@ -1,0 +1,88 @@
+"""Autograd for every backend's runner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlpfuse.backends.private import has_storage
+from mlpfuse.backends.protocol import Runner
+from mlpfuse.backends.torch import DTYPES, run_workload
+from mlpfuse.chain import Workload, storage
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy where it is not contiguous and aligned."""
+    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def gradients(
+    runner: Runner, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
+) -> list[Tensor | None]:
+    """The runner's backward, on an output gradient of any layout and scale."""
+    workload = runner.workload
+    if workload.precision != "fp16" or workload.baseline == "fp16":
+        return runner.backward(dense(grad), x, params, saved)
+    # The model has more range than fp16 and so no loss scaling. A power of two scales without rounding.
+    size = torch.linalg.vector_norm(grad, float("inf")).float().nan_to_num(1.0, 1.0).clamp(min=1e-30)
+    scale = torch.exp2(-size.log2().ceil())
+    grads = runner.backward(dense(grad * scale), x, params, saved)
+    return [None if one is None else one.div_(scale) for one in grads]
+
+
+def gradients_by_torch(
+    workload: Workload, grad: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """Gradients of the input and parameters through torch ops, which can be differentiated and batched."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Without aliases, a tied weight or an input made from a weight would be counted twice.
+        aliases = [tensor.view_as(tensor) for tensor in inputs]
+        y = run_workload(workload, aliases[0], aliases[1:])
+    wanted = [alias for alias, needed in zip(aliases, needs, strict=True) if needed]
+    found = iter(torch.autograd.grad(y, wanted, grad, create_graph=differentiable))
+    return [next(found) if needed else None for needed in needs]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, job: tuple[Runner, Callable[[], None] | None], x: Tensor, *params: Tensor
+    ) -> Tensor:
+        y, saved = job[0].forward_saving(x, params)
+        ctx.job = job
+        ctx.count = 1 + len(params)
+        ctx.save_for_backward(x, *params, *saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,) = grads
+        runner, on_unfused = ctx.job
+        tensors = ctx.saved_tensors
+        inputs, saved = tensors[: ctx.count], tensors[ctx.count :]
+        if torch.is_grad_enabled() or not has_storage(grad):
+            if on_unfused:
+                on_unfused()
+            return None, *gradients_by_torch(runner.workload, grad, inputs, ctx.needs_input_grad[1:])
+        # Hooks on saved tensors may hand them back in another layout.
+        return None, *gradients(runner, grad, dense(inputs[0]), inputs[1:], [dense(one) for one in saved])
+
+
+def call(
+    runner: Runner, x: Tensor, params: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
+) -> Tensor:
+    """Run the chain. ``on_unfused`` hears of each backward that has to go through torch ops."""
+    workload = runner.workload
+    if not workload.training:
+        return runner.forward(x, params)
+    # Where PyTorch would not keep the caller's own tensor for the backward, the caller may change it.
+    dtype = DTYPES[storage(workload.baseline)]
+    if x.dtype != dtype or not params[0].requires_grad:
+        x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return _Fused.apply((runner, on_unfused), dense(x), *params)

@@ -1,0 +1,189 @@
+"""Checking a runner's numbers against float64, beside PyTorch's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlpfuse.backends.autograd import gradients
+from mlpfuse.backends.protocol import Backend, Runner
+from mlpfuse.backends.torch import DTYPES, activate, layer_params, matmul_precision
+from mlpfuse.chain import PLAIN, Activation, Layout, Workload, storage
+
+#: Within this many standard deviations of a kink, rounding may put a value on its other side.
+KINK_MARGIN = {"fp16": 3e-3, "tf32": 3e-3, "bf16": 2.4e-2, "fp32": 1e-5}
+
+
+class WrongNumbers(RuntimeError):
+    """A runner's error is over its backend's limit."""
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative L2 errors against float64. That of gradients is the worst of the input's and each layer's."""
+
+    output: float
+    torch_output: float
+    gradient: float | None = None
+    torch_gradient: float | None = None
+
+
+def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -> tuple[Tensor, list[Tensor]]:
+    """An input and parameters as ``nn.Linear`` starts them, drawn without touching torch's generators."""
+    generator = torch.Generator(device).manual_seed(seed)
+    params = []
+    for layer in workload.chain.layers:
+        # A steep sine is started small, as its users do; otherwise the chain is chaotic.
+        steepness = max(1.0, abs(layer.activation.param)) if layer.activation.kind == "sin" else 1.0
+        bound = 1 / math.sqrt(layer.n_in) / steepness
+        for shape in [(layer.n_out, layer.n_in), (layer.n_out,)][: 1 + layer.bias]:
+            param = torch.empty(shape, device=device, dtype=DTYPES[workload.param_dtype])
+            params.append(param.uniform_(-bound, bound, generator=generator))
+    shape = (rows, workload.chain.widths[0])
+    return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[workload.input_dtype]), params
+
+
+class _Tf32Linear(torch.autograd.Function):
+    """A product of operands rounded to TF32. cuBLAS skips that on some shapes, and a CPU on all."""
+
+    @staticmethod
+    def _round(tensor: Tensor) -> Tensor:
+        return ((tensor.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.operands = x, weight = _Tf32Linear._round(x), _Tf32Linear._round(weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.operands
+        grad = _Tf32Linear._round(grads[0])
+        return grad @ weight, grad.T @ x
+
+
+def _has_kink(activation: Activation) -> bool:
+    return activation.kind in ("relu", "leaky_relu") or (activation.kind == "elu" and activation.param != 1)
+
+
+def _reference(workload: Workload, inputs: Sequence[Tensor], precision: str) -> tuple[Tensor, Tensor]:
+    """The output in torch ops, and how near each row comes to a kink."""
+    dtype = DTYPES.get(precision, torch.float32 if precision == "tf32" else torch.float64)
+    h, *params = (tensor.to(dtype) for tensor in inputs)
+    nearest = torch.full(h.shape[:1], math.inf, device=h.device, dtype=dtype)
+    for layer, (weight, bias) in zip(
+        workload.chain.layers, layer_params(workload.chain, params), strict=True
+    ):
+        if precision == "tf32":
+            z = _Tf32Linear.apply(h, weight) + (0 if bias is None else bias)
+        else:
+            z = F.linear(h, weight, bias)
+        if precision == "fp64" and _has_kink(layer.activation):
+            size = z.detach().abs()
+            distance = torch.where(size > 0, size / size.square().mean().sqrt(), math.inf)
+            nearest = torch.minimum(nearest, distance.amin(1))
+        h = activate(z, layer.activation)
+    return h, nearest
+
+
+def _laid_out(x: Tensor, params: Sequence[Tensor], layout: Layout) -> tuple[Tensor, list[Tensor]]:
+    if layout.input != "dense":
+        x = F.pad(x, (0, -x.shape[1] % 8 + 8))[:, : x.shape[1]]
+    if not layout.param_strides:
+        return x, list(params)
+    strided = []
+    for param, strides in zip(params, layout.param_strides, strict=True):
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(param.shape, strides, strict=True))
+        # Repeating the values fills any strides, those of an expanded tensor too.
+        strided.append(param.flatten().repeat(-(-extent // param.numel())).as_strided(param.shape, strides))
+    return x, strided
+
+
+def squared_errors(runner: Runner, x: Tensor, params: Sequence[Tensor], grad: Tensor | None = None) -> Tensor:
+    """Rows: the output, the input's gradient, then each layer's. Columns: ours, PyTorch's, the true norm's.
+
+    ``grad`` is the output's gradient, in training. Rows of ``x`` that sit on a kink get none, where enough
+    others remain; with so many kinks that too few do, their errors average out.
+    """
+    workload = runner.workload
+    inputs = [x, *params]
+    exact_inputs = [tensor.detach().double().requires_grad_(grad is not None) for tensor in inputs]
+    torch_inputs = [tensor.detach().requires_grad_(grad is not None) for tensor in inputs]
+    squares = torch.zeros(2 + len(workload.chain.layers), 3, dtype=torch.float64, device=x.device)
+
+    def add(row: int, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
+        parts = (ours.double() - exact, theirs.detach().to(ours.dtype).double() - exact, exact)
+        squares[row] += torch.stack([part.square().sum() for part in parts])
+
+    with torch.enable_grad(), matmul_precision("fp32" if workload.baseline == "fp32" else "fp16"):
+        exact, nearest = _reference(workload, exact_inputs, "fp64")
+        theirs, _ = _reference(workload, torch_inputs, workload.precision)
+        if grad is None:
+            add(0, runner.forward(x, params), theirs, exact)
+            return squares
+        clear = nearest > KINK_MARGIN[workload.precision]
+        if clear.float().mean() > 0.1:
+            grad = grad * clear[:, None]
+        exact_grads = torch.autograd.grad(exact, exact_inputs, grad.double())
+        torch_grads = torch.autograd.grad(theirs, torch_inputs, grad.to(DTYPES[storage(workload.precision)]))
+    with torch.no_grad():
+        y, saved = runner.forward_saving(x, params)
+        our_grads = gradients(runner, grad, x, params, saved)
+    add(0, y, theirs, exact.detach())
+    owners = [1] + [2 + at for at, layer in enumerate(workload.chain.layers) for _ in range(1 + layer.bias)]
+    for row, ours, torch_grad, exact_grad in zip(owners, our_grads, torch_grads, exact_grads, strict=True):
+        if ours is not None:
+            add(row, ours, torch_grad, exact_grad)
+    return squares
+
+
+def relative(squares: Tensor, training: bool) -> Errors:
+    """The errors that sums of ``squared_errors`` amount to."""
+    ratios = (squares[:, :2] / squares[:, 2:].clamp(min=1e-300)).sqrt().cpu()
+    return Errors(*ratios[0].tolist(), *(ratios[1:].amax(0).tolist() if training else ()))
+
+
+def errors(runner: Runner, device: torch.device, layout: Layout = PLAIN, rows: int | None = None) -> Errors:
+    """The runner's errors on random data."""
+    workload = runner.workload
+    rows = rows or (1000 if device.type == "cuda" else 60)
+    # The error of a handful of numbers is a matter of luck, so the smallest layers get several draws.
+    smallest = min(layer.n_in * layer.n_out for layer in workload.chain.layers)
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    with torch.autocast(device.type, enabled=False):
+        for seed in range(8 if smallest < 32 else 1):
+            x, params = _laid_out(*sample(workload, rows, device, seed), layout)
+            grad = None
+            if workload.training:
+                grad = torch.empty(
+                    rows, workload.chain.widths[-1], device=device, dtype=DTYPES[workload.output_dtype]
+                )
+                # With a mean of zero, sums over the rows would cancel and hide nothing but noise.
+                grad.normal_(0.25, 1.0, generator=torch.Generator(device).manual_seed(seed + 100))
+            total = total + squared_errors(runner, x, params, grad)
+    return relative(total, workload.training)
+
+
+def enforce(backend: Backend, workload: Workload, found: Errors) -> None:
+    """Raise ``WrongNumbers`` where an error is over the backend's limit."""
+    pairs = {"output": (found.output, found.torch_output), "gradient": (found.gradient, found.torch_gradient)}
+    for what, (ours, theirs) in pairs.items():
+        if ours is None or theirs is None:
+            continue
+        limit = backend.error_limit(workload, theirs, gradient=what == "gradient")
+        if not ours <= limit:
+            raise WrongNumbers(
+                f"the {what} error of {backend.name} is {ours:.1e}, over the limit of {limit:.1e}"
+            )
+
+
+def verify(backend: Backend, runner: Runner, device: torch.device, layout: Layout = PLAIN) -> Errors:
+    found = errors(runner, device, layout)
+    enforce(backend, runner.workload, found)
+    return found

@@ -1,0 +1,69 @@
+"""The backend of mlpfuse's own Triton kernels."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+import torch
+
+from mlpfuse.backends.protocol import Runner
+from mlpfuse.chain import PLAIN, Card, Layout, Workload
+from mlpfuse.kernels import settings, tiling
+
+OLDEST_TRITON = (3, 6)
+
+
+@functools.cache
+def _installed() -> tuple[str | None, str | None]:
+    """Triton's version, and why it cannot be used."""
+    try:
+        version: str = importlib.import_module("triton").__version__
+    except Exception as error:  # A broken install can raise anything.
+        return None, f"Triton does not import ({error}); run pip install triton"
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRITON:
+        return version, f"Triton {version} is too old; install 3.6 or later"
+    return version, "the Triton kernels need an NVIDIA GPU" if torch.version.hip else None
+
+
+class TritonBackend:
+    name = "triton"
+    revision = 1
+
+    def missing(self) -> str | None:
+        return _installed()[1]
+
+    def version(self) -> str | None:
+        return _installed()[0]
+
+    def refusal(self, workload: Workload, card: Card) -> str | None:
+        return settings.refusal(workload, card)
+
+    def settings(self, workload: Workload, card: Card) -> tuple[str, ...]:
+        return settings.candidates(workload, card)
+
+    def padded_widths(self, workload: Workload) -> tuple[int, ...]:
+        return tuple(
+            tiling.padded(width) if width <= tiling.MAX_WHOLE_WIDTH else tiling.round_up(width, 64)
+            for width in workload.chain.widths
+        )
+
+    def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
+        return 2 * torch_error + 1e-6
+
+    def precompile(self, workload: Workload, card: Card, setting: str) -> None:
+        from mlpfuse.kernels.builds import builds
+        from mlpfuse.kernels.launch import precompile
+
+        for build in builds(workload, settings.resolve(workload, setting), PLAIN).values():
+            precompile(build, card)
+
+    def prepare(
+        self, workload: Workload, device: torch.device, setting: str, layout: Layout = PLAIN
+    ) -> Runner:
+        from mlpfuse.backends.triton_runner import TritonRunner
+
+        return TritonRunner(workload, device, settings.resolve(workload, setting), layout)
+
+
+BACKEND = TritonBackend()
