@@ -1,0 +1,238 @@
+"""``mlpfuse bench``: time optimized models beside eager, ``torch.compile`` and tinycudann."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import multiprocessing
+import os
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from typer import Exit, Option
+
+import mlpfuse
+from mlpfuse.backends import get as get_backend
+from mlpfuse.backends.device import card_of
+from mlpfuse.cli import bench_measure
+from mlpfuse.cli.bench_cases import BENCH_MODES, CASES, MODULES, Job, parse_widths
+from mlpfuse.cli.bench_measure import Setup
+from mlpfuse.cli.bench_peers import PEERS
+from mlpfuse.cli.factory import one_line
+from mlpfuse.options import FUSED_BACKENDS
+
+LARGE, SMALL = 1 << 20, 4096
+MAX_ROWS = 1 << 26
+MAX_WORKERS = 16
+WORKER_BYTES = 1 << 30  # A CUDA context with its libraries.
+
+
+def bench(
+    case: Annotated[str | None, Option(help=f"Some of {', '.join(CASES)}. Default: all.")] = None,
+    widths: Annotated[list[str] | None, Option(help="Your own chain, such as 32-64-64-3.")] = None,
+    activation: Annotated[str, Option(help="The activation for --widths.")] = "relu",
+    bias: Annotated[bool, Option(help="Whether the layers have biases.")] = True,
+    mode: Annotated[str, Option(help=f"Some of {', '.join(BENCH_MODES)}.")] = "fp16,fp32,train",
+    rows: Annotated[str | None, Option(help="Row counts. Default: 1048576 and, but in fp32, 4096.")] = None,
+    peers: Annotated[str, Option(help="Some of eager, compile, tcnn.")] = ",".join(PEERS),
+    backends: Annotated[str | None, Option(help="Those that mlpfuse may use: triton, tcnn.")] = None,
+    force: Annotated[bool, Option("--force", help="Fuse whatever the table says.")] = False,
+    device: Annotated[str, Option(help="The GPU, such as cuda:1.")] = "cuda",
+    workers: Annotated[int | None, Option(min=1, max=64, help="Processes that compile at once.")] = None,
+    json_file: Annotated[
+        Path | None, Option("--json", dir_okay=False, help="Write every figure here.")
+    ] = None,
+    regret: Annotated[
+        int | None, Option(min=1, help="Instead, score the planner's choices on this many random workloads.")
+    ] = None,
+    seed: Annotated[int, Option(help="The seed for --regret.")] = 0,
+) -> None:
+    """Time mlpfuse beside eager, torch.compile and tinycudann. Lists are separated by commas."""
+    chains = {name: CASES[name] for name in _chosen("case", case, CASES)} if case or not widths else {}
+    for text in widths or ():
+        chains[text] = (parse_widths(text), _chosen("activation", activation, MODULES)[0])
+    jobs = [
+        Job(name, *chain, bias, one, count)
+        for one in _chosen("mode", mode, BENCH_MODES)
+        for count in _row_counts(rows, one)
+        for name, chain in chains.items()
+    ]
+    options = {"force": force, "backends": backends and _chosen("backends", backends, FUSED_BACKENDS)}
+    setup = Setup(peers=_chosen("peers", peers, PEERS), options=options, device=_device(device))
+    if json_file and not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK):
+        raise ValueError(f"cannot write {json_file}")
+    if regret:
+        from mlpfuse.cli.regret import regret as run_regret
+
+        run_regret(regret, seed, setup.device, json_file)
+        return
+    mlpfuse.optimize(jobs[0].model(), **options)  # A backend that is named and absent fails here, at once.
+
+    record: dict[str, Any] = {"card": asdict(card_of(setup.device)), "options": options, "lines": []}
+    record["versions"] = {"torch": torch.__version__} | {n: get_backend(n).version() for n in FUSED_BACKENDS}
+    with contextlib.ExitStack() as stack:
+        places = _warm(jobs, setup, workers or _worker_count(jobs, setup.device), stack)
+        record["ceilings"] = bench_measure.ceilings(setup.device, {job.workload.precision for job in jobs})
+        bench_measure.release(setup)
+        for job in track(jobs, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False):
+            line = _measure(job, setup, places.get(job))
+            record["lines"].append(_with_ratios(line, job.floor_us(record["ceilings"])))
+            if json_file:
+                json_file.write_text(json.dumps(record, indent=1) + "\n")
+    _print(record)
+    if any("us" not in line["results"]["mlpfuse"] for line in record["lines"]):
+        raise Exit(1)
+
+
+def _chosen(option: str, text: str | None, choices: Collection[str]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(choices if text is None else (name.strip() for name in text.split(","))))
+    for name in names:
+        if name not in choices:
+            raise ValueError(f"unknown --{option} {name!r}; choose from {', '.join(choices)}")
+    return names
+
+
+def _row_counts(text: str | None, mode: str) -> Sequence[int]:
+    if text is None:
+        return (LARGE,) if mode == "fp32" else (LARGE, SMALL)
+    counts = [int(one) if one.strip().isdecimal() and len(one) < 20 else 0 for one in text.split(",")]
+    if not 1 <= min(counts) <= max(counts) <= MAX_ROWS:
+        raise ValueError(f"--rows takes counts from 1 to {MAX_ROWS}, such as 4096,65536, not {text!r}")
+    return tuple(dict.fromkeys(counts))
+
+
+def _device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device(name)
+    if not torch.cuda.is_available():
+        raise ValueError(
+            "bench needs a CUDA GPU, and PyTorch sees none; `mlpfuse show` prints stored timings"
+        )
+    indices = {"cuda": torch.cuda.current_device()}
+    for index in range(torch.cuda.device_count()):
+        indices |= {f"cuda:{index}": index, str(index): index}
+    if name not in indices:
+        raise ValueError(f"unknown --device {name!r}; choose from {', '.join(indices)}")
+    return torch.device("cuda", indices[name])
+
+
+def _worker_count(jobs: list[Job], device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    each = WORKER_BYTES + sum(job.eager_bytes for job in jobs) // len(jobs)
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (4 << 30) if os.name == "posix" else 1
+    return max(1, min(MAX_WORKERS, cores, host, torch.cuda.mem_get_info(device)[0] // each))
+
+
+def _start_worker() -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Else each worker starts a pool of its own.
+    torch.set_num_threads(1)
+
+
+def _warm(jobs: list[Job], setup: Setup, count: int, stack: contextlib.ExitStack) -> dict[Job, Executor]:
+    """Compile in parallel. Each job is later timed in the process that compiled it, with the rest idle."""
+    groups: dict[tuple[str, str], list[Job]] = {}
+    for job in sorted(jobs, key=lambda job: not job.workload.training):
+        groups.setdefault((job.case, job.mode), []).append(job)  # These share their kernels.
+    if min(count, len(groups)) == 1:
+        return {}
+    spawn = multiprocessing.get_context("spawn")
+    pools = [ProcessPoolExecutor(1, spawn, _start_worker) for _ in range(min(count, len(groups)))]
+    stack.callback(_shut_down, pools)
+    loads, places, futures = dict.fromkeys(pools, 0), {}, []
+    for group in groups.values():
+        pool = min(loads, key=loads.__getitem__)
+        for job in group:
+            places[job] = pool
+            loads[pool] += 3 if job.workload.training else 1
+            futures += [
+                pool.submit(bench_measure.warm, job, setup),
+                pool.submit(bench_measure.release, setup),
+            ]
+    with Console(stderr=True).status(f"Compiling in {len(pools)} processes"):
+        wait(futures)
+    return dict(places)
+
+
+def _shut_down(pools: Sequence[Executor]) -> None:
+    with ThreadPoolExecutor(len(pools)) as threads:  # Each takes seconds to leave CUDA.
+        for pool in pools:
+            threads.submit(pool.shutdown, cancel_futures=True)
+
+
+def _measure(job: Job, setup: Setup, worker: Executor | None) -> dict[str, Any]:
+    try:
+        if worker is None:
+            return bench_measure.measure(job, setup)
+        try:
+            return worker.submit(bench_measure.measure, job, setup).result()
+        finally:
+            worker.submit(bench_measure.release, setup).exception()
+    except Exception as error:  # Out of memory, or a worker that died: the other lines still count.
+        return {**asdict(job), "results": {"mlpfuse": {"failure": one_line(error)}}}
+
+
+def _with_ratios(line: dict[str, Any], floor_us: float) -> dict[str, Any]:
+    times = {name: result["us"] for name, result in line["results"].items() if "us" in result}
+    own = times.pop("mlpfuse", None)
+    return line | {
+        "floor_us": floor_us,
+        "over_floor": own and own / floor_us,
+        "speedup_eager": own and times.get("eager") and times["eager"] / own,
+        "speedup_best_peer": own and (min(times.values()) / own if times else None),
+    }
+
+
+def _cells(line: dict[str, Any]) -> Iterator[str]:
+    def show(value: float | None, form: str) -> str:
+        return "-" if value is None else form.format(value)
+
+    def pair(field: str, form: str, unit: float = 1) -> str:
+        values = [line["results"].get(name, {}).get(field) for name in ("mlpfuse", "eager")]
+        return " / ".join(show(value and value / unit, form) for value in values)
+
+    yield line["case"]
+    for peer in (*PEERS, "mlpfuse"):
+        times = [one["us"] for name, one in line["results"].items() if name.startswith(peer) and "us" in one]
+        yield show(min(times, default=None), "{:.0f}")
+    for ratio in ("speedup_eager", "speedup_best_peer", "over_floor"):
+        yield show(line[ratio], "{:.2f}")
+    yield pair("peak_bytes", "{:.0f}", 1 << 20)
+    yield pair("gradient_error" if BENCH_MODES[line["mode"]][1] else "error", "{:.1e}")
+    ran = (f"{chain['backend']} {chain.get('setting', '')}".strip() for chain in line.get("chains", ()))
+    yield ", ".join(ran) or "-"
+
+
+def _print(record: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    rates = dict(record["ceilings"])
+    facts = [f"copy {rates.pop('bytes_per_s') / 1e9:.0f} GB/s"]
+    facts += [f"{name.removesuffix('_flops')} {rate / 1e12:.0f} TFLOP/s" for name, rate in rates.items()]
+    console.print(f"{record['card']['name']}: {', '.join(facts)}")
+    console.print("Microseconds a call by the wall clock. Memory and error against float64: mlpfuse / eager.")
+    tables: dict[tuple[str, int], Table] = {}
+    for line in record["lines"]:
+        key = (line["mode"], line["rows"])
+        if key not in tables:
+            tables[key] = Table(f"{key[0]}, {key[1]:,} rows", box=None, pad_edge=False)
+            for header in (*PEERS, "mlpfuse", "vs eager", "vs best", "x floor", "peak MiB", "error"):
+                tables[key].add_column(header, justify="right")
+            tables[key].add_column("ran on")
+        tables[key].add_row(*_cells(line))
+    for table in tables.values():
+        console.print("", table)
+    for line in record["lines"]:
+        for name, result in line["results"].items():
+            if "failure" in result:
+                where = f"{line['case']}, {line['mode']}, {line['rows']} rows"
+                console.print(f"{name} failed on {where}: {result['failure'][:400]}", soft_wrap=True)
