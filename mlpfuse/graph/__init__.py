@@ -1,0 +1,1 @@
+"""From a model to its chains: guarded tracing, matching, and rewriting in place."""

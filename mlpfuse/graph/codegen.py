@@ -1,0 +1,220 @@
+"""Writes one flat function that tests a trace's guards and then runs its graph."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from mlpfuse.graph import ops, private
+from mlpfuse.graph.guards import Guard, Source, is_name
+from mlpfuse.graph.rewrite import Block
+from mlpfuse.graph.stubs import MISS, ORIGINAL
+
+
+def rewritten(
+    arity: int,
+    guards: Iterable[Guard],
+    graph: Graph,
+    routes: Sequence[tuple[Block, Any]],
+    tally: list[int] | None,
+    *,
+    portable: bool,
+) -> Callable[..., Any]:
+    """A function of ``self`` and the arguments that gives the method's result, or ``MISS``."""
+    writer = _Writer(portable)
+    early = [node for node in graph.nodes if "known" in node.meta and not node.meta["late"] and node.users]
+    writer.check(guards, [node.meta["known"].source for node in early])
+    if tally and not portable:
+        writer.line(f"{writer.constant(tally)}[0] += 1")
+    _Body(writer, graph, routes).write()
+    return writer.function(arity)
+
+
+def unchanged(arity: int, guards: Iterable[Guard], tally: list[int]) -> Callable[..., Any]:
+    """A function that gives ``ORIGINAL`` and counts the call, or ``MISS``."""
+    writer = _Writer(portable=False)
+    writer.check(guards, [])
+    writer.line(f"{writer.constant(tally)}[0] += 1")
+    writer.line(f"return {writer.constant(ORIGINAL)}")
+    return writer.function(arity)
+
+
+class _Writer:
+    def __init__(self, portable: bool) -> None:
+        self.portable = portable
+        self.lines: list[str] = []
+        self.indent = 2
+        self.constants: dict[int, tuple[str, Any]] = {}
+        self.variables: dict[Source, str] = {}
+        self.uses: Counter[Source] = Counter()
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.indent + text)
+
+    def constant(self, value: Any) -> str:
+        kind = type(value)
+        if value is None or kind in (bool, str) or (kind in (int, float) and 0 <= value < math.inf):
+            return repr(value)
+        return self.constants.setdefault(id(value), (f"k{len(self.constants)}", value))[0]
+
+    def check(self, guards: Iterable[Guard], wanted: list[Source]) -> None:
+        tested = [guard for guard in guards if guard.portable or not self.portable]
+        for guard in tested:
+            self._count(guard.template, guard.parts)
+        for source in wanted * 2:
+            self._count("{0}", (source,))
+        miss = f"return {self.constant(MISS)}"
+        self.line("try:")
+        self.indent += 1
+        self.line("pass")
+        for guard in tested:
+            self.line(f"if not ({guard.template.format(*map(self.read, guard.parts))}): {miss}")
+        for source in wanted:
+            self.read(source)
+        self.indent -= 1
+        self.line(f"except Exception: {miss}")
+
+    def _count(self, template: str, parts: tuple[Source, ...]) -> None:
+        for index, source in enumerate(map(self._route, parts)):
+            if not self.uses[source]:
+                self._count(source.template, source.parts)
+            self.uses[source] += template.count(f"{{{index}}}")
+
+    def _route(self, source: Source) -> Source:
+        return source.portable if self.portable and source.portable else source
+
+    def read(self, source: Source) -> str:
+        """An expression for the value at the start of the call. One that is needed twice gets a variable."""
+        source = self._route(source)
+        if not source.parts:
+            return source.template or self.constant(source.constant)
+        if source not in self.variables:
+            expression = _enclose(source, source.template.format(*map(self.read, source.parts)))
+            if self.uses[source] <= 1:
+                return expression
+            self.variables[source] = f"s{len(self.variables)}"
+            self.line(f"{self.variables[source]} = {expression}")
+        return self.variables[source]
+
+    def read_again(self, source: Source) -> str:
+        source = self._route(source)
+        if not source.parts:
+            return self.read(source)
+        return _enclose(source, source.template.format(*map(self.read_again, source.parts)))
+
+    def function(self, arity: int) -> Callable[..., Any]:
+        names, values = zip(*self.constants.values(), strict=True)
+        parameters = ", ".join(["self", *(f"a{index}" for index in range(arity))])
+        head = [f"def build({', '.join(names)}):", f"    def run({parameters}):"]
+        return _compile("\n".join([*head, *self.lines, "    return run", ""]))(*values)
+
+
+def _enclose(source: Source, expression: str) -> str:
+    return f"({expression})" if " + " in source.template else expression
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(text: str) -> Callable[..., Any]:
+    """Equal blocks have equal text, since all that differs between them is among the constants."""
+    filename = f"<mlpfuse {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    variables: dict[str, Any] = {"__name__": __name__}
+    exec(compile(text, filename, "exec"), variables)
+    return variables["build"]
+
+
+class _Body:
+    def __init__(self, writer: _Writer, graph: Graph, routes: Sequence[tuple[Block, Any]]) -> None:
+        self.writer, self.nodes = writer, list(graph.nodes)
+        self.starts = {block.nodes[0]: (block, router) for block, router in routes}
+        self.names = {node: f"v{index}" for index, node in enumerate(self.nodes)}
+        self.last_user = {arg: node for node in self.nodes for arg in node.all_input_nodes}
+
+    def write(self) -> None:
+        done: set[Node] = set()
+        for node in self.nodes:
+            if node in self.starts:
+                block, router = self.starts[node]
+                self._block(block, router)
+                done.update(block.nodes)
+            elif node not in done:
+                self._statement(node)
+
+    def _block(self, block: Block, router: Any) -> None:
+        writer, x, result = self.writer, self.names[block.x], self.names[block.nodes[-1]]
+        params = [self.names[node] + (".t()" if transposed else "") for node, transposed in block.params]
+        call = f"{writer.constant(router)}({', '.join([x, *params])})"
+        if not block.match.suits_autocast:
+            call = f"None if {writer.constant(private.any_autocast)}() else {call}"
+        if ops.op_name(block.nodes[0]) in ("addmm", "mm"):
+            call = f"None if {x}.dim() != 2 else {call}"
+        writer.line(f"{result} = {call}")
+        writer.line(f"if {result} is None:")
+        writer.indent += 1
+        for node in block.nodes:
+            self._statement(node)
+        writer.indent -= 1
+        if block.shape is not None:
+            writer.line(f"else: {result} = {result}.view({self.names[block.shape]}.shape)")
+        inputs = (arg for node in block.nodes for arg in node.all_input_nodes if arg not in block.nodes)
+        self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in block.nodes)
+
+    def _statement(self, node: Node) -> None:
+        writer = self.writer
+        if "known" in node.meta:
+            source = node.meta["known"].source
+            if node.meta["late"]:
+                writer.line(f"{self.names[node]} = {writer.read_again(source)}")
+            elif node.users:
+                self.names[node] = writer.read(source)
+        elif node.op == "output":
+            writer.line(f"return {self._value(node.args[0])}")
+        elif node.target is ops.enter:
+            writer.line(f"with {self._value(node.args[0])}:")
+            writer.indent += 1
+            writer.line("pass")
+        elif node.target is ops.leave:
+            writer.indent -= 1
+        else:
+            kept = node.users or node.meta.get("pure")
+            writer.line((f"{self.names[node]} = " if kept else "") + self._expression(node))
+            self._release(arg for arg in node.all_input_nodes if self.last_user[arg] is node)
+
+    def _release(self, nodes: Iterable[Node]) -> None:
+        """Free each tensor after its last use, so that memory never peaks above the original's."""
+        names = [self.names[node] for node in nodes if "known" not in node.meta and not node.meta.get("pure")]
+        if names:
+            self.writer.line(" = ".join([*names, "None"]))
+
+    def _expression(self, node: Node) -> str:
+        args = [self._value(arg) for arg in node.args]
+        if node.op == "call_method":
+            callee = f"{args.pop(0)}.{node.target}"  # One of Tensor's or Size's own names.
+        elif node.target is ops.invoke:
+            callee = args.pop(0)
+        elif node.target is getattr and is_name(str(node.args[1])):
+            return f"{args[0]}.{node.args[1]}"
+        else:
+            callee = self.writer.constant(node.target)
+        for key, value in node.kwargs.items():
+            args.append(f"{key}={self._value(value)}" if is_name(key) else f"**{self._value({key: value})}")
+        return f"{callee}({', '.join(args)})"
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, Node):
+            return self.names[value]
+        if isinstance(value, (tuple, list)):
+            items = "".join(f"{self._value(item)}, " for item in value)
+            return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{self._value(k)}: {self._value(v)}" for k, v in value.items()) + "}"
+        if isinstance(value, slice):
+            return f"slice{self._value((value.start, value.stop, value.step))}"
+        return self.writer.constant(value)

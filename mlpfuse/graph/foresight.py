@@ -1,0 +1,145 @@
+"""What can be told about a node at the start of a call, before any op has run.
+
+Traced code may branch only on such values, since a guard has to test them before it is too late to run the
+original instead.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from mlpfuse.graph import ops, private
+from mlpfuse.graph.guards import Guards, Source
+
+PLACEMENT = frozenset({"device", "is_cuda", "is_cpu", "is_meta"})
+#: Attributes and methods of a tensor that do not look at its values.
+METADATA = PLACEMENT | ops.SHAPE_READS | {"dtype", "requires_grad", "is_nested", "is_sparse", "layout"}
+METADATA |= {"is_floating_point", "is_complex", "is_contiguous", "stride"}
+
+
+class Known(NamedTuple):
+    source: Source
+    value: Any
+
+
+class Unknown(Exception):
+    """The value exists only once the call is under way."""
+
+
+def foresee(guards: Guards, value: Any) -> Known:
+    """A value that is no tensor, or an input or attribute that is one."""
+    if type(value) is slice:
+        return _apply(
+            guards, slice, [foresee(guards, part) for part in (value.start, value.stop, value.step)]
+        )
+    if isinstance(value, (tuple, list)) and type(value) is not torch.Size:
+        return _apply(
+            guards, _tuple if isinstance(value, tuple) else _list, [foresee(guards, v) for v in value]
+        )
+    if not isinstance(value, Node):
+        return Known(guards.constant(value), value)
+    if "known" not in value.meta:
+        return _derive(guards, value)
+    if value.meta.get("late"):
+        raise Unknown
+    return value.meta["known"]
+
+
+def shape(guards: Guards, node: Any) -> Known:
+    if not isinstance(node, Node):
+        raise Unknown
+    name = ops.op_name(node)
+    if name in ops.SAME_SHAPE or node.meta.get("same_shape"):
+        return shape(guards, _first_tensor(node))
+    if name == "linear" and len(node.args) > 1:
+        x, weight = shape(guards, node.args[0]), shape(guards, node.args[1])
+        source = guards.source("{0}[:-1] + {1}[:-1]", x.source, weight.source)
+        return Known(source, x.value[:-1] + weight.value[:-1])
+    if name in ops.ARITHMETIC and not node.meta.get("pure"):
+        first, *others = (shape(guards, n) for n in node.all_input_nodes if not n.meta.get("pure"))
+        for other in others:
+            if other.value != first.value:
+                raise Unknown
+            guards.require("{0} == {1}", first.source, other.source)
+        return first
+    tensor = _given_tensor(guards, node)
+    return Known(guards.attribute(tensor.source, "shape"), tensor.value.shape)
+
+
+def _derive(guards: Guards, node: Node) -> Known:
+    if not node.meta.get("pure"):
+        raise Unknown
+    name, subject = ops.op_name(node), node.args[0]
+    of_tensor = name in METADATA and isinstance(subject, Node) and not subject.meta.get("pure")
+    if of_tensor and name in ops.SHAPE_READS:
+        return _read_shape(guards, node, shape(guards, subject))
+    if node.kwargs:
+        raise Unknown
+    first = _ancestor(guards, subject, name) if of_tensor else foresee(guards, subject)
+    if node.target is getattr:
+        return Known(guards.attribute(first.source, name), getattr(first.value, name))
+    rest = [foresee(guards, arg) for arg in node.args[1:]]
+    if node.op != "call_method":
+        return _apply(guards, node.target, [first, *rest])
+    method = Known(guards.attribute(first.source, name), getattr(first.value, name))
+    return _call(guards, method, rest)
+
+
+def _read_shape(guards: Guards, node: Node, whole: Known) -> Known:
+    name = ops.op_name(node)
+    if name in ("dim", "ndim", "ndimension", "numel"):
+        return _apply(guards, math.prod if name == "numel" else len, [whole])
+    axis = 0 if name == "len" else ops.argument(node, 1, "dim") if name == "size" else None
+    return whole if axis is None else _apply(guards, operator.getitem, [whole, foresee(guards, axis)])
+
+
+def _ancestor(guards: Guards, node: Node, attribute: str) -> Known:
+    """A tensor that exists at the start and has the same value of this attribute."""
+    while attribute in PLACEMENT or attribute == "dtype":
+        name = ops.op_name(node)
+        if name not in ops.POINTWISE and name != "linear":
+            break
+        if attribute == "dtype":
+            if private.any_autocast():
+                raise Unknown
+            guards.require("not {0}()", private.any_autocast)
+        node = _first_tensor(node)
+    return _given_tensor(guards, node)
+
+
+def _first_tensor(node: Node) -> Node:
+    args = node.args[1:] if node.target is ops.invoke else node.args
+    if not args or not isinstance(args[0], Node):
+        raise Unknown
+    return args[0]
+
+
+def _given_tensor(guards: Guards, node: Node) -> Known:
+    known = foresee(guards, node) if "known" in node.meta else None
+    if known is None or not isinstance(known.value, Tensor):
+        raise Unknown
+    return known
+
+
+def _apply(guards: Guards, function: Any, args: list[Known]) -> Known:
+    return _call(guards, Known(guards.constant(function), function), args)
+
+
+def _call(guards: Guards, function: Known, args: list[Known]) -> Known:
+    template = "{0}(" + ", ".join(f"{{{index + 1}}}" for index in range(len(args))) + ")"
+    source = guards.source(template, function.source, *(arg.source for arg in args))
+    return Known(source, function.value(*(arg.value for arg in args)))
+
+
+def _tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def _list(*items: Any) -> list[Any]:
+    return list(items)

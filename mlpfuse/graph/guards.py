@@ -1,0 +1,86 @@
+"""Where each value that a trace read comes from, and what must still be true of it."""
+
+from __future__ import annotations
+
+import keyword
+from dataclasses import dataclass
+from typing import Any
+
+
+class Untraceable(BaseException):
+    """Ends a trace. Its message completes the sentence "The method ...".
+
+    It is no ``Exception``, so that nothing between the tracer and the traced code swallows it.
+    """
+
+
+class SideEffect(Untraceable):
+    """The traced code was about to change something that outlives the call."""
+
+
+@dataclass(eq=False)
+class Source:
+    """An expression that finds a value at the start of a call. Without a template it is a constant."""
+
+    template: str  # For str.format. Text from the model only ever enters as a constant part.
+    parts: tuple[Source, ...] = ()
+    constant: Any = None
+    portable: Source | None = None  # The same value by a slower way, which Dynamo can follow.
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition under which a trace is valid."""
+
+    template: str
+    parts: tuple[Source, ...]
+    portable: bool = True  # False where Dynamo cannot follow it, or has no need to.
+    volatile: bool = False  # It may well fail at every call, as the length of a log does.
+
+
+def is_name(text: str) -> bool:
+    """Whether the text can stand in code as an attribute or a keyword, and mean itself."""
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+class Guards:
+    """The guards of one trace, in the order of reading, so that each may rely on those before it."""
+
+    def __init__(self) -> None:
+        self.all: dict[tuple[str, tuple[Source, ...]], Guard] = {}
+        self._sources: dict[Any, Source] = {}
+
+    def constant(self, value: Any) -> Source:
+        key = (type(value), value) if type(value) in (str, int) else id(value)
+        return self._sources.setdefault(key, Source("", constant=value))
+
+    def source(self, template: str, *parts: Any) -> Source:
+        """Equal expressions are one object, which lets generated code evaluate each once."""
+        key = (template, self._as_sources(parts))
+        if key not in self._sources:
+            self._sources[key] = Source(*key)
+        return self._sources[key]
+
+    def attribute(self, owner: Source, name: str) -> Source:
+        if is_name(name):
+            return self.source("{0}." + name, owner)
+        return self.source("getattr({0}, {1})", owner, name)
+
+    def item(self, container: Source, key: Any) -> Source:
+        return self.source("{0}[{1}]", container, key)
+
+    def require(self, template: str, *parts: Any, portable: bool = True, volatile: bool = False) -> Guard:
+        key = (template, self._as_sources(parts))
+        if key not in self.all:
+            self.all[key] = Guard(*key, portable, volatile)
+        return self.all[key]
+
+    def _as_sources(self, parts: tuple[Any, ...]) -> tuple[Source, ...]:
+        return tuple(part if type(part) is Source else self.constant(part) for part in parts)
+
+
+def spell(source: Source) -> str:
+    """The expression as text that is the same in every trace. It is for comparing, not for running."""
+    if source.template:
+        return source.template.format(*map(spell, source.parts))
+    return repr(source.constant) if type(source.constant) in (str, int) else hex(id(source.constant))

@@ -1,0 +1,178 @@
+"""Gives a module a generated subclass whose methods are traced at their first call, and takes it away again."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import copyreg
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlpfuse.graph import bytecode, compiled, stubs
+from mlpfuse.graph.state import State, is_skipped
+from mlpfuse.graph.stubs import BASE, STATE
+from mlpfuse.options import Options
+
+_classes: dict[tuple[type, tuple[str, ...]], type] = {}
+
+
+def install(model: nn.Module, options: Options, make_state: Callable[..., State] = State) -> None:
+    """Cover every module that could hold a chain. Nothing is traced yet."""
+    restore(model)
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[id(module)].append(name)
+    counts: dict[int, int] = {}
+    for module in model.modules():
+        if any(is_skipped(name, options.skip) for name in names[id(module)]):
+            continue
+        # A Sequential may yet be appended to.
+        wanted = _count_matrices(module, counts) >= (1 if module is model and any(module.children()) else 2)
+        if wanted and _can_subclass(module) and (methods := _methods(module, counts)):
+            _cover(module, methods, make_state(options, names[id(module)]))
+
+
+def restore(model: nn.Module) -> None:
+    for module in model.modules():
+        _uncover(module)
+
+
+def _cover(module: nn.Module, methods: tuple[str, ...], state: State) -> None:
+    key = (type(module), methods)
+    if key not in _classes:
+        _classes[key] = _subclass(*key)
+    vars(module)[STATE] = state
+    object.__setattr__(module, "__class__", _classes[key])
+
+
+def _uncover(module: nn.Module) -> None:
+    # Where another tool has since put its own subclass on top, ours stays. It does nothing without a state.
+    vars(module).pop(STATE, None)
+    if BASE in vars(type(module)):
+        object.__setattr__(module, "__class__", stubs.original_class(type(module)))
+
+
+def _count_matrices(module: nn.Module, counts: dict[int, int]) -> int:
+    if id(module) not in counts:
+        counts[id(module)] = 0
+        held = [*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()]
+        children = (child for child in vars(module)["_modules"].values() if child is not None)
+        counts[id(module)] = sum(map(_is_matrix, held)) + sum(_count_matrices(c, counts) for c in children)
+    return counts[id(module)]
+
+
+def _is_matrix(value: Any) -> bool:
+    return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.dim() == 2)
+
+
+def _can_subclass(module: nn.Module) -> bool:
+    kind = type(module)
+    if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule, nn.Linear)):
+        return isinstance(module, nn.Linear) and any(module.children()) and not _is_parametrized(module)
+    # These tools find their own class by position among the bases, or swap it again later.
+    if _is_parametrized(module) or isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return False
+    if kind is nn.MultiheadAttention or kind.__module__.startswith(
+        ("torch._dynamo", "torch.nn.parallel", "torch.nn.utils")
+    ):
+        return False
+    return not kind.__module__.startswith("torch.nn.modules.") or any(module.children())
+
+
+def _is_parametrized(module: nn.Module) -> bool:
+    return nn.utils.parametrize.is_parametrized(module)
+
+
+def _methods(module: nn.Module, counts: dict[int, int]) -> tuple[str, ...]:
+    """``forward``, and each method that names a member with weights or calls a method that does."""
+    kind = type(module)
+    used: dict[str, frozenset[str]] = {}
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and inspect.getattr_static(kind, name) is member:
+                own = not name.startswith("__") and name.isidentifier() and not hasattr(nn.Module, name)
+                if (own or (name == "forward" and base is not nn.Module)) and _takes_tensors(name, member):
+                    used[name] = bytecode.names_used(
+                        getattr(inspect.unwrap(member), "__code__", member.__code__)
+                    )
+    members = {name for name, child in vars(module)["_modules"].items() if counts.get(id(child))}
+    members |= {name for name, value in module.named_parameters(recurse=False) if _is_matrix(value)}
+    members |= {name for name, value in vars(module).items() if _lists_modules(value)}
+    chosen = {name for name in used if name == "forward" or used[name] & members}
+    chosen |= {name for name in used if used[name] & (chosen - {"forward"})}
+    return tuple(sorted(chosen))
+
+
+def _takes_tensors(name: str, function: Any) -> bool:
+    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        return False
+    return name == "forward" or bool(stubs.parameters(function))
+
+
+def _lists_modules(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and any(isinstance(item, nn.Module) for item in value[:8])
+
+
+class _Covered:
+    """Makes an optimized module copy as an optimized one, and save and script as a plain one."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if BASE not in vars(cls):  # A library that registers its subclasses should not hear of ours.
+            super().__init_subclass__(**kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if BASE not in vars(type(self)):
+            return super().__reduce_ex__(protocol)
+        build, args, *rest = _plain(self).__reduce_ex__(protocol)
+        if build is copyreg.__newobj__ and len(args) == 1:  # type: ignore[attr-defined]
+            # pickle would insist that this is the class of the object being saved.
+            build, args = copyreg._reconstructor, (args[0], object, None)  # type: ignore[attr-defined]
+        return (build, args, *rest)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        kind = type(self)
+        if hasattr(super(), "__deepcopy__"):
+            replica = super().__deepcopy__(memo)  # type: ignore[misc]
+        else:
+            replica = memo[id(self)] = object.__new__(kind)
+            state = self.__getstate__() if BASE in vars(kind) else vars(self)
+            replica.__setstate__(copy.deepcopy(state, memo))  # type: ignore[attr-defined]
+        if STATE in vars(self) and type(replica) is kind:
+            vars(replica)[STATE] = copy.copy(vars(self)[STATE])
+        return replica
+
+    def __prepare_scriptable__(self) -> Any:
+        plain = _plain(self)
+        vars(plain)["_modules"] = {name: _scriptable(child) for name, child in plain._modules.items()}
+        return plain.__prepare_scriptable__() if hasattr(plain, "__prepare_scriptable__") else plain
+
+
+def _plain(module: Any) -> Any:
+    """The module without our class, sharing all that it holds."""
+    plain = object.__new__(stubs.original_class(type(module)))
+    vars(plain).update(vars(module))
+    vars(plain).pop(STATE, None)
+    return plain
+
+
+def _scriptable(module: nn.Module | None) -> nn.Module | None:
+    """TorchScript writes what it prepares into the parent, so each parent of one of ours must be a copy."""
+    if module is None or not any(STATE in vars(part) for part in module.modules()):
+        return module
+    plain = _plain(module)
+    vars(plain)["_modules"] = {name: _scriptable(child) for name, child in plain._modules.items()}
+    return plain
+
+
+def _subclass(base: type, methods: tuple[str, ...]) -> type:
+    members: dict[str, Any] = {name: stubs.make_stub(base, name, compiled.call) for name in methods}
+    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    members[BASE] = base
+    bases = (base,) if issubclass(base, _Covered) else (_Covered, base)
+    maker = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
+    return maker.__new__(type(base), base.__name__, bases, members)  # A metaclass of its own does not run.

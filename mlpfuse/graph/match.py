@@ -1,0 +1,160 @@
+"""Finds the chains of an fx graph, be it ours or Dynamo's."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from mlpfuse.chain import IDENTITY, Activation, Chain, Layer
+from mlpfuse.graph import formula, ops
+from mlpfuse.graph.dense import Dense, as_dense
+
+MAX_FORMULA = 32  # Ops between two layers.
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A dense layer and the ops after it that amount to an activation."""
+
+    dense: Dense
+    activation: Activation
+    after: tuple[Node, ...]
+    results: tuple[Node, ...]  # Names for the one tensor that others use.
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.dense.nodes + self.after
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    stages: tuple[Stage, ...]
+
+    @property
+    def chain(self) -> Chain:
+        denses = ((stage.dense, stage.activation) for stage in self.stages)
+        return Chain(tuple(Layer(d.n_in, d.n_out, d.bias is not None, act) for d, act in denses))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(stage.dense.name for stage in self.stages)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for stage in self.stages for node in stage.nodes]
+
+    @property
+    def widens(self) -> bool:
+        """Whether CUDA autocast makes the result fp32."""
+        return any(ops.op_name(node) in formula.WIDENS for node in self.stages[-1].after)
+
+    @property
+    def suits_autocast(self) -> bool:
+        """False where the result's dtype under autocast follows a rule that the router does not know."""
+        last = self.stages[-1]
+        return len(last.dense.nodes) == 1 and not (self.widens and any(map(ops.is_in_place, last.after)))
+
+
+def find_chains(graph: Graph, skipped: Callable[[str], bool] = lambda name: False) -> list[Match]:
+    """Every longest run of two or more layers, in the order of the graph."""
+    return _Matcher(graph, skipped).chains()
+
+
+def reads_shape(user: Node, node: Node) -> bool:
+    return ops.op_name(user) in ops.SHAPE_READS and user.args[:1] == (node,)
+
+
+class _Matcher:
+    def __init__(self, graph: Graph, skipped: Callable[[str], bool]) -> None:
+        self.nodes = list(graph.nodes)
+        self.place = {node: index for index, node in enumerate(self.nodes)}
+        found = filter(None, map(as_dense, self.nodes))
+        self.denses = {dense.nodes[0]: dense for dense in found if not skipped(dense.name)}
+        self.stages = {start: self._readings(dense) for start, dense in self.denses.items()}
+        # An in-place activation on a layer's fresh output touches nothing that another chain reads.
+        self.contained = {node for readings in self.stages.values() for node in readings[-1].nodes}
+
+    def chains(self) -> list[Match]:
+        matches, taken = [], set()
+        for start, dense in self.denses.items():
+            if start in taken or self._crosses_barrier(dense.nodes):
+                continue
+            stages = []
+            while link := self._link(dense):
+                stages.append(link[0])
+                dense = link[1]
+                taken.add(dense.nodes[0])
+            if stages:
+                matches.append(Match((*stages, self._ending(dense))))
+        return matches
+
+    def _link(self, dense: Dense) -> tuple[Stage, Dense] | None:
+        stage = self.stages[dense.nodes[0]][-1]
+        users = self._outside_users(stage.nodes)
+        following = self.denses.get(users[0]) if len(users) == 1 else None
+        if following is None or following.x not in stage.results or following.n_in != dense.n_out:
+            return None
+        if following.weight in stage.nodes or self._crosses_barrier(stage.nodes + following.nodes):
+            return None
+        return stage, following
+
+    def _ending(self, dense: Dense) -> Stage:
+        """The last layer takes no reshape along, and nothing from beyond a barrier."""
+        readings = reversed(self.stages[dense.nodes[0]])
+        return next(s for s in readings if not any(map(ops.is_reshape, s.after)) and not self._crosses(s))
+
+    def _crosses(self, stage: Stage) -> bool:
+        return bool(stage.after) and self._crosses_barrier(stage.nodes)
+
+    def _crosses_barrier(self, nodes: tuple[Node, ...]) -> bool:
+        """A chain runs where its last op stood, so its other ops must be free to move there."""
+        between = self.nodes[self.place[nodes[0]] : self.place[nodes[-1]]]
+        return any(n not in nodes and n not in self.contained and ops.is_barrier(n) for n in between)
+
+    def _outside_users(self, nodes: tuple[Node, ...]) -> list[Node]:
+        users = (user for node in nodes for user in node.users if not reads_shape(user, node))
+        return list(dict.fromkeys(user for user in users if user not in nodes))
+
+    def _readings(self, dense: Dense) -> list[Stage]:
+        """Each way to read the ops after a layer as its activation, shortest first."""
+        values = {dense.out: formula.Z}
+        storage = {dense.out: dense.out}  # An in-place op changes every node that shares one.
+        shaped_as = {dense.out: dense.out}
+        readings = [Stage(dense, IDENTITY, (), (dense.out,))]
+        waiting = sorted(self.place[user] for user in dense.out.users)
+        after: list[Node] = []
+        while waiting and len(after) < MAX_FORMULA:
+            node = self.nodes[heapq.heappop(waiting)]
+            inputs = [arg for arg in node.all_input_nodes if arg in values]
+            if node in values or reads_shape(node, inputs[0]):
+                continue
+            first, reshape = node.args[0] if node.args else None, ops.is_reshape(node)
+            if len({shaped_as[arg] for arg in inputs}) > 1:
+                break
+            aliases = reshape or formula.passes_through(node)
+            value = values[inputs[0]] if aliases and first is inputs[0] else formula.evaluate(node, values)
+            if value is None:
+                break
+            storage[node] = storage[inputs[0]] if aliases or ops.is_in_place(node) else node
+            shaped_as[node] = node if reshape else shaped_as[inputs[0]]
+            values |= {other: value for other in storage if storage[other] is storage[node]}
+            after.append(node)
+            for user in node.users:
+                heapq.heappush(waiting, self.place[user])
+            same = [n for n in values if storage[n] is storage[node] and shaped_as[n] is shaped_as[node]]
+            activation = formula.recognise(value)
+            if activation and self._is_closed((dense.out, *after), same):
+                readings.append(Stage(dense, activation, tuple(after), tuple(same)))
+        return readings
+
+    def _is_closed(self, nodes: tuple[Node, ...], results: list[Node]) -> bool:
+        """Whether others use only the result, and only once it is complete."""
+        end = self.place[nodes[-1]]
+        return all(
+            user in nodes or reads_shape(user, node) or (node in results and self.place[user] > end)
+            for node in nodes
+            for user in node.users
+        )

@@ -1,0 +1,122 @@
+"""One name for each tensor operation, however it was spelled, and what is known about it."""
+
+from __future__ import annotations
+
+import operator
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+_OPERATORS = {"truediv": "div", "itruediv": "div_", "iadd": "add_", "isub": "sub_", "imul": "mul_"}
+_OPERATORS |= {name: name[1:] + "_" for name in ("ipow", "imod", "ifloordiv", "iand", "ior", "ixor")}
+_OPERATORS |= {"setitem": "setitem_", "and_": "and", "or_": "or"}
+_ALIASES = {"special_expit": "sigmoid", "special_erf": "erf", "multiply": "mul", "subtract": "sub"}
+_ALIASES |= {"divide": "div", "true_divide": "div", "negative": "neg", "concat": "cat", "concatenate": "cat"}
+_OP_MODULES = ("torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft")
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: Where each functional form takes its ``inplace`` flag.
+_INPLACE_FLAG = dict.fromkeys(_words("relu relu6 selu silu mish hardswish hardsigmoid"), 1)
+_INPLACE_FLAG |= dict.fromkeys(_words("elu celu leaky_relu"), 2) | {"rrelu": 4, "hardtanh": 3, "threshold": 3}
+
+DROPOUTS = _words("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+_INPLACE_FLAG |= dict.fromkeys(DROPOUTS, 3)
+
+RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze")
+SHAPE_READS = _words("shape size dim ndim ndimension numel len")
+NORMS = _words("layer_norm rms_norm batch_norm group_norm instance_norm normalize")
+CASTS = _words("to float half bfloat16 double type_as")
+ARITHMETIC = _words("add sub mul div pow")
+POINTWISE = DROPOUTS | _words(
+    "relu relu6 leaky_relu elu selu celu silu mish gelu tanh sigmoid softplus exp sin cos erf log log1p abs "
+    "neg square sqrt rsqrt clamp clip clamp_min clamp_max hardtanh hardswish hardsigmoid softsign prelu "
+    "log_sigmoid tanhshrink contiguous clone detach"
+)
+SAME_SHAPE = POINTWISE | NORMS | CASTS | _words("softmax log_softmax")
+
+#: These write to an argument, and their names do not say so.
+_WRITERS = _words("embedding embedding_bag batch_norm instance_norm backward register_hook")
+
+
+def is_torch_op(function: Any) -> bool:
+    """Whether this is one of PyTorch's functions of tensors."""
+    if type(function) is FunctionType:
+        public = not function.__name__.startswith("_")
+        home = function.__globals__.get("__name__")  # Unlike __module__, a wrapper does not inherit it.
+        return public and home in ("torch.nn.functional", "torch.functional")
+    if type(function) is not BuiltinFunctionType:
+        return False
+    return function.__module__ in _OP_MODULES or getattr(torch._VF, function.__name__, None) is function
+
+
+def _spelling(node: Node) -> str:
+    target: Any = node.target
+    if node.op == "call_method":
+        return target
+    if node.op != "call_function":
+        return ""
+    if target is getattr:
+        return str(node.args[1])
+    name = getattr(target, "__name__", "")
+    if getattr(operator, name, None) is target:
+        return _OPERATORS.get(name, name)
+    return name if target is len or is_torch_op(target) else ""
+
+
+def op_name(node: Node) -> str:
+    """``"relu"`` for ``torch.relu``, ``F.relu``, ``x.relu_()`` and so on. Empty for foreign code."""
+    if "op" not in node.meta:
+        name = _spelling(node).removesuffix("_")
+        node.meta["op"] = _ALIASES.get(name, name)
+    return node.meta["op"]
+
+
+def argument(node: Node, position: int, keyword: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(keyword, default)
+
+
+def is_in_place(node: Node) -> bool:
+    flag = _INPLACE_FLAG.get(op_name(node))
+    return _spelling(node).endswith("_") or bool(flag and argument(node, flag, "inplace"))
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether another op's result may depend on which side of this one it runs."""
+    if node.op in ("placeholder", "get_attr") or node.meta.get("pure") or node.target is unpack:
+        return False
+    name = op_name(node)
+    return not name or name[0] == "_" or name in _WRITERS or "out" in node.kwargs or is_in_place(node)
+
+
+def is_reshape(node: Node) -> bool:
+    retypes = any(isinstance(arg, torch.dtype) for arg in node.args) or "dtype" in node.kwargs
+    retypes = retypes or any(op_name(arg) == "dtype" for arg in node.all_input_nodes)
+    return op_name(node) in RESHAPES and not retypes and not is_in_place(node)
+
+
+# The targets of nodes that stand for Python's own syntax.
+
+
+def invoke(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return callee(*args, **kwargs)
+
+
+def enter(manager: Any) -> None:
+    manager.__enter__()
+
+
+def leave(manager: Any) -> None:
+    manager.__exit__(None, None, None)
+
+
+def unpack(values: Any, count: int) -> tuple[Any, ...]:
+    items = tuple(values)
+    if len(items) != count:
+        raise ValueError(f"expected {count} values to unpack, got {len(items)}")
+    return items

@@ -1,0 +1,219 @@
+"""Builds the fx graph of a trace, and turns what the traced code asks about a symbol into guards.
+
+Keys of ``node.meta``:
+
+- ``known``: the source and present value of an input or attribute; ``late`` if it is read after an opaque call
+- ``tensor``: surely a tensor; ``pure``: a size or the like, found without touching a tensor's values
+- ``unseen``: from code that was not traced, so it may even be None
+- ``name``: the qualified name of a parameter or module; ``why``: why a module is opaque
+- ``callee``: the call of another optimized method within which the node was made
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from mlpfuse.graph import bytecode, foresight, ops
+from mlpfuse.graph.guards import Guards, Source, Untraceable
+from mlpfuse.graph.standins import Frozen, Mirror, Namespace, is_constant, reflection
+from mlpfuse.graph.symbols import Symbol
+
+MAX_NODES = 50_000
+_GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
+_GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.guards = Guards()
+        self.nodes: list[Node] = []
+        self.callee: object | None = None
+        self.unseen_nodes: list[Node] = []
+        self.opaque_calls: list[Node] = []  # Those of foreign code, which may have changed anything.
+        self.regions = 0
+        self.journals: list[dict[Any, Any]] = [self.guards.all]  # What an attempt takes back.
+
+    # Making nodes
+
+    def given(self, op: str, source: Source, value: Any, **meta: Any) -> Symbol:
+        """An input or an attribute, read anew at each call."""
+        meta |= {"known": foresight.Known(source, value), "late": bool(self.opaque_calls)}
+        return self._add(op, "value", (), {}, meta)
+
+    def function(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
+    ) -> Symbol:
+        return self._add("call_function", target, args, kwargs or {}, meta)
+
+    def method(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
+        return self._add("call_method", name, args, kwargs, meta)
+
+    def operator(self, function: Callable[..., Any], *args: Any) -> Symbol:
+        symbol = self.function(function, args)
+        inputs = symbol._node.all_input_nodes
+        symbol._node.meta["pure"] = all(node.meta.get("pure") for node in inputs)
+        symbol._node.meta["tensor"] = any(node.meta.get("tensor") for node in inputs)
+        return symbol
+
+    def unseen(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
+    ) -> Symbol:
+        """A result that may be anything."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if type(frame.f_globals) is Namespace:
+                self.check_identity_tests(frame.f_code, frame.f_locals, frame.f_lasti)
+            frame = frame.f_back
+        symbol = self.function(target, args, kwargs, unseen=True, **meta)
+        self.unseen_nodes.append(symbol._node)
+        return symbol
+
+    def opaque(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
+        """A call that the rewritten code makes just as the original does."""
+        if _holds_own_container((*args, *kwargs.values())):
+            raise Untraceable("hands a list or dict of its own to code that cannot be traced")
+        symbol = self.unseen(ops.invoke, (callee, *args), kwargs, **meta)
+        self.opaque_calls.append(symbol._node)
+        return symbol
+
+    def output(self, result: Any) -> None:
+        self.graph.output(self._argument(result))
+
+    def enter_region(self, manager: Symbol) -> None:
+        if not manager._node.meta.get("region"):
+            raise Untraceable("has a with statement for something other than a grad mode or autocast")
+        self.regions += 1
+        self.function(ops.enter, (manager,))
+
+    def leave_region(self, manager: Symbol) -> None:
+        self.regions -= 1
+        self.function(ops.leave, (manager,))
+
+    def _add(
+        self, op: str, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], meta: dict[str, Any]
+    ) -> Symbol:
+        if len(self.nodes) >= MAX_NODES:
+            raise Untraceable(f"runs more than {MAX_NODES:,} operations")
+        inputs = self._argument(tuple(args)), self._argument(dict(kwargs))
+        if op == "get_attr":  # Graph.get_attr looks for an owning module, and there is none.
+            node = self.graph.create_node(op, target, name=f"n{len(self.nodes)}")
+        else:
+            node = self.graph.create_node(op, target, *inputs, name=f"n{len(self.nodes)}")
+        node.meta.update(meta, callee=self.callee)
+        if ops.op_name(node) in _GIVES_TENSOR:
+            node.meta["tensor"] = op == "call_function" or node.all_input_nodes[0].meta.get("tensor")
+        self.nodes.append(node)
+        return Symbol(self, node)
+
+    def _argument(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Symbol:
+            return value._node
+        if kind is Mirror or isinstance(value, Frozen):
+            seen = reflection(value)
+            return self.given("get_attr", seen.source, seen.real, name=seen.name)._node
+        if kind in (tuple, list):
+            return kind(map(self._argument, value))
+        if kind is dict and all(map(is_constant, value)):
+            return {key: self._argument(item) for key, item in value.items()}
+        if kind is slice:
+            return slice(*map(self._argument, (value.start, value.stop, value.step)))
+        if kind is torch.Size:
+            return self.given("get_attr", self.guards.constant(value), value, pure=True)._node
+        if is_constant(value):
+            return value
+        raise Untraceable(f"passes on a {kind.__name__}")
+
+    # Answering questions
+
+    def foresee(self, node: Node) -> foresight.Known:
+        try:
+            if self.regions and ops.op_name(node) == "dtype" and "known" not in node.all_input_nodes[0].meta:
+                raise foresight.Unknown
+            return foresight.foresee(self.guards, node)
+        except foresight.Unknown:
+            what = "the shape or type" if node.meta.get("pure") else "the values"
+            raise Untraceable(f"depends on {what} of a tensor that it computes") from None
+
+    def settle(self, value: Any) -> Any:
+        """The present value of a size or the like, on which the trace then depends."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self.settle, value))
+        if type(value) is not Symbol:
+            return value
+        source, known = self._foresee_plain(value)
+        known = _concrete(known)
+        self.guards.require("{0} == {1}", source, known, volatile=True)
+        return known
+
+    def decide(self, condition: Symbol) -> bool:
+        source, known = self._foresee_plain(condition)
+        truth = bool(known)
+        self.guards.require("{0}" if truth else "not {0}", source)
+        return truth
+
+    def _foresee_plain(self, symbol: Symbol) -> foresight.Known:
+        if not symbol._node.meta.get("pure"):
+            raise Untraceable("depends on the values of a tensor")
+        return self.foresee(symbol._node)
+
+    def check_identity_tests(self, code: Any, variables: Mapping[str, Any], offset: int) -> None:
+        """``is None`` on an unseen value would take a branch without telling us, so none may lie ahead."""
+        for test in bytecode.facts(code).tests:
+            if test.until > offset:
+                value = variables.get(test.parameter or "")
+                if test.parameter is None or (type(value) is Symbol and not value._node.meta.get("tensor")):
+                    raise Untraceable("tests a value with `is` after a call that cannot be traced")
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Leave no nodes or guards behind if the block fails."""
+        lists = (self.nodes, self.unseen_nodes, self.opaque_calls)
+        lengths = [len(each) for each in lists]
+        sizes = [len(journal) for journal in self.journals]
+        regions = self.regions
+        try:
+            yield
+        except (Untraceable, Exception):
+            for node in reversed(self.nodes[lengths[0] :]):
+                self.graph.erase_node(node)
+            for each, length in zip(lists, lengths, strict=True):
+                del each[length:]
+            for journal, size in zip(self.journals, sizes, strict=True):
+                while len(journal) > size:
+                    journal.popitem()
+            self.regions = regions
+            raise
+
+    def drop_unused_reads(self) -> None:
+        """A size that only a branch looked at lives on in the guards, and must not count as a user."""
+        for node in reversed(self.nodes):
+            idle = node.meta.get("pure") or node.op == "get_attr"
+            if node.target is operator.getitem and node.all_input_nodes[0].target is ops.unpack:
+                idle = True
+            if idle and not node.users:
+                self.graph.erase_node(node)
+
+
+def _holds_own_container(values: Sequence[Any]) -> bool:
+    return any(
+        type(value) in (list, dict) or (type(value) is tuple and _holds_own_container(value))
+        for value in values
+    )
+
+
+def _concrete(value: Any) -> Any:
+    """Under ``torch.compile`` a size may be symbolic."""
+    if isinstance(value, tuple):
+        return type(value)([_concrete(item) for item in value])
+    plain = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(value))
+    return plain(value) if plain else value
