@@ -55,3 +55,7 @@ def join_torch(spans: Iterable[Span]) -> tuple[Span, ...]:
             span = Span(joined.pop().start, span.stop, "torch")
         joined.append(span)
     return tuple(joined)
+
+
+def candidate_of(workload: Workload, span: Span) -> Candidate:
+    return Candidate(workload.span(span.start, span.stop), span.backend, span.setting)

@@ -3,35 +3,70 @@
 from __future__ import annotations
 
 import functools
+import os
+import threading
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from mlpfuse import backends
 from mlpfuse.backends.device import INTERPRETER, card_of
 from mlpfuse.chain import Card, Workload
-from mlpfuse.cost import store
+from mlpfuse.cost import cards, reasons, store
 from mlpfuse.cost.decision import Decision
+from mlpfuse.cost.estimate import Estimator
 from mlpfuse.cost.forced import forced_spans
 from mlpfuse.cost.menu import Menu
-from mlpfuse.cost.table import TableError
+from mlpfuse.cost.plan import Excluded, Plan, Prices, gains
+from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.options import Options
+
+if TYPE_CHECKING:
+    from mlpfuse.backends.protocol import Backend
+    from mlpfuse.cost.rig import Rig
+
+#: Another card's table must promise this speed-up before it is believed.
+BORROWED_GAIN = 1.3
+#: A possible gain under this many microseconds is not worth seconds of timing.
+_WORTH_TIMING_US = 5.0
+
+_timing = threading.Lock()  # Two timings at once would spoil each other.
 
 
 class Planner:
-    def __init__(self, card: Card, options: Options, device: torch.device | None) -> None:
-        self.card, self.options, self.device = card, options, device
-        self.backends, self.absent = {}, {}
-        for name in options.backends:
-            try:
-                backend = backends.get(name)
-                why = None if device is None and name == "triton" else backend.missing()
-            except ImportError as error:
-                why = str(error)
-            if why:
-                self.absent[name] = why
-            else:
-                self.backends[name] = backend
+    """``device`` is where chains may be timed; None for predictions. ``borrowed`` is another card's table."""
+
+    def __init__(
+        self,
+        table: Table,
+        options: Options,
+        usable: Mapping[str, Backend],
+        absent: Mapping[str, str] | None = None,
+        device: torch.device | None = None,
+        borrowed: Table | None = None,
+    ) -> None:
+        self.card, self.options, self.device = table.card, options, device
+        self.backends, self.absent = usable, absent or {}
+        padding = {name: backend.padded_widths for name, backend in usable.items()}
+        self.estimator = Estimator(table, padding)
+        self._borrowed = borrowed and Estimator(borrowed, padding)
+        self._menus: dict[Workload, Menu] = {}
+        self._prices: dict[Workload, Prices] = {}
+        self._untimable: dict[Workload, str] = {}
+
+    def menu(self, workload: Workload) -> Menu:
+        if workload not in self._menus:
+            self._menus[workload] = Menu(workload, self.card, self.backends)
+        return self._menus[workload]
+
+    def prices(self, workload: Workload) -> Prices:
+        prices = self._prices.get(workload)
+        if prices is None:
+            estimator = self._borrowed if self._borrowed and not self._timed(workload) else self.estimator
+            prices = self._prices[workload] = Prices(self.menu(workload), estimator)
+        return prices
 
     def decide(
         self,
@@ -40,29 +75,162 @@ class Planner:
         *,
         device_only: bool = False,
         may_measure: bool = False,
-        exclude: frozenset[tuple[int, int, str, str]] = frozenset(),
+        exclude: Excluded = frozenset(),
     ) -> Decision:
-        if not self.options.force:
-            if self.device is not None and self.device.type != "cuda":
-                return Decision((), f"the tensors are on {self.device.type}, and fusing needs a CUDA GPU")
-            return Decision((), f"no cost table for {self.card.name}; run `mlpfuse profile`")
-        menu = Menu(workload, self.card, self.backends)
-        if spans := forced_spans(menu, exclude):
-            return Decision(spans, "forced")
-        causes = {**menu.refusals(), **self.absent}
-        return Decision(
-            (), "; ".join(f"{name}: {why}" for name, why in causes.items()) or "its kernels failed"
-        )
+        """``exclude`` holds the ``(start, stop, backend, setting)`` of spans that have failed."""
+        if self.options.force:
+            spans = forced_spans(self.menu(workload), exclude)
+            return Decision(spans, "forced" if spans else self._obstacles(workload) or "its kernels failed")
+        if self.card == INTERPRETER and self.device is not None:
+            return Decision((), f"the tensors are on {self.device.type}, and fusing needs a CUDA GPU")
+        decision, unsure = self._judge(workload, max(rows, 1), device_only, exclude)
+        if not unsure or not self._can_time(workload):
+            return decision
+        if not may_measure:
+            return replace(
+                decision, reason=f"{decision.reason}; it will be timed at first use", provisional=True
+            )
+        with _timing:
+            if cached := store.cached_table(self.card):  # Another thread or process may have done it since.
+                self._learn(store.combine(self.card, [cached]))
+            if self._can_time(workload):
+                self._time(workload)
+        return self._judge(workload, max(rows, 1), device_only, exclude)[0]
+
+    def _obstacles(self, workload: Workload) -> str:
+        return reasons.causes({**self.menu(workload).refusals(), **self.absent})
+
+    def _judge(
+        self, workload: Workload, rows: int, device_only: bool, exclude: Excluded
+    ) -> tuple[Decision, bool]:
+        """The decision, and whether timing the chain might change it."""
+        if len(workload.chain.layers) < 2:
+            return Decision((), "a single layer has nothing to be fused with"), False
+        prices = self.prices(workload)
+        eager = prices.eager(rows)
+        if not prices.fusable:
+            return self._unfusable(prices, eager, rows, device_only), False
+        fused = prices.best(rows, device_only, exclude)
+        if fused is None or eager is None:
+            return Decision((), self._unpriced(prices, exclude)), not prices.all_failed
+        times = eager.price.wall(device_only), fused.price.wall(device_only)
+        words = reasons.comparison(fused, eager, rows, device_only)
+        borrowed = prices.estimator is self._borrowed
+        if borrowed:
+            words += f", by the table of {prices.estimator.table.card.name}"
+        if gains(fused, eager, device_only, 1) and (not borrowed or times[0] > BORROWED_GAIN * times[1]):
+            words += f"; {reasons.split(fused.spans)}" if len(fused.spans) > 1 else ""
+            return Decision(fused.spans, words, *times), False
+        verdict = "too close to call" if times[1] < times[0] else "slower fused"
+        notes = "; ".join(filter(None, [f"{verdict}: {words}", reasons.causes(self.absent)]))
+        hope = eager.price.wall(device_only, 1) - fused.price.wall(device_only, -1)
+        guessed = borrowed or not (fused.measured and eager.measured)
+        return Decision((), notes, *times), guessed and hope > max(_WORTH_TIMING_US, 0.1 * times[0])
+
+    def _unfusable(self, prices: Prices, eager: Plan | None, rows: int, device_only: bool) -> Decision:
+        why = self._obstacles(prices.menu.workload) or "no backend is allowed"
+        singly = prices.layer_by_layer(rows, device_only)
+        torch_us = eager.price.wall(device_only) if eager else None
+        if not (eager and singly):
+            return Decision((), why, torch_us)
+        words = reasons.comparison(singly, eager, rows, device_only)
+        why += f"; a kernel for each layer saves no memory traffic and would take {words}"
+        return Decision((), why, torch_us, singly.price.wall(device_only))
+
+    def _unpriced(self, prices: Prices, exclude: Excluded) -> str:
+        workload, table = prices.menu.workload, prices.estimator.table
+        if workload in self._untimable:
+            return f"timing it failed: {self._untimable[workload]}"
+        if prices.all_failed or (exclude and prices.best(ROWS[0])):
+            failed = (table.failures.get(way) for way in prices.menu.candidates(0, prices.menu.depth))
+            return ": ".join(["its kernels failed", *list(filter(None, failed))[:1]])
+        lack = "the cost table has nothing like this chain" if table.series else "no cost table"
+        allow = "" if self.options.measure or self.device is None else ", or pass measure=True"
+        return f"{lack} for {self.card.name}; run `mlpfuse profile`{allow}"
+
+    def _timed(self, workload: Workload) -> bool:
+        return all(Candidate(workload, name) in self.estimator.table.timed for name in self.backends)
+
+    def _can_time(self, workload: Workload) -> bool:
+        allowed = self.options.measure and self.device is not None
+        return allowed and workload not in self._untimable and not self._timed(workload)
+
+    def rig(self) -> Rig:
+        from mlpfuse.cost.local import memory_budget
+        from mlpfuse.cost.rig import Rig
+
+        assert self.device is not None
+        return Rig(self.device, self.card, tuple(self.backends), memory_budget(self.device))
+
+    def _learn(self, news: Table) -> None:
+        self.estimator.add(news)
+        self._prices = {}
+
+    def _time(self, workload: Workload) -> None:
+        from mlpfuse.cost.local import time_candidates, worth_timing  # Most processes never time anything.
+        from mlpfuse.cost.rig import summary
+
+        table, prices = self.estimator.table, self.prices(workload)
+        likely = filter(None, (prices.best(rows) for rows in (ROWS[2], ROWS[-1])))
+        hints = [(span.start, span.stop) for plan in likely for span in plan.spans if span.backend != "torch"]
+        own = {key for key, series in table.series.items() if series.own} | set(table.failures)
+        try:
+            wanted = [way for way in worth_timing(prices.menu, hints) if way not in own]
+            news = time_candidates(self.rig(), wanted)
+        except Exception as error:
+            self._untimable[workload] = summary(error)
+            store.warn_once("timing", f"a chain could not be timed, and runs as before: {summary(error)}")
+            return
+        news.timed = {Candidate(workload, name) for name in self.backends}
+        self._learn(news)
+        if news.failures and not any(key.backend != "torch" for key in news.series):
+            # The cause may be the machine's, such as a missing compiler, so a later process tries again.
+            why = next(iter(news.failures.values()))
+            store.warn_once("timing", f"no fused kernel ran for a chain, which runs as before: {why}")
+        else:
+            store.remember(news)
+
+
+def available(names: tuple[str, ...], assumed: str = "") -> tuple[dict[str, Backend], dict[str, str]]:
+    """The backends that this machine can use, and why it cannot use the rest."""
+    found = {name: backends.get(name) for name in names}
+    absent = {name: why for name, one in found.items() if name != assumed and (why := one.missing())}
+    return {name: one for name, one in found.items() if name not in absent}, absent
+
+
+def _tables(card: Card, profile: str | None) -> tuple[Table, Table | None]:
+    """What is known of this card, and another card's table where the user asked for that by name."""
+    if profile is None:
+        return store.combine(card, store.tables_for(card)), None
+    named = store.resolve(profile)
+    if store.is_path(profile):
+        store.require_card(named, card)
+    cached = list(filter(None, [store.cached_table(card)]))
+    if cards.same_card(named.card, card):
+        return store.combine(card, [named, *cached]), None
+    return store.combine(card, cached), named
 
 
 @functools.cache
+def _planner(target: torch.device | str, options: Options, _folders: object) -> Planner:
+    if isinstance(target, str):
+        try:
+            table = store.resolve(options.profile or target)
+        except TableError:
+            if options.profile or not options.force:
+                raise
+            table = Table(replace(INTERPRETER, name=target))
+        return Planner(table, options, *available(options.backends, assumed="triton"))
+    card = card_of(target)
+    if options.force or target.type != "cuda":
+        return Planner(Table(card), options, *available(options.backends), target)
+    table, borrowed = _tables(card, options.profile)
+    return Planner(table, options, *available(options.backends), target, borrowed)
+
+
 def planner_for(target: torch.device | str, options: Options) -> Planner:
-    if isinstance(target, torch.device):
-        return Planner(card_of(target), options, target)
-    try:
-        card = store.resolve(options.profile or target).card
-    except TableError:
-        if options.profile or not options.force:
-            raise
-        card = replace(INTERPRETER, name=target)
-    return Planner(card, options, None)
+    """For a device, or for the name of a GPU to predict for. Raises ``TableError`` for a bad named table."""
+    if isinstance(target, torch.device) and target.type == "cuda" and target.index is None:
+        target = torch.device("cuda", torch.cuda.current_device())
+    folders = os.environ.get("MLPFUSE_CACHE"), os.environ.get("MLPFUSE_PROFILES")
+    return _planner(target, options, folders)

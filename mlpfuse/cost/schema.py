@@ -70,7 +70,7 @@ def _of_type(kind: type[T], words: str) -> Callable[[Any], T]:
 _text, _flag, _list = _of_type(str, "text"), _of_type(bool, "true or false"), _of_type(list, "a list")
 
 
-def _number(value: Any) -> float:
+def number(value: Any) -> float:
     if type(value) not in (int, float) or not 0 <= value <= _MAX_NUMBER:
         raise ValueError("expected a finite number, 0 or more")
     return float(value)
@@ -82,21 +82,21 @@ def _whole(value: Any) -> int:
     return int(value)
 
 
-def _count(value: Any) -> int:
+def count(value: Any) -> int:
     if _whole(value) < 1:
         raise ValueError("expected 1 or more")
     return int(value)
 
 
 def _rows(value: Any) -> tuple[int, ...]:
-    rows = tuple(map(_count, _list(value)))
+    rows = tuple(map(count, _list(value)))
     if not rows or any(a >= b for a, b in pairwise(rows)):
         raise ValueError("expected row counts in rising order")
     return rows
 
 
 def _times(value: Any) -> tuple[float, ...]:
-    times = tuple(map(_number, _list(value)))
+    times = tuple(map(number, _list(value)))
     if any(time < 1e-3 for time in times):
         raise ValueError("expected times of 0.001 microseconds or more")
     return times
@@ -136,7 +136,7 @@ def document(data: bytes, source: str) -> Fields:
         raise TableError(f"{source}: nested too deeply to be a table") from None
     except ValueError as error:
         raise TableError(f"{source}: {error}") from None
-    version = fields.get("schema", _count)
+    version = fields.get("schema", count)
     if version > VERSION:
         raise NewerSchema(
             f"{source}: schema: {version} is newer than this release's {VERSION}; upgrade mlpfuse"
@@ -149,7 +149,7 @@ def read_card(fields: Fields) -> Card:
     return Card(
         card.get("name", _text),
         card.get("capability", _capability),
-        card.get("sm_count", _count),
+        card.get("sm_count", count),
         card.get("memory", _whole),
         card.get("shared_memory", _whole),
     )
@@ -168,11 +168,12 @@ def _read_series(entry: Fields) -> Series:
     return Series(
         rows,
         times,
-        entry.get("host_us", _number),
-        entry.get("fixed_us", _number, 0.0),
-        entry.get("spread", _number, 0.0),
-        entry.get("error", _number, None),
-        entry.get("gradient_error", _number, None),
+        entry.get("host_us", number),
+        entry.get("fixed_us", number, 0.0),
+        entry.get("spread", number, 0.0),
+        entry.get("error", number, None),
+        entry.get("gradient_error", number, None),
+        entry.get("own", _flag, False),
     )
 
 

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from mlpfuse.chain import Card, Workload
 
+#: The row counts at which series are timed. A series ends early where calls get long or large.
+ROWS = (8, 512, 4096, 16384, 65536, 2**18, 2**20)
+
 
 class TableError(ValueError):
     """A table cannot be found or used. The message names the file, and the field where there is one."""
@@ -34,6 +37,7 @@ class Series:
     spread: float = 0.0  # The relative scatter of repeated device timings.
     error: float | None = None  # Relative L2 against float64, of the output and of the gradients.
     gradient_error: float | None = None
+    own: bool = False  # Timed for a user's chain. It answers for its shape and is left out of the fit.
 
     def at(self, rows: int) -> float:
         return interpolate(self.rows, self.device_us, rows)
@@ -63,9 +67,6 @@ class Table:
     failures: dict[Candidate, str] = field(default_factory=dict)
     timed: set[Candidate] = field(default_factory=set)  # Chains timed with their splits; no setting.
     source: str = ""  # The file that it was read from.
-
-    def knows(self, candidate: Candidate) -> bool:
-        return candidate in self.series or candidate in self.failures
 
     def stale(self, revisions: Mapping[str, int]) -> list[str]:
         """The backends whose entries were measured on other kernels than those of ``revisions``."""

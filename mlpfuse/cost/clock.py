@@ -1,0 +1,100 @@
+"""Stopwatches for host time, device time and wall time. All results are microseconds for one call."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+
+Step = Callable[[], object]
+
+_SAMPLES = 3
+_CYCLES_PER_US = 2000  # Near the fastest clocks; on a slower card the wait is only longer.
+
+
+def _elapsed(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _low(times: Sequence[float]) -> float:
+    """Other processes only ever add time, so a low quantile is steadier than the median."""
+    return sorted(times)[len(times) // 5]
+
+
+class Clock:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def wait(self) -> None:
+        """For the device to finish. Raises once a kernel has faulted."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def host(self, step: Step, empty: Step) -> tuple[float, float]:
+        """The time to issue ``step``, and how much of that a step that does nothing takes too."""
+        step(), empty(), step()
+        self.wait()
+        times: list[float] = []
+        while len(times) < 10 or (len(times) < 60 and sum(times) < 4000):
+            times.append(_elapsed(step))
+            if len(times) % 5 == 0:
+                self.wait()  # A full launch queue would make the host wait for the device.
+        return _low(times), _low([_elapsed(empty) for _ in range(10)])
+
+    def device_time(self, step: Step, host_us: float, expected_us: float) -> tuple[float, float]:
+        """The median and its relative scatter. ``expected_us`` is a rough guess."""
+        step()  # New sizes load other library kernels and grow the allocator.
+        calls = max(1, min(4, int(200 / max(host_us, expected_us, 1))))
+        if self.device.type == "cuda":
+            samples = self._queued(step, calls, host_us)
+        else:
+            samples = [_elapsed(step) for _ in range(_SAMPLES)]
+        fastest, middle = min(samples), statistics.median(samples)
+        return middle, (middle - fastest) / middle
+
+    def _queued(self, step: Step, calls: int, host_us: float) -> list[float]:
+        """The calls queue behind a kernel that spins, so the device never waits for the host."""
+        delay_us = 1.3 * _SAMPLES * (calls * host_us + 20) + 100
+        for _ in range(3):
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(_SAMPLES + 1)]
+            self.wait()
+            torch.cuda._sleep(int(delay_us * _CYCLES_PER_US))
+            events[0].record()
+            stayed_ahead = True
+            for before, after in pairwise(events):
+                for _ in range(calls):
+                    step()
+                after.record()
+                stayed_ahead = stayed_ahead and not before.query()
+            self.wait()
+            samples = [1e3 * events[i].elapsed_time(events[i + 1]) / calls for i in range(_SAMPLES)]
+            if stayed_ahead or min(samples) > 3 * host_us:
+                break
+            delay_us *= 2.5
+        return [max(sample, 0.1) for sample in samples]
+
+    def walls(self, steps: Sequence[Step]) -> list[float]:
+        """Of calls made back to back. The steps take turns, so that drift touches all alike."""
+
+        def loop(step: Step, calls: int) -> float:
+            self.wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                step()
+            self.wait()
+            return (time.perf_counter() - start) * 1e6 / calls
+
+        for step in steps:
+            step()
+        guesses = [loop(step, 1) for step in steps]
+        times: list[list[float]] = [[] for _ in steps]
+        for turn in range(6):
+            for step, guess, own in zip(steps, guesses, times, strict=True):
+                if turn < 2 or guess < 3000 or (turn < 3 and guess < 2 * min(guesses)):
+                    own.append(loop(step, max(2, min(40, int(2500 / guess)))))
+        return [_low(own) for own in times]

@@ -1,0 +1,172 @@
+"""The time of any candidate at any row count, from a table."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from mlpfuse.chain import Workload
+from mlpfuse.cost import features
+from mlpfuse.cost.fit import Model, Point, Prediction
+from mlpfuse.cost.table import ROWS, Candidate, Series, Table
+
+#: With fewer workloads than this, a backend's series answer for their own shapes only.
+FEWEST_WORKLOADS = 6
+#: Two timings of one candidate differ by about this share.
+DEVICE_NOISE, HOST_NOISE = 0.015, 0.04
+#: The doubt of a series that stands in for another of the same padded shape.
+TWIN_DOUBT = 0.05
+
+
+class Price(NamedTuple):
+    """Microseconds for one call, and by how many each may be off."""
+
+    host: float = 0.0
+    device: float = 0.0
+    host_doubt: float = 0.0
+    device_doubt: float = 0.0
+    fixed: float = 0.0  # Host time that spans share.
+
+    def plus(self, other: Price) -> Price:
+        return Price(
+            self.host + other.host,
+            self.device + other.device,
+            self.host_doubt + other.host_doubt,
+            self.device_doubt + other.device_doubt,
+            max(self.fixed, other.fixed),
+        )
+
+    def wall(self, device_only: bool = False, doubts: float = 0.0) -> float:
+        """The host queues work while the device does it, so the slower of the two sets the pace."""
+        device = max(self.device + doubts * self.device_doubt, 0.1 * self.device)
+        return device if device_only else max(self.fixed + self.host + doubts * self.host_doubt, device)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    series: Series
+    doubts: Sequence[float]  # Relative, at each of ROWS.
+    host_doubt: float
+    measured: bool
+
+    def price(self, rows: int) -> Price:
+        series = self.series
+        device, doubt = series.at(rows), self.doubts[min(bisect.bisect_left(ROWS, rows), len(ROWS) - 1)]
+        if rows > series.rows[-1] and series.device_us[-1] < 100 and series.rows[-1] < ROWS[-2]:
+            doubt += 0.3  # The series ended before time became linear in rows.
+        return Price(
+            series.host_us, device, series.host_us * self.host_doubt, device * doubt, series.fixed_us
+        )
+
+
+class Estimator:
+    """Models are fitted when first needed. ``padding`` gives a fused candidate's padded widths."""
+
+    def __init__(self, table: Table, padding: Mapping[str, Callable[[Workload], tuple[int, ...]]]) -> None:
+        self.table, self.padding = table, padding
+        self._models: dict[Hashable, Model | None] = {}
+        self._twins: dict[Hashable, dict[Hashable, Candidate]] = {}
+        self._known: dict[Candidate, Estimate | None] = {}
+
+    def add(self, news: Table) -> None:
+        """Take in the timings of the user's own chains. The models stand, as those are not fitted."""
+        self.table.update(replace(news, series={key: one for key, one in news.series.items() if one.own}))
+        self._twins, self._known = {}, {}
+
+    def estimate(self, candidate: Candidate) -> Estimate | None:
+        """None where the candidate failed, or the table has nothing like it."""
+        return self.estimates([candidate])[0]
+
+    def estimates(self, candidates: Sequence[Candidate]) -> list[Estimate | None]:
+        """Many at once are much quicker than one by one."""
+        known, groups = self._known, dict[Hashable, list[Candidate]]()
+        for candidate in dict.fromkeys(candidates):
+            if candidate not in known:
+                groups.setdefault(self._group(candidate), []).append(candidate)
+        for group, members in groups.items():
+            for candidate, guess in zip(members, self._predict(group, members), strict=True):
+                known[candidate] = self._settle(candidate, guess)
+        return [known[candidate] for candidate in candidates]
+
+    @staticmethod
+    def _group(candidate: Candidate) -> Hashable:
+        workload = candidate.workload
+        if candidate.backend == "torch":
+            return (
+                "torch",
+                workload.training,
+                features.family(workload.baseline),
+                len(workload.chain.layers) > 1,
+            )
+        return candidate.backend, workload.training
+
+    def _point(self, candidate: Candidate) -> Point:
+        workload = candidate.workload
+        if candidate.backend == "torch":
+            return Point(features.of_torch_layer(workload), features.family(workload.baseline), "")
+        padded = self.padding[candidate.backend](workload)
+        return Point(
+            features.of_fused(workload, padded), features.family(workload.precision), candidate.setting
+        )
+
+    def model(self, candidate: Candidate) -> Model | None:
+        """That of the candidate's backend. PyTorch has models of single layers only."""
+        group = self._group(candidate)
+        if group not in self._models:
+            series = {
+                key: one
+                for key, one in self.table.series.items()
+                if not one.own and self._group(key) == group
+            }
+            chain_in_torch = candidate.backend == "torch" and len(candidate.workload.chain.layers) > 1
+            enough = not chain_in_torch and len({key.workload for key in series}) >= FEWEST_WORKLOADS
+            self._models[group] = (
+                Model(list(map(self._point, series)), list(series.values())) if enough else None
+            )
+        return self._models[group]
+
+    def _predict(self, group: Hashable, members: Sequence[Candidate]) -> list[Prediction | None]:
+        model = self.model(members[0])
+        if model is None:
+            return [None] * len(members)
+        points = [self._point(candidate) for candidate in members]
+        guesses = model.predict(points)
+        return [guess if model.covers(point) else None for point, guess in zip(points, guesses, strict=True)]
+
+    def _shape(self, candidate: Candidate) -> Hashable:
+        """Equal for fused candidates that do the same arithmetic."""
+        workload = candidate.workload
+        layers = tuple((layer.bias, layer.activation.kind) for layer in workload.chain.layers)
+        padded = self.padding[candidate.backend](workload)
+        return candidate.setting, features.family(workload.precision), padded, layers
+
+    def _twin(self, candidate: Candidate) -> Candidate | None:
+        group = self._group(candidate)
+        if group not in self._twins:
+            members = [key for key in self.table.series if self._group(key) == group]
+            self._twins[group] = {self._shape(key): key for key in members}
+        return self._twins[group].get(self._shape(candidate))
+
+    def _settle(self, candidate: Candidate, guess: Prediction | None) -> Estimate | None:
+        if candidate in self.table.failures:
+            return None
+        model = self.model(candidate)
+        if series := self.table.series.get(candidate):
+            if guess and model and not series.own:
+                # A sweep times the host while compilers run, so the fit over all series is the steadier.
+                series = replace(series, host_us=guess.host_us, fixed_us=model.fixed_us)
+            return Estimate(series, [DEVICE_NOISE + series.spread] * len(ROWS), HOST_NOISE, True)
+        if guess is None or model is None:
+            return None
+        times, doubts = guess.device_us, [DEVICE_NOISE + doubt for doubt in guess.doubts]
+        if candidate.backend != "torch" and (twin := self._twin(candidate)):
+            # The model says only how the ends differ: their bytes, alignment and casts.
+            (theirs,), series = model.predict([self._point(twin)]), self.table.series[twin]
+            times = [
+                series.at(rows) * a / b for rows, a, b in zip(ROWS, times, theirs.device_us, strict=True)
+            ]
+            doubts = [min(doubt, TWIN_DOUBT + 0.5 * doubt) for doubt in doubts]
+        series = Series(ROWS, tuple(times), guess.host_us, model.fixed_us)
+        return Estimate(series, doubts, max(HOST_NOISE, min(model.host_doubt, 0.12)), False)

@@ -1,0 +1,115 @@
+"""What a call does, in quantities to which its time is roughly proportional."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import log2
+from typing import NamedTuple
+
+from mlpfuse.chain import BYTES, Activation, Workload, storage
+
+#: Arithmetic for each element inside a fused kernel, on a scale where 1 is one special function.
+_EFFORT = {"none": 0, "relu": 0, "leaky_relu": 0.2, "softplus": 2, "mish": 2.5, "gelu": 1.5, "sin": 2}
+
+
+class Features(NamedTuple):
+    latency: list[float]  # Device work that does not grow with the rows.
+    per_row: list[float]
+    host: list[float]
+    place: list[float]  # Workloads at a distance under 1 behave alike.
+
+
+def family(precision: str) -> str:
+    """The two half precisions run at one speed."""
+    return "half" if BYTES[precision] == 2 else precision
+
+
+def _effort(activation: Activation) -> float:
+    return _EFFORT.get(activation.kind, 1)
+
+
+def _passes(activation: Activation) -> int:
+    """The elementwise kernels that PyTorch launches."""
+    scaled_sine = activation.kind == "sin" and activation.param != 1
+    return (activation.kind != "none") + scaled_sine + (activation.gain != 1) + (activation.shift != 0)
+
+
+def _misalignment(width: int, size: int) -> float:
+    """0 for rows that start on 16 bytes, rising to 1 for rows that are aligned to one element only."""
+    return log2(16 / min(16, (width & -width) * size)) / log2(16 / size)
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def of_torch_layer(workload: Workload) -> Features:
+    """For a single layer. A chain in PyTorch costs the sum of its layers."""
+    (layer,) = workload.chain.layers
+    dtype, n_in, n_out, kind = storage(workload.baseline), layer.n_in, layer.n_out, layer.activation.kind
+    size, passes = BYTES[dtype], _passes(layer.activation)
+    casts = (workload.param_dtype != dtype) * (1 + layer.bias)
+    cast_in, widened = workload.input_dtype != dtype, workload.output_dtype != dtype
+    # Autocast runs these in fp32, which adds a cast on either side.
+    promoted = bool(casts) and kind in ("softplus", "exp")
+    odd_in, odd_out = _misalignment(n_in, size), _misalignment(n_out, size)
+    odd, weights = max(odd_in, odd_out), n_in * n_out
+    flops = _round_up(n_in, 32) * _round_up(n_out, 64)
+    effort = _effort(layer.activation)
+    return Features(
+        [
+            1,
+            passes,
+            casts,
+            cast_in,
+            layer.bias,
+            n_in,
+            odd * n_in,
+            weights,
+            odd * weights,
+            bool(casts) * weights,
+        ],
+        [
+            *(1, n_in, n_out, odd_in * n_in, odd_out * n_out, flops, (odd > 0) * flops, odd * flops),
+            *(passes * n_out, effort * n_out, layer.bias * n_out, layer.bias * odd * n_out),
+            *(cast_in * n_in, (promoted or widened) * n_out),
+        ],
+        [1, passes, casts, cast_in, layer.bias, layer.bias * odd, promoted],
+        [
+            log2(n_in) / 3,
+            log2(n_out) / 3,
+            odd_in,
+            odd_out,
+            odd_in > 0,
+            odd_out > 0,
+            layer.bias / 2,
+            passes / 3,
+        ],
+    )
+
+
+def of_fused(workload: Workload, padded: Sequence[int]) -> Features:
+    """``padded`` are the widths that the backend computes with."""
+    chain, widths = workload.chain, workload.chain.widths
+    depth, size = len(chain.layers), BYTES[workload.precision]
+    flops = sum(a * b for a, b in pairwise(padded))
+    hidden = padded[1:-1] or padded[-1:]
+    effort = sum(
+        _effort(layer.activation) * width for layer, width in zip(chain.layers, padded[1:], strict=True)
+    )
+    bytes_in, bytes_out = widths[0] * BYTES[workload.input_dtype], widths[-1] * BYTES[workload.output_dtype]
+    odd_in, odd_out = _misalignment(widths[0], size), _misalignment(widths[-1], size)
+    odd_hidden = max((_misalignment(width, size) for width in widths[1:-1]), default=0)
+    count, casts = len(chain.param_shapes), workload.param_dtype != storage(workload.precision)
+    cast_in = workload.input_dtype != storage(workload.baseline)
+    return Features(
+        [1, depth, flops, sum(padded)],
+        [bytes_in, bytes_out, odd_in * bytes_in, odd_out * bytes_out, flops, sum(padded[1:]), effort],
+        [1, count, depth, cast_in, casts],
+        [
+            *(log2(padded[0]) / 4, log2(padded[-1]) / 4, log2(max(hidden)) / 2, log2(min(hidden)) / 4),
+            *(log2(flops) / 3, log2(depth) / 2, depth == 1, effort / sum(padded[1:]) / 3),
+            *(odd_in / 3, odd_out / 3, odd_hidden / 3, casts / 4, (count > depth) / 4),
+        ],
+    )

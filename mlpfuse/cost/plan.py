@@ -1,0 +1,114 @@
+"""Choosing among PyTorch, whole fused chains and splits. Pure: estimates in, plans out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mlpfuse.cost.decision import Span
+from mlpfuse.cost.estimate import Estimate, Estimator, Price
+from mlpfuse.cost.menu import Menu, join_torch
+from mlpfuse.cost.table import Candidate
+
+Excluded = frozenset[tuple[int, int, str, str]]
+
+#: Beyond the doubts of both sides, a fused plan must gain this share of the time.
+LEAST_GAIN = 0.02
+#: A model does other work as well, so the side that does not set the pace is not free.
+_HIDDEN_SHARE = 0.1
+#: Part-plans kept at each layer, which trade host time against device time.
+_FRONT = 4
+
+
+class Plan(NamedTuple):
+    spans: tuple[Span, ...] = ()
+    price: Price = Price()
+    measured: bool = True  # No part of it is a model's guess.
+
+    def then(self, other: Plan) -> Plan:
+        return Plan(self.spans + other.spans, self.price.plus(other.price), self.measured and other.measured)
+
+
+def _cost(price: Price, device_only: bool) -> float:
+    """Doubts count against a plan, so that a measured one beats a guess of about the same time."""
+    device = price.device + 0.5 * price.device_doubt
+    host = 0 if device_only else price.fixed + price.host + 0.5 * price.host_doubt
+    return max(host, device) + _HIDDEN_SHARE * min(host, device)
+
+
+def _front(plans: list[Plan], device_only: bool) -> list[Plan]:
+    """Those that no other beats on both host and device, thinned evenly."""
+    front: list[Plan] = []
+    for plan in sorted(plans, key=lambda plan: _cost(plan.price, True)):
+        if not front or (not device_only and plan.price.host < front[-1].price.host):
+            front.append(plan)
+    if len(front) > _FRONT:
+        front = [front[round(i * (len(front) - 1) / (_FRONT - 1))] for i in range(_FRONT)]
+    return front
+
+
+class Prices:
+    """The estimates for all spans of one workload, ready to be compared at any row count."""
+
+    def __init__(self, menu: Menu, estimator: Estimator) -> None:
+        self.menu, self.estimator, workload = menu, estimator, menu.workload
+        ways = [
+            (Span(start, stop, candidate.backend, candidate.setting), candidate)
+            for stop in range(2, menu.depth + 1)
+            for start in menu.starts(stop)
+            if stop - start > 1
+            for candidate in menu.candidates(start, stop)
+        ]
+        self.fusable = bool(ways)
+        self.all_failed = all(candidate in estimator.table.failures for _, candidate in ways)
+        self.fused: dict[int, list[tuple[Span, Estimate]]] = {}
+        for (span, _), estimate in zip(ways, estimator.estimates([way for _, way in ways]), strict=True):
+            if estimate:
+                self.fused.setdefault(span.stop, []).append((span, estimate))
+        layers = [Candidate(workload.span(i, i + 1), "torch") for i in range(menu.depth)]
+        *self.layers, self.whole = estimator.estimates([*layers, Candidate(workload, "torch")])
+
+    @staticmethod
+    def _plan(span: Span, estimate: Estimate, rows: int) -> Plan:
+        return Plan((span,), estimate.price(rows), estimate.measured)
+
+    def _in_a_row(self, estimates: Iterable[Estimate | None], rows: int) -> Plan | None:
+        total = Plan()
+        for estimate in estimates:
+            if estimate is None:
+                return None
+            total = total.then(Plan((), estimate.price(rows), estimate.measured))
+        return total
+
+    def eager(self, rows: int) -> Plan | None:
+        return self._in_a_row([self.whole] if self.whole else self.layers, rows)
+
+    def layer_by_layer(self, rows: int, device_only: bool) -> Plan | None:
+        """A fused kernel for each layer: all that is left where neighbouring layers are too wide."""
+        chosen = []
+        for i in range(self.menu.depth):
+            known = filter(None, self.estimator.estimates(self.menu.candidates(i, i + 1)))
+            chosen.append(min(known, key=lambda one: one.price(rows).wall(device_only), default=None))
+        return self._in_a_row(chosen, rows)
+
+    def best(self, rows: int, device_only: bool = False, exclude: Excluded = frozenset()) -> Plan | None:
+        """The cheapest plan with at least one fused span, by dynamic programming over the layers."""
+        unfused: list[list[Plan]] = [[Plan()]]  # The first layers in PyTorch, where their time is known.
+        fronts: list[list[Plan]] = [[]]
+        plans: list[Plan] = []
+        for stop, layer in enumerate(self.layers, 1):
+            steps = [self._plan(Span(stop - 1, stop, "torch"), layer, rows)] if layer else []
+            unfused.append([before.then(step) for step in steps for before in unfused[-1]])
+            plans = [before.then(step) for step in steps for before in fronts[-1]]
+            for span, estimate in self.fused.get(stop, ()):
+                if (span.start, stop, span.backend, span.setting) not in exclude:
+                    step = self._plan(span, estimate, rows)
+                    plans += [before.then(step) for before in fronts[span.start] + unfused[span.start]]
+            fronts.append(_front(plans, device_only))
+        best = min(plans, key=lambda plan: _cost(plan.price, device_only), default=None)
+        return best and best._replace(spans=join_torch(best.spans))
+
+
+def gains(fused: Plan, eager: Plan, device_only: bool, doubts: float) -> bool:
+    """Whether fusing pays, with that many doubts counted against it. Negative doubts count for it."""
+    return fused.price.wall(device_only, doubts) < (1 - LEAST_GAIN) * eager.price.wall(device_only, -doubts)

@@ -1,0 +1,188 @@
+"""A made-up card and backend whose times follow a formula, so that every right choice is known."""
+
+import functools
+import os
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from mlpfuse import backends
+from mlpfuse.backends.torch import run_workload
+from mlpfuse.chain import BYTES, PLAIN, Card, Chain, Workload
+from mlpfuse.cost import grid, schema
+from mlpfuse.cost.menu import candidate_of
+from mlpfuse.cost.planner import Planner
+from mlpfuse.cost.rig import Rig
+from mlpfuse.cost.table import ROWS, Candidate, Series, Table
+from mlpfuse.options import Options
+
+CPU = torch.device("cpu")
+CARD = Card("Toy T100 SXM", (9, 0), 100, 2**33, 232448)
+FIELD = Workload.of(Chain.of((32, 64, 64, 3)))
+
+
+class ToyRunner:
+    def __init__(self, workload, gain=1.0):
+        self.workload, self.gain = workload, gain
+
+    def forward(self, x, params):
+        return run_workload(self.workload, x, params) * self.gain
+
+    def forward_saving(self, x, params):
+        return self.forward(x, params), ()
+
+    def backward(self, grad, x, params, saved):
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, *params)]
+        with torch.enable_grad():
+            return list(torch.autograd.grad(self.forward(leaves[0], leaves[1:]), leaves, grad))
+
+
+@dataclass(frozen=True)
+class ToyBackend:
+    """Stands in for Triton. Settings named after a fault have that fault."""
+
+    name: str = "triton"
+    offered: tuple[str, ...] = ("narrow", "wide")
+    longest: int = 12
+
+    @property
+    def revision(self):
+        return REVISIONS[self.name]
+
+    def missing(self):
+        return None
+
+    def version(self):
+        return "0.0"
+
+    def refusal(self, workload, card):
+        widths = workload.chain.widths
+        if len(widths) > 2 and any(min(pair) > 256 for pair in pairwise(widths)):
+            return "too wide"
+        return "too long" if len(widths) - 1 > self.longest else None
+
+    def settings(self, workload, card):
+        return self.offered
+
+    def padded_widths(self, workload):
+        return padded(workload)
+
+    def error_limit(self, workload, torch_error, *, gradient):
+        return 2 * torch_error + 1e-6
+
+    def precompile(self, workload, card, setting):
+        if setting == "compiler-error":
+            raise RuntimeError("out of shared memory")
+        if setting == "compiler-abort":
+            os._exit(1)
+
+    def prepare(self, workload, device, setting, layout=PLAIN):
+        if setting == "hang":
+            time.sleep(60)
+        if setting == "crash":
+            os._exit(1)
+        return ToyRunner(workload, 1.5 if setting == "wrong" else 1.0)
+
+
+REVISIONS = {name: backends.get(name).revision for name in ("triton", "tcnn")}
+TOY = {"triton": ToyBackend()}
+
+
+def padded(workload):
+    return tuple(max(16, 1 << (width - 1).bit_length()) for width in workload.chain.widths)
+
+
+def series_of(candidate):
+    """The formula. Fusing saves traffic and host time, but computes slowly, most of all in long backwards."""
+    workload, backend, setting = candidate
+    layers, size = workload.chain.layers, BYTES[workload.precision]
+    passes, slowness = (3 if workload.training else 1), {"tf32": 2, "fp32": 12}.get(workload.precision, 1)
+    if backend == "torch":
+        host, fixed, latency = 25.0 * passes * len(layers), 0.0, 4.0 * passes * len(layers)
+        traffic = sum(one.n_in + one.n_out * (1 + 2 * (one.activation.kind != "none")) for one in layers)
+        products = sum(one.n_in * one.n_out for one in layers)
+    else:
+        widths = padded(workload)
+        products = sum(a * b for a, b in pairwise(widths))
+        host, fixed, latency = 15.0 * passes**2, 8.0, passes * (4 + products / 1e4)
+        traffic = workload.chain.widths[0] + workload.chain.widths[-1]
+        products *= 9 if (setting == "narrow") == (max(widths[1:-1], default=512) > 128) else 5
+        products *= 4 if workload.training and len(layers) > 3 else 1
+    per_row = passes * (traffic * size / 3e6 + slowness * products / 4e8)
+    return Series(ROWS, tuple(round(latency + per_row * rows, 2) for rows in ROWS), host, fixed)
+
+
+def wall_of(workload, spans, rows):
+    parts = [candidate_of(workload, span) for span in spans] or [Candidate(workload, "torch")]
+    series = [series_of(part) for part in parts]
+    host = sum(one.host_us for one in series) + max(one.fixed_us for one in series)
+    return max(host, sum(one.at(rows) for one in series))
+
+
+@dataclass(frozen=True)
+class RealClockRig(Rig):
+    """Really times the toy backend, on the CPU."""
+
+    toy: ToyBackend = TOY["triton"]
+
+    def backend(self, name):
+        return self.toy
+
+
+@dataclass(frozen=True)
+class ToyRig(RealClockRig):
+    """Reads its times from the formula."""
+
+    def series(self, candidate, runner):
+        if candidate.setting == "wrong":
+            return super().series(candidate, runner)
+        if candidate.setting == "no-memory":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        if candidate.setting == "fault":
+            os.environ["TOY_FAULT"] = "1"  # Like a CUDA fault, it lasts as long as the process.
+        self.wait()
+        return series_of(candidate)
+
+    def walls(self, workload, rows, plans, runners):
+        return [wall_of(workload, spans, rows) for spans in plans]
+
+    def wait(self):
+        if "TOY_FAULT" in os.environ:
+            raise RuntimeError("an illegal memory access was encountered")
+
+
+def rig(kind=ToyRig, budget=2**26, card=CARD, **backend):
+    return kind(CPU, card, ("triton",), budget, ToyBackend(**backend))
+
+
+def table_of(candidates, card=CARD):
+    return Table(card, {}, {"triton": REVISIONS["triton"]}, {one: series_of(one) for one in candidates})
+
+
+@functools.cache
+def _grid_series():
+    return table_of(grid.candidates(CARD, TOY)).series
+
+
+def full_table():
+    """What a whole sweep of the toy card gives."""
+    table = table_of([])
+    table.series.update(_grid_series())
+    return table
+
+
+def small_table(card=CARD, workload=FIELD):
+    ways = [("torch", ""), ("triton", "narrow"), ("triton", "wide")]
+    return table_of([Candidate(workload, *way) for way in ways], card)
+
+
+def write(path, table):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(schema.dumps(table))
+    return path
+
+
+def planner(table, device=None, usable=TOY, **options):
+    return Planner(table, Options(**options), usable, device=device)
