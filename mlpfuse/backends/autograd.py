@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.private import has_storage
+from mlpfuse.backends.private import has_storage, interception
 from mlpfuse.backends.protocol import Runner
 from mlpfuse.backends.torch import DTYPES, run_workload
 from mlpfuse.chain import Workload, storage
@@ -16,7 +16,8 @@ from mlpfuse.chain import Workload, storage
 
 def dense(tensor: Tensor) -> Tensor:
     """The tensor, or a copy where it is not contiguous and aligned."""
-    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
+    address = tensor.data_ptr()  # Zero for the gradients that autograd knows to be all zeros.
+    if tensor.is_contiguous() and address and not address % 16:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -66,7 +67,7 @@ class _Fused(torch.autograd.Function):
         runner, on_unfused = ctx.job
         tensors = ctx.saved_tensors
         inputs, saved = tensors[: ctx.count], tensors[ctx.count :]
-        if torch.is_grad_enabled() or not has_storage(grad):
+        if torch.is_grad_enabled() or not has_storage(grad) or interception():
             if on_unfused:
                 on_unfused()
             return None, *gradients_by_torch(runner.workload, grad, inputs, ctx.needs_input_grad[1:])

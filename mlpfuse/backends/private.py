@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,11 +21,20 @@ def _find(path: str) -> Any:
         return None
 
 
-_transforms_active = _find("_C._are_functorch_transforms_active")
+transforms_active = _find("_C._are_functorch_transforms_active")
 _dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_function_modes = _find("_C._len_torch_function_stack")
+_function_mode_at = _find("_C._get_function_stack_at")
+_tracing = _find("_C._is_tracing")
 _has_storage = _find("_C._has_storage")
-_forward_ad = torch.autograd.forward_ad
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+_set_excluded = _find("_C._SetExcludeDispatchKeyGuard")
+_AUTOGRAD_KEYS = [_find("_C.DispatchKey.AutogradFunctionality"), _find("_C.DispatchKey.ADInplaceOrView")]
 _find("autograd.forward_ad._current_level")
+_forward_ad = torch.autograd.forward_ad
+
+#: The current CUDA device. The public call also checks that CUDA is initialised, at thrice the cost.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 #: Why nothing can be fused with this release of torch, or None.
 MISSING = f"torch {torch.__version__} lacks {', '.join(_absent)}" if _absent else None
@@ -31,15 +42,40 @@ MISSING = f"torch {torch.__version__} lacks {', '.join(_absent)}" if _absent els
 
 def interception() -> str | None:
     """What is watching or transforming torch ops in this thread. A kernel launch would bypass it."""
-    if _transforms_active():
+    if MISSING:
+        return MISSING
+    if transforms_active():
         return "a torch.func transform is active"
     if _forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     if _dispatch_modes():
         return "a torch dispatch mode is active"
+    if _tracing():
+        return "TorchScript is tracing"
+    if count := _function_modes():
+        # A default device is kept as a mode too, and changes nothing that a chain computes.
+        names = {type(_function_mode_at(at)).__name__ for at in range(count)}
+        return None if names == {"DeviceContext"} else "a torch function mode is active"
     return None
 
 
 def has_storage(tensor: Tensor) -> bool:
     """False for the wrappers that batched gradients and subclasses come in."""
-    return type(tensor) is Tensor and _has_storage(tensor) and not interception()
+    return type(tensor) in (Tensor, torch.nn.Parameter) and _has_storage(tensor)
+
+
+def hooks_on_saved_tensors() -> bool:
+    """True under activation checkpointing, where a forward must save the same tensors each time it runs."""
+    return _saved_tensor_hooks(True) is not None
+
+
+def size_hint(size: Any) -> int | None:
+    """The value that a symbolic size has in the call being compiled, without tying the graph to it."""
+    return size if isinstance(size, int) else getattr(getattr(size, "node", None), "hint", None)
+
+
+@contextlib.contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """Turn autograd back on in the body of a registered op."""
+    with _set_excluded(_AUTOGRAD_KEYS[0], False), _set_excluded(_AUTOGRAD_KEYS[1], False):
+        yield

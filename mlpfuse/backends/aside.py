@@ -1,0 +1,25 @@
+"""Running checks and timings in the middle of a user's forward, out of its reach."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+def aside(work: Callable[[], Result], device: torch.device) -> Result:
+    """Call ``work`` in a new thread, where no autocast, grad mode, dispatch mode or tensor hook is active."""
+
+    def isolated() -> Result:
+        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        # The caller may be autograd's own thread for this device, and it is waiting for us.
+        with on_device, torch.autograd.set_multithreading_enabled(False):
+            return work()
+
+    with ThreadPoolExecutor(1, "mlpfuse") as thread:
+        return thread.submit(isolated).result()

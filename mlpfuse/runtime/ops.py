@@ -1,0 +1,161 @@
+"""The registered ops that carry a chain through ``torch.compile``.
+
+``maybe_chain`` dissolves while a graph is compiled: into ``chain`` where fusing pays, else into torch ops.
+``chain`` and ``chain_backward`` stay in the graph, and pick their kernels by the rows of each call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlpfuse.backends import autograd, private
+from mlpfuse.backends.torch import DTYPES, run_chain, run_workload
+from mlpfuse.chain import Chain, Layout, Workload
+from mlpfuse.cost.decision import Decision
+from mlpfuse.cost.planner import planner_for
+from mlpfuse.options import Options
+from mlpfuse.runtime.describe import Unsupported, as_rows, check_device, layout_of, workload_of
+from mlpfuse.runtime.route import Leg, Route, Routes, is_capturing
+
+#: Assumed where the row count depends on the data.
+UNKNOWN_ROWS = 2**16
+
+#: What ran inside compiled graphs, by backend. Backward passes count as "<backend> backward".
+calls: Counter[str] = Counter()
+
+_library = torch.library.Library("mlpfuse", "DEF")
+_library.define("maybe_chain(Tensor x, Tensor[] params, str site, bool always) -> Tensor")
+_library.define("chain(Tensor x, Tensor[] params, str spec) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+_library.define(
+    "chain_backward(Tensor grad, Tensor x, Tensor[] params, str spec, bool[] needs) -> Tensor[]",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+
+
+def site_text(chain: Chain, options: Options, widens: bool) -> str:
+    """The argument of ``maybe_chain``. It is the same in every process, so compiled graphs can be cached."""
+    return json.dumps([asdict(chain), asdict(replace(options, skip=())), widens])
+
+
+def spec_text(workload: Workload, options: Options) -> str:
+    """The argument of ``chain``: a site with its number formats settled."""
+    return json.dumps([asdict(replace(workload, training=False)), asdict(options)])
+
+
+def _options(fields: dict[str, Any]) -> Options:
+    return Options(**{**fields, "backends": tuple(fields["backends"]), "skip": ()})
+
+
+@functools.cache
+def _parse_spec(spec: str) -> tuple[Workload, Options]:
+    workload, options = json.loads(spec)
+    return Workload.from_dict(workload), _options(options)
+
+
+@functools.lru_cache(1024)
+def _routes(spec: str, layout: Layout, device: torch.device, training: bool) -> Routes:
+    workload, options = _parse_spec(spec)
+    return Routes(replace(workload, training=training), layout, device, options)
+
+
+def _route(
+    spec: str, x: Tensor, kind: str, params: Sequence[Tensor], needs: tuple[bool, ...] | None
+) -> Route:
+    """There are no original layers to go back to here, so a route that is not fused gets a leg of torch ops."""
+    workload, _ = _parse_spec(spec)
+    if x.numel():
+        with contextlib.suppress(Unsupported):
+            route = _routes(spec, layout_of(kind, params, needs), x.device, bool(needs)).at(
+                x.numel() // x.shape[-1]
+            )
+            if route.legs:
+                return route
+    return Route(Decision((), ""), [Leg(workload, slice(0, len(params)), None)])
+
+
+def _on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    elsewhere = x.is_cuda and x.get_device() != private.current_device()
+    return torch.cuda.device(x.device) if elsewhere else contextlib.nullcontext()
+
+
+def _maybe_chain(x: Tensor, params: list[Tensor], site: str, always: bool) -> Tensor:
+    fields, option_fields, widens = json.loads(site)
+    chain, options = Chain.from_dict(fields), _options(option_fields)
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *params))
+    try:
+        check_device(x, params, options)
+        workload = workload_of(chain, x, params, options, widens=widens, training=training, on_gpu=x.is_cuda)
+    except Unsupported:
+        return run_chain(chain, x, params)
+    if private.transforms_active():
+        return run_workload(workload, x, params)
+    if not always:
+        rows = private.size_hint(math.prod(x.shape[:-1])) or UNKNOWN_ROWS
+        may_measure = not is_capturing(x.device)
+        if not planner_for(x.device, options).decide(workload, rows, may_measure=may_measure).spans:
+            return run_workload(workload, x, params)
+    return torch.ops.mlpfuse.chain(x.to(DTYPES[workload.input_dtype]), params, spec_text(workload, options))
+
+
+def _chain(x: Tensor, params: list[Tensor], spec: str) -> Tensor:
+    kind = "dense"
+    if not x.is_contiguous() or x.data_ptr() % 16:
+        x, kind = as_rows(x)
+    with _on_device(x):
+        route = _route(spec, x, kind, params, None)
+        calls[route.backend] += 1
+        return route.run(x, params).contiguous()
+
+
+def _chain_backward(
+    grad: Tensor, x: Tensor, params: list[Tensor], spec: str, needs: list[bool]
+) -> list[Tensor]:
+    with _on_device(x), torch.no_grad():
+        route = _route(spec, x, "dense", params, tuple(needs))
+        calls[f"{route.backend} backward"] += 1
+        return [one.contiguous() for one in route.gradients(grad, x, params, needs) if one is not None]
+
+
+def _fake_chain(x: Tensor, params: list[Tensor], spec: str) -> Tensor:
+    workload, _ = _parse_spec(spec)
+    return x.new_empty((*x.shape[:-1], workload.chain.widths[-1]), dtype=DTYPES[workload.output_dtype])
+
+
+def _fake_backward(
+    grad: Tensor, x: Tensor, params: list[Tensor], spec: str, needs: list[bool]
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, need in zip((x, *params), needs, strict=True) if need]
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, list[Tensor], str], output: Tensor) -> None:
+    x, params, ctx.spec = inputs
+    ctx.needs = [tensor.requires_grad for tensor in (x, *params)]
+    ctx.save_for_backward(x, *params)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, list[Tensor | None], None]:
+    x, *params = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        grads = autograd.gradients_by_torch(_parse_spec(ctx.spec)[0], grad, (x, *params), ctx.needs)
+    else:
+        found = iter(torch.ops.mlpfuse.chain_backward(grad, x, params, ctx.spec, ctx.needs))
+        grads = [next(found) if need else None for need in ctx.needs]
+    return grads[0], grads[1:], None
+
+
+_library.impl("maybe_chain", _maybe_chain, "CompositeImplicitAutograd")
+_library.impl("chain", _chain, "CompositeExplicitAutograd")
+_library.impl("chain_backward", _chain_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("mlpfuse::chain", _fake_chain, lib=_library)
+torch.library.register_fake("mlpfuse::chain_backward", _fake_backward, lib=_library)
+torch.library.register_autograd("mlpfuse::chain", _differentiate, setup_context=_save, lib=_library)

@@ -1,0 +1,170 @@
+"""A decision made runnable: the spans of a chain, each with its runner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from mlpfuse.backends import autograd
+from mlpfuse.backends.private import autograd_inside_op
+from mlpfuse.backends.protocol import Runner
+from mlpfuse.backends.torch import run_workload
+from mlpfuse.chain import Layout, Workload
+from mlpfuse.cost.decision import Decision, Span
+from mlpfuse.cost.planner import planner_for
+from mlpfuse.options import Options
+from mlpfuse.runtime.runners import Request, Unavailable, runner_for, warn_once
+
+#: Candidates that may fail for one chain before it is left alone.
+MAX_FAILURES = 8
+
+
+@dataclass(frozen=True)
+class Leg:
+    workload: Workload
+    params: slice
+    runner: Runner | None  # None where PyTorch runs the span.
+
+
+class Route:
+    """How calls of one kind are run. With no legs, they go to the original layers."""
+
+    def __init__(self, decision: Decision, legs: Sequence[Leg] = ()) -> None:
+        self.decision = decision
+        self.backend = decision.backend
+        self.legs = tuple(legs)
+        #: What to take instead under CUDA graph capture, where that differs.
+        self.captured: Route | None = None
+
+    def run(
+        self, x: Tensor, params: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
+    ) -> Tensor:
+        for leg in self.legs:
+            if leg.runner:
+                x = autograd.call(leg.runner, x, params[leg.params], on_unfused)
+            else:
+                x = run_workload(leg.workload, x, params[leg.params])
+        return x
+
+    def gradients(
+        self, grad: Tensor, x: Tensor, params: Sequence[Tensor], needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """The backward from the input and parameters alone, for the body of a registered op."""
+        inputs = [autograd.dense(x)]
+        for leg in self.legs[:-1]:
+            own = params[leg.params]
+            y = (
+                leg.runner.forward(inputs[-1], own)
+                if leg.runner
+                else run_workload(leg.workload, inputs[-1], own)
+            )
+            inputs.append(y)
+        found: list[Tensor | None] = [None] * len(params)
+        carried: Tensor | None = grad
+        for leg, leg_input in zip(reversed(self.legs), reversed(inputs), strict=True):
+            if carried is None:
+                break
+            if leg.runner:
+                grads = autograd.gradients(leg.runner, carried, leg_input, params[leg.params], None)
+            else:
+                wanted = _leg_needs(needs, leg.params)
+                tensors = zip((leg_input, *params[leg.params]), wanted, strict=True)
+                with autograd_inside_op():
+                    leaves = [tensor.detach().requires_grad_(need) for tensor, need in tensors]
+                    grads = autograd.gradients_by_torch(leg.workload, carried, leaves, wanted)
+            carried, *found[leg.params] = grads
+        return [carried, *found]
+
+
+def _leg_needs(needs: Sequence[bool], params: slice) -> tuple[bool, ...]:
+    return (any(needs[: 1 + params.start]), *needs[1:][params])
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class Routes:
+    """The routes of one workload, layout and device, by row count."""
+
+    def __init__(self, workload: Workload, layout: Layout, device: torch.device, options: Options) -> None:
+        self.workload = workload
+        self._layout = layout
+        self._device = device
+        self._options = options
+        self._by_size: dict[int, Route] = {}
+        self._failed: set[tuple[int, int, str, str]] = set()
+
+    def at(self, rows: int) -> Route:
+        # Four steps to each doubling: the row count's length in bits, and its leading three.
+        shift = rows.bit_length() - 3
+        size = (rows >> shift) + 8 * shift if shift > 0 else rows
+        route = self._by_size.get(size)
+        if route is None:
+            if is_capturing(self._device):
+                return self._find(rows, for_capture=True, may_prepare=False)
+            route = self._find(rows, for_capture=False, may_prepare=True)
+            if self._device.type == "cuda":
+                # Nothing may be compiled during a capture, so its choice is made ready now.
+                captured = self._find(rows, for_capture=True, may_prepare=True)
+                route.captured = None if captured.legs == route.legs else captured
+            if not route.decision.provisional:
+                self._by_size[size] = route
+        return route.captured if route.captured and is_capturing(self._device) else route
+
+    def _find(self, rows: int, *, for_capture: bool, may_prepare: bool) -> Route:
+        """The best plan whose kernels all compile, fit and give the right numbers."""
+        planner = planner_for(self._device, self._options)
+        excluded, failure = set(self._failed), ""
+        for _ in range(MAX_FAILURES):
+            decision = planner.decide(
+                self.workload,
+                rows,
+                device_only=for_capture,
+                may_measure=may_prepare and not for_capture,
+                exclude=frozenset(excluded),
+            )
+            if not decision.spans:
+                break
+            legs = []
+            try:
+                for span in decision.spans:
+                    legs.append(self._leg(span, may_prepare))
+                    if for_capture and not getattr(legs[-1].runner, "capturable", True):
+                        raise Unavailable(f"{span.backend} cannot run in a CUDA graph")
+            except Unavailable as error:
+                failure = str(error)
+                excluded.add((span.start, span.stop, span.backend, span.setting))
+            except torch.OutOfMemoryError:
+                return Route(Decision((), "memory ran out while checking its kernels", provisional=True))
+            else:
+                return Route(decision, legs)
+            if not for_capture:
+                self._failed = excluded
+        if not failure:
+            return Route(decision)
+        if not for_capture:
+            warn_once(f"the chain {'-'.join(map(str, self.workload.chain.widths))} runs unfused; {failure}")
+        return Route(replace(decision, spans=(), reason=failure))
+
+    def _leg(self, span: Span, may_prepare: bool) -> Leg:
+        chain, layout = self.workload.chain, self._layout
+        workload = self.workload.span(span.start, span.stop)
+        params = slice(chain.param_index(span.start), chain.param_index(span.stop))
+        if span.backend == "torch":
+            return Leg(workload, params, None)
+        needs = _leg_needs(layout.needs_grad, params) if layout.needs_grad else None
+        if needs and not any(needs):
+            # Frozen layers at the start. PyTorch runs them, as no price was given for them in inference.
+            return Leg(workload, params, None)
+        layout = Layout(
+            layout.input if span.start == 0 else "dense",
+            layout.param_strides[params] if layout.param_strides else None,
+            layout.params_aligned,
+            None if needs is None or all(needs) else needs,
+        )
+        request = Request(span.backend, span.setting, workload, layout, self._device)
+        return Leg(workload, params, runner_for(request, may_prepare=may_prepare))

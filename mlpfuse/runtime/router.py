@@ -1,0 +1,190 @@
+"""The choice made at each call of a chain: fused kernels, a registered op, or the original layers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from mlpfuse.backends import private
+from mlpfuse.backends.device import interpreting
+from mlpfuse.backends.private import current_device, interception
+from mlpfuse.backends.torch import tf32_enabled
+from mlpfuse.chain import Chain
+from mlpfuse.cost.decision import Decision
+from mlpfuse.cost.planner import planner_for
+from mlpfuse.kernels.tiling import MAX_WHOLE_WIDTH
+from mlpfuse.options import Options
+from mlpfuse.runtime import ops
+from mlpfuse.runtime.describe import (
+    NAMES,
+    PLAIN_TYPES,
+    Unsupported,
+    as_rows,
+    check_device,
+    layout_of,
+    workload_of,
+)
+from mlpfuse.runtime.route import Routes
+
+#: Mixes of dtype, layout and mode that one chain is compiled for. Further ones run the original.
+MAX_KINDS_OF_CALL = 64
+#: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
+UNFUSED_DECAY, UNFUSED_LIMIT = 0.9, 1.5
+HIGHER_ORDER = "it keeps needing higher derivatives or batched gradients, which the original layers do faster"
+
+
+def never_gains(chain: Chain, options: Options) -> bool:
+    """Whether no two neighbouring layers are narrow enough to share a kernel."""
+    narrow = [min(layer.n_in, layer.n_out) <= MAX_WHOLE_WIDTH for layer in chain.layers]
+    return not options.backends or not (options.force or any(a and b for a, b in pairwise(narrow)))
+
+
+@functools.lru_cache(256)
+def _left_alone(reason: str) -> Decision:
+    return Decision((), reason)
+
+
+class Router:
+    """Runs one chain of a model. ``widens`` says that its last activation gives fp32 under autocast."""
+
+    def __init__(self, chain: Chain, options: Options, *, widens: bool = False) -> None:
+        self.chain = chain
+        self.options = options
+        self.widens = widens
+        #: Calls outside compiled graphs, by the backend that ran them, and the latest one's decision.
+        self.calls: Counter[str] = Counter()
+        self.last: Decision | None = None
+        self._site = ops.site_text(chain, options, widens)
+        self._on_cpu_too = options.force and interpreting()
+        self._kinds: dict[tuple[Any, ...], Routes | str] = {}
+        self._unfused_score = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Router, widens=self.widens), (self.chain, self.options)
+
+    def __call__(self, x: Tensor, *params: Tensor) -> Tensor | None:
+        """The chain's output, or None where the caller should run the original layers."""
+        if is_compiling():
+            return self._compiled(x, params)
+        if reason := interception():
+            return self._decline(reason)
+        if type(x) not in PLAIN_TYPES:
+            return self._decline("the input is a tensor subclass")
+        kind = "dense"
+        try:
+            if not x.is_contiguous() or x.data_ptr() % 16:
+                x, kind = as_rows(x)
+            device, dtype, width = x.device, x.dtype, x.shape[-1]
+            where = "cuda" if x.is_cuda else "cpu"
+            # All that a workload and a layout depend on, read as cheaply as it can be.
+            key = (
+                kind,
+                device,
+                dtype,
+                width,
+                x.requires_grad,
+                torch.is_grad_enabled(),
+                torch.get_autocast_dtype(where)
+                if torch.is_autocast_enabled(where)
+                else dtype is torch.float32 and tf32_enabled(),
+                *[
+                    (type(p), p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0)
+                    for p in params
+                ],
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, AttributeError):
+            return self._decline("a tensor is sparse, nested, a scalar or without storage")
+        routes = self._kinds.get(key) or self._new_kind(key, x, params, kind)
+        if isinstance(routes, str):
+            return self._decline(routes)
+        if where == "cuda" and device.index != current_device():
+            with torch.cuda.device(device):
+                return self(x, *params)
+        rows = x.numel() // width
+        if not 0 < rows < 2**35:
+            return self._decline("the input has no rows, or too many for one launch")
+        if self._unfused_score and routes.workload.training and self._needs_torch_ops():
+            return self._decline(HIGHER_ORDER)
+        route = routes.at(rows)
+        self.last = route.decision
+        self.calls[route.backend] += 1
+        return route.run(x, params, self._note_unfused) if route.legs else None
+
+    def traced(self, x: Tensor, *params: Tensor) -> Tensor:
+        """The chain as a registered op, for a graph that is being compiled."""
+        return torch.ops.mlpfuse.maybe_chain(x, list(params), self._site, True)
+
+    def predict(
+        self, x: Tensor, params: Sequence[Tensor], gpu: str | None = None, *, training: bool
+    ) -> Decision:
+        """What a call like this would do, on the GPU named if one is. Nothing is launched or timed."""
+        try:
+            if private.MISSING:
+                raise Unsupported(private.MISSING)
+            if gpu is None:
+                check_device(x, params, self.options)
+            workload = workload_of(
+                self.chain, x, params, self.options, widens=self.widens, training=training,
+                on_gpu=gpu is not None or x.is_cuda,
+            )  # fmt: skip
+        except Unsupported as reason:
+            return _left_alone(str(reason))
+        rows = private.size_hint(math.prod(x.shape[:-1]))
+        if rows == 0:
+            return _left_alone("the input has no rows")
+        if training and self._unfused_score > UNFUSED_LIMIT:
+            return _left_alone(HIGHER_ORDER)
+        return planner_for(gpu or x.device, self.options).decide(workload, rows or ops.UNKNOWN_ROWS)
+
+    def _compiled(self, x: Tensor, params: Sequence[Tensor]) -> Tensor | None:
+        # An exported program has to run where mlpfuse is not installed.
+        if private.MISSING or torch.compiler.is_exporting() or not (x.is_cuda or self._on_cpu_too):
+            return None
+        for tensor in (x, *params):
+            plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+            if not plain or tensor.dtype not in NAMES:
+                return None
+        return torch.ops.mlpfuse.maybe_chain(x, list(params), self._site, False)
+
+    def _new_kind(self, key: tuple[Any, ...], x: Tensor, params: Sequence[Tensor], kind: str) -> Routes | str:
+        if len(self._kinds) >= MAX_KINDS_OF_CALL:
+            return f"it was called with over {MAX_KINDS_OF_CALL} mixes of dtype and layout"
+        needs = tuple(tensor.requires_grad for tensor in (x, *params))
+        training = torch.is_grad_enabled() and any(needs)
+        try:
+            if any(type(param) not in PLAIN_TYPES for param in params):
+                raise Unsupported("a parameter is a tensor subclass")
+            check_device(x, params, self.options)
+            workload = workload_of(
+                self.chain, x, params, self.options, widens=self.widens, training=training, on_gpu=x.is_cuda
+            )
+            layout = layout_of(kind, params, needs if training else None)
+            self._kinds[key] = Routes(workload, layout, x.device, self.options)
+        except Unsupported as reason:
+            self._kinds[key] = str(reason)
+        return self._kinds[key]
+
+    def _decline(self, reason: str) -> Tensor | None:
+        self.last = _left_alone(reason)
+        self.calls["torch"] += 1
+        return None
+
+    def _note_unfused(self) -> None:
+        self._unfused_score += 1
+
+    def _needs_torch_ops(self) -> bool:
+        if self._unfused_score <= UNFUSED_LIMIT:
+            self._unfused_score *= UNFUSED_DECAY
+            return False
+        # A checkpointed forward must take the same path when it is run again.
+        return not private.hooks_on_saved_tensors()

@@ -1,0 +1,79 @@
+"""The runners of this process. Equal chains share one, and each is checked before its first use."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from mlpfuse import backends
+from mlpfuse.backends import check
+from mlpfuse.backends.aside import aside
+from mlpfuse.backends.protocol import Runner
+from mlpfuse.chain import Layout, Workload
+
+
+@dataclass(frozen=True)
+class Request:
+    backend: str
+    setting: str
+    workload: Workload
+    layout: Layout
+    device: torch.device
+
+
+class Unavailable(Exception):
+    """A candidate did not compile, did not fit or gave wrong numbers."""
+
+
+_lock = threading.Lock()
+_outcomes: dict[Request, Runner | str] = {}
+_warned = False
+
+
+def _prepare(request: Request) -> Runner:
+    backend = backends.get(request.backend)
+    runner = backend.prepare(request.workload, request.device, request.setting, request.layout)
+    check.verify(backend, runner, request.device, request.layout)
+    return runner
+
+
+def runner_for(request: Request, *, may_prepare: bool) -> Runner:
+    """Raises ``Unavailable``. Running out of memory is passed on, since it may not last."""
+    if request not in _outcomes:
+        if not may_prepare:
+            raise Unavailable("its kernels were not ready when graph capture began; call it once before")
+        with _lock:
+            try:
+                if request not in _outcomes:
+                    _outcomes[request] = aside(lambda: _prepare(request), request.device)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # A compiler can fail in any way, and that is never the user's fault.
+                last_line = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+                _outcomes[request] = f"{request.backend} failed: {last_line[:300]}"
+    outcome = _outcomes[request]
+    if isinstance(outcome, str):
+        raise Unavailable(outcome)
+    return outcome
+
+
+def warn_once(message: str) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        warnings.warn(f"mlpfuse: {message}", RuntimeWarning, stacklevel=2)
+
+
+def prepared() -> int:
+    """How many candidates this process has tried to compile."""
+    return len(_outcomes)
+
+
+def forget() -> None:
+    """Drop every runner and failure, so that routers made from now on start afresh."""
+    global _warned
+    _outcomes.clear()
+    _warned = False

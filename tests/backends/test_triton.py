@@ -1,0 +1,205 @@
+"""The Triton backend against float64: in the interpreter without a GPU, and compiled with one."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlpfuse import backends
+from mlpfuse.backends import autograd, check, triton_runner
+from mlpfuse.backends.device import card_of
+from mlpfuse.backends.torch import DTYPES, activate, matmul_precision, run_chain, run_workload
+from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Card, Chain, Layer, Layout, Workload
+from mlpfuse.kernels.launch import DoesNotFit
+from tests.chains import ALL_MODES, ON_GPU, assert_within_contract, chains, exact_output
+
+TRITON = backends.get("triton")
+METHODS = ["recompute", "block", "saved"]
+SMALL = Chain.of([24, 100, 7], "relu")  # Every backward method takes it.
+ROWS = 1000 if ON_GPU else 70
+
+
+def prepare(workload, device, layout=PLAIN, method="", first=0):
+    """A runner of the first setting that fits, counting from ``first``."""
+    names = [name for name in TRITON.settings(workload, card_of(device)) if name.endswith(method)]
+    first %= len(names)
+    for name in names[first:] + names[:first]:
+        try:
+            return TRITON.prepare(workload, device, name, layout)
+        except DoesNotFit:
+            continue
+    raise AssertionError(f"none of {names} fits")
+
+
+def gradients(runner, grad, x, params):
+    return autograd.gradients(runner, grad, x, params, runner.forward_saving(x, params)[1])
+
+
+@pytest.mark.parametrize("mode", ALL_MODES)
+@settings(max_examples=5 if ON_GPU else 12)
+@given(chain=chains(), first=st.integers(0, 3), rows=st.integers(1, 140))
+def test_inference_meets_the_contract(device, mode, chain, first, rows):
+    workload = Workload.of(chain, mode)
+    runner = prepare(workload, device, first=first)
+    check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 140))
+    # A few rows say little about an error, so they are held to the rows of a larger batch instead.
+    x, params = check.sample(workload, 140, device)
+    assert torch.equal(runner.forward(x[:rows], params), runner.forward(x, params)[:rows])
+
+
+@pytest.mark.parametrize("mode", ALL_MODES)
+@settings(max_examples=3 if ON_GPU else 4)
+@given(chain=chains(12 if ON_GPU else 4), first=st.integers(0, 3), data=st.data())
+def test_training_meets_the_contract(device, mode, chain, first, data):
+    count = 1 + len(chain.param_shapes)
+    needs = data.draw(st.none() | st.tuples(*[st.booleans()] * count).filter(any))
+    workload, layout = Workload.of(chain, mode, training=True), Layout(needs_grad=needs)
+    runner = prepare(workload, device, layout, first=first)
+    check.enforce(TRITON, workload, check.errors(runner, device, layout, rows=70001 if ON_GPU else 150))
+    x, params = check.sample(workload, 1, device)
+    grads = gradients(runner, runner.forward(x, params), x, params)
+    assert tuple(grad is not None for grad in grads) == (needs or (True,) * count)
+    for grad, tensor in zip(grads, (x, *params), strict=True):
+        assert grad is None or (grad.dtype, grad.shape) == (tensor.dtype, tensor.shape)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_every_backward_method_in_every_mode(device, mode, method):
+    workload = Workload.of(Chain.of([24, 64, 7], "gelu"), mode, training=True)
+    runner = TRITON.prepare(workload, device, f"resident-64+{method}")
+    check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 300))
+
+
+def test_twelve_layers(device):
+    workload = Workload.of(Chain.of([20] * 13, "tanh"), "fp16", training=True)
+    assert check.verify(TRITON, prepare(workload, device), device).gradient > 0
+
+
+@pytest.mark.parametrize("mode", ["fp16", "fp32"])
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_activations_near_zero_and_in_their_tails(device, kind, mode):
+    """Each band of inputs is held to the bound alone, so that large values cannot hide small ones."""
+    activation = Activation.of(kind)
+    workload = Workload.of(Chain((Layer(16, 16, False, activation),)), mode, training=True)
+    runner = prepare(workload, device, Layout(needs_grad=(True, False)), "recompute")
+    dtype = DTYPES[mode]
+    params = [torch.eye(16, device=device, dtype=dtype)]
+    bands = [(-1e-3, 0), (0, 1e-3), (-0.05, 0.05), (-1, 1), (-3, -1), (1, 3), (3, 8)]
+    x = torch.cat([torch.empty(16, 16, device=device).uniform_(*band) for band in bands]).to(dtype)
+    ones = torch.ones_like(x)
+
+    def by_torch(z):
+        z = z.clone().requires_grad_()
+        y = activate(z, activation)
+        return y.detach(), torch.autograd.grad(y, z, ones.to(z.dtype))[0]
+
+    ours = runner.forward(x, params), gradients(runner, ones, x, params)[0]
+    for found, plain, exact in zip(ours, by_torch(x), by_torch(x.double()), strict=True):
+        for parts in zip(found.split(16), plain.split(16), exact.split(16), strict=True):
+            if parts[2].any():
+                assert_within_contract(*parts)
+            else:
+                assert not parts[0].any()
+
+
+@pytest.mark.parametrize("mode", ["fp16", "fp32"])
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_nan_and_infinity_come_out_where_pytorch_has_them(device, kind, mode):
+    workload = Workload.of(Chain.of([5, 20, 3], kind), mode)
+    x, params = check.sample(workload, 8, device)
+    x[1, 0], x[3, 1], x[5, 2] = math.nan, math.inf, -math.inf
+    found, plain = prepare(workload, device).forward(x, params), run_workload(workload, x, params)
+    assert found[1].isnan().all()
+    assert torch.equal(found.isfinite(), plain.isfinite())
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e5, 1e30])
+def test_strict_fp32_keeps_its_range(device, scale):
+    workload = Workload.of(Chain.of([24, 64, 7], bias=False), "fp32")
+    x, params = check.sample(workload, ROWS, device)
+    x *= scale
+    found = prepare(workload, device).forward(x, params)
+    assert_within_contract(found, run_workload(workload, x, params), exact_output(workload.chain, x, params))
+
+
+@pytest.mark.gpu
+def test_tf32_is_as_accurate_as_cublas(device):
+    workload = Workload.of(Chain.of([64, 128, 128, 16]), "tf32")
+    x, params = check.sample(workload, 4096, device)
+    with matmul_precision("tf32"):
+        plain = run_chain(workload.chain, x, params)
+    found = prepare(workload, device).forward(x, params)
+    assert_within_contract(found, plain, exact_output(workload.chain, x, params))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("mode", ["fp16-autocast", "fp32"])
+@settings(max_examples=3)
+@given(exponent=st.sampled_from([-8, 4, -4, 0]), mean=st.booleans())
+def test_gradients_at_any_loss_scale(device, mode, method, exponent, mean):
+    workload = Workload.of(SMALL, mode, training=True)
+    x, params = check.sample(workload, ROWS, device)
+    grad = torch.randn(ROWS, 7, device=device) * 10.0**exponent / (ROWS if mean else 1)
+    squares = check.squared_errors(prepare(workload, device, method=method), x, params, grad.to(x.dtype))
+    # PyTorch's weight gradients overflow fp16 at the largest scales, and then it sets no bound.
+    found = check.relative(squares.nan_to_num(math.inf, math.inf), training=True)
+    assert found.gradient <= 2 * found.torch_gradient + 1e-6
+    assert math.isfinite(found.gradient)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e8])
+def test_fp16_on_request_scales_an_fp32_models_gradients(device, scale):
+    workload = replace(Workload.of(SMALL, "fp32", training=True), precision="fp16")
+    runner = prepare(workload, device)
+    x, params = check.sample(workload, ROWS, device)
+    grad = torch.randn(ROWS, 7, device=device)
+    power = 2.0 ** round(math.log2(scale))
+    check.verify(TRITON, runner, device)
+    scaled, plain = gradients(runner, grad * power, x, params), gradients(runner, grad, x, params)
+    for found, expected in zip(scaled, plain, strict=True):
+        assert torch.equal(found, expected * power)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_gradients_repeat_bit_for_bit_and_show_an_overflow(device, method):
+    workload = Workload.of(SMALL, "fp16-autocast", training=True)
+    runner = prepare(workload, device, method=method)
+    x, params = check.sample(workload, 300_000 if ON_GPU else 300, device)
+    grad = torch.randn(len(x), 7, device=device).half()
+    first = gradients(runner, grad, x, params)
+    for again in (gradients(runner, grad, x, params), runner.backward(grad, x, params, None)):
+        assert all(map(torch.equal, first, again))
+    grad[-1, 0] = math.inf
+    assert not any(one.isfinite().all() for one in gradients(runner, grad, x, params))
+
+
+def test_a_backward_in_pieces(device, monkeypatch):
+    monkeypatch.setattr(triton_runner, "SMALL_SCRATCH_BYTES", 1)
+    workload = Workload.of(Chain.of([5, 20, 20, 3], "elu"), "fp32", training=True)
+    runner = prepare(workload, device, method="saved")
+    assert runner._piece_rows(600) == 256
+    check.enforce(TRITON, workload, check.errors(runner, device, rows=600))
+    x, params = check.sample(workload, 600, device)
+    x, grad = x.view(2, 300, 5), torch.randn(2, 300, 3, device=device)
+    assert all(map(torch.equal, gradients(runner, grad, x, params), runner.backward(grad, x, params, None)))
+
+
+def test_wrong_numbers_are_caught(device):
+    workload = Workload.of(SMALL, "fp16")
+    runner = prepare(workload, device)
+    right = runner.forward
+    runner.forward = lambda x, params: right(x, params) * 1.002
+    with pytest.raises(check.WrongNumbers, match="output error"):
+        check.verify(TRITON, runner, device)
+
+
+@pytest.mark.parametrize(
+    ("widths", "capability", "words"),
+    [([16] * 14, (9, 0), "12 layers"), ([64, 512, 512, 3], (9, 0), "512 to 512"), ([16] * 3, (7, 5), "8.0")],
+)
+def test_refusals_name_their_cause(widths, capability, words):
+    assert words in TRITON.refusal(Workload.of(Chain.of(widths)), Card("card", capability, 1, 1, 65536))

@@ -1,0 +1,56 @@
+"""Hypothesis strategies for chains, and small helpers that the kernel and router tests share."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from mlpfuse.backends.torch import run_chain
+from mlpfuse.chain import ACTIVATIONS, MODES, Activation, Chain, Layer
+
+ON_GPU = torch.cuda.is_available()
+
+#: The interpreter has no bf16 arithmetic.
+ALL_MODES = [pytest.param(mode, marks=[pytest.mark.gpu] * mode.startswith("bf16")) for mode in MODES]
+
+PARAMS = {"leaky_relu": [0.01, 0.2], "elu": [1.0, 0.5], "softplus": [1.0, 100.0], "sin": [1.0, 30.0]}
+
+
+@st.composite
+def activations(draw, kinds=tuple(ACTIVATIONS)):
+    kind = draw(st.sampled_from(kinds))
+    gain, shift = draw(st.sampled_from([(1.0, 0.0), (1.0, 0.0), (1.0, 0.0), (1.5, 0.0), (1.0, -0.5)]))
+    return Activation(kind, draw(st.sampled_from(PARAMS.get(kind, [0.0]))), gain=gain, shift=shift)
+
+
+@st.composite
+def chains(draw, max_layers=12):
+    """Any chain that one kernel takes: narrow widths, and wide ones that are not neighbours."""
+    depth = draw(st.sampled_from([n for n in (3, 2, 2, 3, 4, 5, 12) if n <= max_layers]))
+    narrow = st.sampled_from([24, 64, 1, 3, 16, 33, 48] + [100, 128, 256] * (depth <= 4))
+    widths = []
+    for _ in range(depth + 1):
+        wide = depth <= 4 and (not widths or widths[-1] <= 256) and draw(st.integers(0, 5)) == 5
+        widths.append(draw(st.sampled_from([257, 320]) if wide else narrow))
+    layers = []
+    for n_in, n_out in pairwise(widths):
+        # A second exponential would overflow fp16.
+        has_exp = any(layer.activation.kind == "exp" for layer in layers)
+        kinds = [kind for kind in reversed(ACTIVATIONS) if kind != "exp" or not (has_exp or n_in < 16)]
+        layers.append(Layer(n_in, n_out, draw(st.booleans()), draw(activations(kinds))))
+    return Chain(tuple(layers))
+
+
+def error(found, exact):
+    return ((found.double() - exact.double()).norm() / exact.double().norm()).item()
+
+
+def assert_within_contract(found, plain, exact):
+    assert found.dtype == plain.dtype
+    assert found.shape == plain.shape
+    assert error(found, exact) <= 2 * error(plain, exact) + 1e-6
+
+
+def exact_output(chain, x, params):
+    return run_chain(chain, x.double(), [param.double() for param in params])

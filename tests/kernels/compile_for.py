@@ -1,0 +1,40 @@
+"""Compiles kernels for a card without having it. Run as a program, since the interpreter must be off."""
+
+import json
+import sys
+
+from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Card, Chain, Layer, Workload
+from mlpfuse.kernels import settings
+from mlpfuse.kernels.builds import builds
+from mlpfuse.kernels.launch import DoesNotFit
+
+#: The most shared memory that one block may have, by compute capability.
+SHARED_MEMORY = {"80": 166912, "86": 101376, "89": 101376, "90": 232448}
+
+EVERY_ACTIVATION = Chain(tuple(Layer(16, 16, True, Activation.of(kind)) for kind in list(ACTIVATIONS)[1:]))
+WORKLOADS = {
+    "field, training": Workload.of(Chain.of([32, 64, 64, 3]), "bf16-autocast", training=True),
+    "block, training": Workload.of(Chain.of([128, 512, 128], "gelu"), "fp16", training=True),
+    "wide256, training": Workload.of(Chain.of([64, 256, 256, 16]), "fp16-autocast", training=True),
+    "wide ends": Workload.of(Chain.of([300, 100, 257], "elu"), "tf32"),
+    "wide128, strict": Workload.of(Chain.of([64, 128, 128, 16]), "fp32"),
+    "every activation": Workload.of(EVERY_ACTIVATION, "fp16"),
+}
+
+
+def first_that_fits(workload, card):
+    """The shared memory of each kernel, and whether all of the products are on tensor cores."""
+    for name in settings.candidates(workload, card):
+        try:
+            found = builds(workload, settings.resolve(workload, name), PLAIN)
+            binaries = {role: build.compile(card) for role, build in found.items()}
+        except DoesNotFit:
+            continue
+        return {role: [one.metadata.shared, "mma" in one.asm["ptx"]] for role, one in binaries.items()}
+    return None
+
+
+if __name__ == "__main__":
+    arch = sys.argv[1]
+    card = Card(f"sm_{arch}", (int(arch[0]), int(arch[1])), 100, 2**34, SHARED_MEMORY[arch])
+    print(json.dumps({name: first_that_fits(workload, card) for name, workload in WORKLOADS.items()}))

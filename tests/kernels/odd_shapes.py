@@ -1,0 +1,35 @@
+"""Launches every kernel on odd shapes. Run as a program, under compute-sanitizer."""
+
+import torch
+
+from mlpfuse import backends
+from mlpfuse.backends.check import sample
+from mlpfuse.chain import Chain, Layout, Workload
+
+CASES = [
+    ([3, 33, 5], "fp16", "resident-64+recompute", Layout()),
+    ([24, 64, 64, 7], "fp16", "resident-64+recompute", Layout(needs_grad=(False,) + (True,) * 6)),
+    ([17, 300, 9], "fp16-autocast", "streamed-128+block", Layout()),
+    ([259, 40, 300, 20, 261], "bf16", "streamed-128+saved", Layout()),
+    ([259, 100, 1], "tf32", "streamed-64", Layout("strided")),
+    ([7, 130, 31], "fp32", "resident-128", Layout()),
+]
+
+
+def launch_all():
+    device, triton, launched = torch.device("cuda"), backends.get("triton"), 0
+    for widths, mode, setting, layout in CASES:
+        workload = Workload.of(Chain.of(widths, "silu"), mode, training="+" in setting)
+        runner = triton.prepare(workload, device, setting, layout)
+        for kernel in runner._kernels.values():
+            kernel.capacity = 2  # So that each program loops over several tiles.
+        for rows in (1, 777):
+            x, params = sample(workload, rows, device)
+            y = runner.forward(x.T.contiguous().T if layout.input == "strided" else x, params)
+            results = [y, *runner.backward(y, x, params, None)] if workload.training else [y]
+            launched += all(one.isfinite().all() for one in results if one is not None)
+    return launched
+
+
+if __name__ == "__main__":
+    print(f"finite results: {launch_all()}")

@@ -1,0 +1,29 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.compile_for import SHARED_MEMORY, WORKLOADS
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_kernels_compile_and_fit_each_cards_shared_memory(arch):
+    hidden = ("TRITON_INTERPRET", "TRITON_STORE_BINARY_ONLY")
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.compile_for", arch],
+        env={name: value for name, value in os.environ.items() if name not in hidden},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    results = json.loads(done.stdout)
+    assert set(results) == set(WORKLOADS)
+    for name, kernels in results.items():
+        assert kernels, f"no setting of {name} fits"
+        for role, (shared, on_tensor_cores) in kernels.items():
+            assert shared <= SHARED_MEMORY[arch]
+            assert on_tensor_cores == (role not in ("pack", "reduce"))

@@ -1,0 +1,30 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.odd_shapes import CASES
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_no_bad_access_or_race_on_odd_shapes(tool):
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
+    ours = [
+        "--kernel-name",
+        "regex=^(chain|pack|reduce|recompute|block_input|block_weights|saved_weights)_kernel$",
+    ]
+    done = subprocess.run(
+        [*sanitizer, *ours, sys.executable, "-m", "tests.kernels.odd_shapes"],
+        # Torch's allocator would hide an overrun inside its own large blocks.
+        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-1000:]
+    assert f"finite results: {2 * len(CASES)}" in done.stdout

@@ -1,0 +1,256 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from mlpfuse.backends import private
+from mlpfuse.backends.check import sample
+from mlpfuse.backends.torch import run_chain
+from mlpfuse.backends.triton import BACKEND as TRITON
+from mlpfuse.chain import Chain, Workload
+from mlpfuse.options import Options
+from mlpfuse.runtime import runners
+from mlpfuse.runtime.router import Router, never_gains
+from tests.chains import assert_within_contract, exact_output
+
+CHAIN = Chain.of([24, 40, 8], "tanh")
+FORCED = Options(backends=("triton",), force=True)
+
+
+def tensors(device, chain=CHAIN, mode="fp32", rows=60, grad=False):
+    x, params = sample(Workload.of(chain, mode), rows, device)
+    return x.requires_grad_(grad), [param.requires_grad_(grad) for param in params]
+
+
+def shifted(tensor):
+    """The same values, starting one element past an aligned address."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+INPUTS = {
+    "three dimensions": lambda x: x.view(3, 20, 24),
+    "five dimensions": lambda x: x.view(1, 3, 2, 10, 24),
+    "every other row": lambda x: x[::2],
+    "columns of a wider tensor": lambda x: torch.cat([x, x], 1)[:, 8:32],
+    "odd columns of a wider tensor": lambda x: torch.cat([x, x[:, :3]], 1)[:, :24],
+    "transposed": lambda x: x.T.contiguous().T,
+    "leading dimensions swapped": lambda x: x.view(3, 20, 24).transpose(0, 1),
+    "expanded rows": lambda x: x[:, None].expand(60, 2, 24),
+    "expanded columns": lambda x: x[:, :1].expand(60, 24),
+    "misaligned": shifted,
+}
+PARAMS = {
+    "contiguous": lambda param: param,
+    "transposed": lambda param: param.t().contiguous().t(),
+    "sliced": lambda param: torch.stack([param, param], -1)[..., 0],
+    "misaligned": shifted,
+}
+
+
+@pytest.mark.parametrize("input_kind", INPUTS)
+@settings(max_examples=2)
+@given(param_kind=st.sampled_from(list(PARAMS)), mode=st.sampled_from(["fp16", "fp32"]))
+def test_any_strides(device, input_kind, param_kind, mode):
+    x, params = tensors(device, mode=mode)
+    x, params = INPUTS[input_kind](x), [PARAMS[param_kind](param) for param in params]
+    router = Router(CHAIN, FORCED)
+    found = router(x, *params)
+    assert router.calls == {"triton": 1}
+    assert found.is_contiguous()
+    assert_within_contract(found, run_chain(CHAIN, x, params), exact_output(CHAIN, x, params))
+
+
+def assert_trains_like_torch(router, x, params, weigh=lambda y: y):
+    grad = weigh(torch.randn(*x.shape[:-1], router.chain.widths[-1], device=x.device))
+    inputs = [tensor for tensor in (x, *params) if tensor.requires_grad]
+    outputs = router(x, *params), run_chain(router.chain, x, params), exact_output(router.chain, x, params)
+    assert router.last.backend == "triton"
+    for grads in zip(*(torch.autograd.grad(y, inputs, grad.to(y.dtype)) for y in outputs), strict=True):
+        assert_within_contract(*grads)
+
+
+@pytest.mark.parametrize("param_kind", PARAMS)
+def test_gradients_with_any_strides(device, param_kind):
+    x, params = tensors(device, grad=True)
+    params = [PARAMS[param_kind](param) for param in params]
+    assert_trains_like_torch(Router(CHAIN, FORCED), x.T.contiguous().T, params, lambda y: y[:1].expand_as(y))
+
+
+@pytest.mark.parametrize("frozen", [0, 3, 27])
+def test_a_chain_too_long_for_one_kernel_is_split(device, frozen):
+    chain = Chain.of([8] * 15, "sin")
+    x, params = tensors(device, chain, grad=True)
+    for tensor in (x, *params)[:frozen]:
+        tensor.requires_grad_(False)
+    router = Router(chain, FORCED)
+    assert_trains_like_torch(router, x, params)
+    assert len(router.last.spans) == 2
+
+
+def test_row_counts_share_their_kernels(device):
+    router = Router(CHAIN, FORCED)
+    x, params = tensors(device, rows=300)
+    whole = router(x, *params)
+    before = runners.prepared()
+    for rows in (1, 15, 16, 17, 64, 299):
+        assert torch.equal(router(x[:rows], *params), whole[:rows])
+    assert torch.equal(router(x[0], *params), whole[0])
+    assert runners.prepared() == before
+
+
+@pytest.mark.gpu
+def test_a_fused_chain_allocates_only_its_output(device):
+    router = Router(CHAIN, FORCED)
+    x, params = tensors(device, rows=2**16)
+    router(x, *params)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    y = router(x, *params)
+    assert torch.cuda.max_memory_allocated() - before == y.nbytes
+
+
+@pytest.mark.parametrize("widens", [False, True])
+def test_autocast_over_fp32_parameters(device, widens):
+    x, params = tensors(device, grad=True)
+    with torch.autocast(device.type, torch.float16):
+        found, plain = Router(CHAIN, FORCED, widens=widens)(x, *params), run_chain(CHAIN, x, params)
+    assert_within_contract(found, plain.float() if widens else plain, exact_output(CHAIN, x, params))
+    found.sum().backward()
+    assert all(tensor.grad.dtype == torch.float32 for tensor in (x, *params))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_input_may_change_in_place_where_pytorch_allows_it(device, autocast):
+    x, params = tensors(device, grad=True)
+    params[0].requires_grad_(autocast)
+    grads = []
+    for run in (Router(CHAIN, FORCED), lambda h, *params: run_chain(CHAIN, h, params)):
+        h = x * 1
+        with torch.autocast(device.type, torch.float16, enabled=autocast):
+            y = run(h, *params)
+        h += 1
+        grads += torch.autograd.grad(y.sum(), x)
+    assert_within_contract(*grads, torch.autograd.grad(exact_output(CHAIN, x, params).sum(), x)[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x, params: (x.double(), [param.double() for param in params]), "float64"),
+        (lambda x, params: (x.half(), params), "different dtypes"),
+        (lambda x, params: (x[:, :16], params), "24 features"),
+        (lambda x, params: (x[:0], params), "no rows"),
+        (lambda x, params: (x.to_sparse(), params), "sparse"),
+        (lambda x, params: (x.to("meta"), [param.to("meta") for param in params]), "meta"),
+        (lambda x, params: (x, [params[0][:5], *params[1:]]), "shape"),
+        (lambda x, params: (x.as_subclass(type("Tagged", (torch.Tensor,), {})), params), "subclass"),
+    ],
+)
+def test_what_is_not_supported_is_declined_with_its_reason(device, change, words):
+    router = Router(CHAIN, FORCED)
+    x, params = change(*tensors(device))
+    assert router(x, *params) is None
+    assert words in router.last.reason
+
+
+def test_modes_that_watch_ops_see_the_original(device):
+    router = Router(CHAIN, FORCED)
+    x, params = tensors(device)
+    with FlopCounterMode(display=False):
+        assert router(x, *params) is None
+    with torch.device(device):
+        assert router(x, *params) is not None
+
+
+def test_a_missing_private_call_means_unfused(device, monkeypatch):
+    monkeypatch.setattr(private, "MISSING", "torch lacks something")
+    router = Router(CHAIN, FORCED)
+    x, params = tensors(device)
+    assert router(x, *params) is None
+    assert router.last.reason == "torch lacks something"
+
+
+def test_second_derivatives_are_right_and_send_the_chain_back_to_torch(device):
+    chain = Chain.of([8, 8, 8], "tanh", bias=False)
+    router = Router(chain, FORCED)
+    x, (weight, _) = tensors(device, chain, grad=True)
+
+    def bend(y):
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight)[0]
+
+    tied = [weight, weight]
+    for _ in range(2):
+        assert_within_contract(
+            bend(router(x, *tied)), bend(run_chain(chain, x, tied)), bend(exact_output(chain, x, tied))
+        )
+    assert router(x, *tied) is None
+    assert "higher derivatives" in router.last.reason
+    with torch.no_grad():
+        assert router(x, *tied) is not None
+
+
+def test_batched_and_all_zero_output_gradients(device):
+    x, params = tensors(device, rows=5, grad=True)
+    y = Router(CHAIN, FORCED)(x, *params)
+    grads = torch.randn(3, *y.shape, device=device)
+    outputs = y, run_chain(CHAIN, x, params), exact_output(CHAIN, x, params)
+    found = [
+        torch.autograd.grad(y, x, grads.to(y.dtype), is_grads_batched=True, retain_graph=True)[0]
+        for y in outputs
+    ]
+    assert_within_contract(*found)
+    assert not torch.autograd.grad(y.sgn().sum(), x)[0].any()
+
+
+@pytest.fixture
+def fresh_runners():
+    runners.forget()
+    yield
+    runners.forget()
+
+
+def test_a_failing_setting_gives_way_to_the_next(device, monkeypatch, fresh_runners, recwarn):
+    prepare, tried = TRITON.prepare, []
+
+    def first_fails(workload, device, setting, layout):
+        tried.append(setting)
+        if len(tried) == 1:
+            raise RuntimeError("the compiler fell over")
+        return prepare(workload, device, setting, layout)
+
+    monkeypatch.setattr(TRITON, "prepare", first_fails)
+    router = Router(CHAIN, FORCED)
+    x, params = tensors(device)
+    assert router(x, *params) is not None
+    assert router.last.spans[0].setting == tried[1] != tried[0]
+    assert not [warning for warning in recwarn if "mlpfuse" in str(warning.message)]
+
+
+def test_kernels_with_wrong_numbers_are_never_used(device, monkeypatch, fresh_runners):
+    monkeypatch.setattr(TRITON, "error_limit", lambda *args, **kwargs: 0.0)
+    router = Router(CHAIN, FORCED)
+    x, params = tensors(device)
+    with pytest.warns(RuntimeWarning, match="runs unfused") as caught:
+        assert router(x, *params) is None
+        assert router(x[:5], *params) is None
+    assert len(caught) == 1
+    assert "over the limit" in router.last.reason
+
+
+def test_copies_start_afresh(device):
+    router = Router(CHAIN, FORCED, widens=True)
+    x, params = tensors(device)
+    router(x, *params)
+    for twin in (copy.deepcopy(router), pickle.loads(pickle.dumps(router))):
+        assert (twin.chain, twin.options, twin.widens, twin.calls) == (CHAIN, FORCED, True, {})
+
+
+def test_only_chains_without_two_narrow_neighbours_never_gain():
+    assert never_gains(Chain.of([768, 3072, 768]), Options())
+    assert not never_gains(Chain.of([768, 3072, 768]), FORCED)
+    assert not never_gains(Chain.of([1024, 1024, 128, 1024]), Options())
