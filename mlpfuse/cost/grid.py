@@ -85,6 +85,11 @@ def _workloads(quick: bool) -> Iterator[tuple[Workload, bool]]:
     first += [Workload.of(chain, "fp32") for chain in COMMON]
     later = [
         [part for workload in trained for part in _parts(workload)],
+        [
+            Workload.of(Chain.of([width] * 5), mode, training=training)
+            for width in (16, 32, 64, 128, 256)
+            for mode, training in (("fp16", False), ("fp16-autocast", True))
+        ],
         [Workload.of(chain, "tf32") for chain in COMMON[::2]],
         [Workload.of(COMMON[i], mode, training=True) for i in (0, 2, 5) for mode in ("fp32", "tf32")],
     ]

@@ -131,6 +131,6 @@ def time_candidates(rig: Rig, candidates: Sequence[Candidate]) -> Table:
     rig.wait()  # The caller's stream, whose work would otherwise overlap ours.
     with ThreadPoolExecutor(1, "mlpfuse-timing") as pool:
         try:
-            return pool.submit(_time_all, rig, candidates, over).result()
+            return pool.submit(_time_all, replace(rig, guest=True), candidates, over).result()
         finally:
             over.set()  # Lets an interrupt take effect.

@@ -60,7 +60,8 @@ class Prices:
             for candidate in menu.candidates(start, stop)
         ]
         self.fusable = bool(ways)
-        self.all_failed = all(candidate in estimator.table.failures for _, candidate in ways)
+        self.failures = list(filter(None, (estimator.table.failures.get(way) for _, way in ways)))
+        self.all_failed = len(self.failures) == len(ways)
         self.fused: dict[int, list[tuple[Span, Estimate]]] = {}
         for (span, _), estimate in zip(ways, estimator.estimates([way for _, way in ways]), strict=True):
             if estimate:

@@ -141,9 +141,8 @@ class Planner:
         workload, table = prices.menu.workload, prices.estimator.table
         if workload in self._untimable:
             return f"timing it failed: {self._untimable[workload]}"
-        if prices.all_failed or (exclude and prices.best(ROWS[0])):
-            failed = (table.failures.get(way) for way in prices.menu.candidates(0, prices.menu.depth))
-            return ": ".join(["its kernels failed", *list(filter(None, failed))[:1]])
+        if prices.all_failed or self._timed(workload) or (exclude and prices.best(ROWS[0])):
+            return ": ".join(["its kernels failed", *prices.failures[-1:]])
         lack = "the cost table has nothing like this chain" if table.series else "no cost table"
         allow = "" if self.options.measure or self.device is None else ", or pass measure=True"
         return f"{lack} for {self.card.name}; run `mlpfuse profile`{allow}"

@@ -50,6 +50,7 @@ class Rig:
     card: Card
     names: tuple[str, ...]
     budget: int  # The bytes of device memory that one timing may use.
+    guest: bool = False  # It runs inside a user's program.
 
     def backend(self, name: str) -> Backend:
         return backends.get(name)
@@ -93,7 +94,7 @@ class Rig:
         errors = check.verify(self.backend(candidate.backend), runner, self.device) if runner else None
         stage = Stage(workload, self.device)
         whole = Span(0, len(workload.chain.layers), candidate.backend)
-        forward = stage.plan([whole], [runner]) if runner else stage.eager()
+        forward = stage.plan([whole], [runner]) if runner else stage.eager(hooks=not self.guest)
         times: list[float] = []
         spreads: list[float] = []
         with stage.active():

@@ -54,7 +54,7 @@ class Fields:
 
 
 def _shown(value: Any) -> str:
-    text = json.dumps(value)
+    text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
@@ -68,6 +68,12 @@ def _of_type(kind: type[T], words: str) -> Callable[[Any], T]:
 
 
 _text, _flag, _list = _of_type(str, "text"), _of_type(bool, "true or false"), _of_type(list, "a list")
+
+
+def _name(value: Any) -> str:
+    if not _text(value).strip() or not " ".join(value.split()).isprintable():
+        raise ValueError("expected a name")
+    return value
 
 
 def number(value: Any) -> float:
@@ -147,7 +153,7 @@ def document(data: bytes, source: str) -> Fields:
 def read_card(fields: Fields) -> Card:
     card = fields.child("card")
     return Card(
-        card.get("name", _text),
+        card.get("name", _name),
         card.get("capability", _capability),
         card.get("sm_count", count),
         card.get("memory", _whole),

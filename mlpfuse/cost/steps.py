@@ -52,6 +52,17 @@ def _modules(chain: Chain, params: Sequence[Tensor]) -> nn.Sequential:
     return nn.Sequential(*modules)
 
 
+def _without_hooks(modules: nn.Sequential) -> Forward:
+    """Global module hooks reach every thread, and must not see a timing. This errs in PyTorch's favour."""
+
+    def forward(x: Tensor) -> Tensor:
+        for module in modules:
+            x = module.forward(x)
+        return x
+
+    return forward
+
+
 def _fused(runner: Runner, params: Sequence[Tensor]) -> Forward:
     return lambda x: autograd.call(runner, x, params)
 
@@ -79,8 +90,9 @@ class Stage:
         with torch.set_grad_enabled(self.workload.training), matmul_precision(self.workload.baseline):
             yield
 
-    def eager(self) -> Forward:
-        return _modules(self.workload.chain, self.params)
+    def eager(self, hooks: bool = True) -> Forward:
+        modules = _modules(self.workload.chain, self.params)
+        return modules if hooks else _without_hooks(modules)
 
     def plan(self, spans: Sequence[Span], runners: Sequence[Runner | None]) -> Forward:
         """The spans in turn, after a pause that stands for the router. PyTorch's have no runner."""

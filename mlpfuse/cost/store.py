@@ -131,6 +131,18 @@ def tables_for(card: Card) -> list[Table]:
     return list(_search(functools.partial(cards.same_card, card), [cache_file(card)]))
 
 
+def known_cards() -> list[Card]:
+    """Those that have a table anywhere."""
+    seen: list[Card] = []
+
+    def note(card: Card) -> bool:
+        seen.append(card)
+        return False  # Only the header is needed.
+
+    list(_search(note, _tables_in(cache_folder())))
+    return seen
+
+
 def cached_table(card: Card) -> Table | None:
     return _read_cached(cache_file(card), functools.partial(cards.same_card, card))
 
@@ -152,14 +164,9 @@ def resolve(profile: str) -> Table:
     """The table at a path, or all that is known of the first card that has this name."""
     if is_path(profile):
         return require_fresh(read(Path(os.path.expanduser(profile))))
-    seen: list[str] = []
-
-    def wanted(card: Card) -> bool:
-        seen.append(card.name)
-        return cards.is_named(card.name, profile)
-
-    tables = list(_search(wanted, _tables_in(cache_folder())))
+    tables = list(_search(lambda card: cards.is_named(card.name, profile), _tables_in(cache_folder())))
     if not tables:
+        seen = [card.name for card in known_cards()]
         known = f"there are tables for {', '.join(dict.fromkeys(seen))}" if seen else "none was found at all"
         raise TableError(f"no cost table for the GPU {profile!r}: {known}; `mlpfuse profile` measures one")
     card = tables[0].card

@@ -154,7 +154,7 @@ class ToyRig(RealClockRig):
 
 
 def rig(kind=ToyRig, budget=2**26, card=CARD, **backend):
-    return kind(CPU, card, ("triton",), budget, ToyBackend(**backend))
+    return kind(CPU, card, ("triton",), budget, toy=ToyBackend(**backend))
 
 
 def table_of(candidates, card=CARD):

@@ -1,0 +1,141 @@
+"""``mlpfuse doctor``: the state of this machine, with a remedy for each fault."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import typer
+
+from mlpfuse import backends
+from mlpfuse.backends import private
+from mlpfuse.backends.device import card_of, interpreting
+from mlpfuse.chain import Card, Chain, Workload
+from mlpfuse.cli import terminal
+from mlpfuse.cli.show import contents
+from mlpfuse.cost import store
+from mlpfuse.cost.rig import summary
+from mlpfuse.cost.table import TableError
+from mlpfuse.graph import state
+from mlpfuse.options import FUSED_BACKENDS
+
+_PROBE = Workload.of(Chain.of((16, 32, 16), bias=False))
+
+#: A topic, what was found, and whether that is a fault.
+Finding = tuple[str, str, bool]
+
+
+def _versions() -> str:
+    try:
+        own = importlib.metadata.version("mlpfuse")
+    except importlib.metadata.PackageNotFoundError:
+        own = "(not installed, run from a checkout)"
+    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    return f"mlpfuse {own}, Python {platform.python_version()}, torch {torch.__version__} ({cuda})"
+
+
+def _why_no_gpu() -> str:
+    if not torch.version.cuda:
+        return "this build of PyTorch has no CUDA; install one that has, from https://pytorch.org"
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return (
+            f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}; unset it, or check the driver"
+        )
+    return "check that `nvidia-smi` lists a card, with a driver new enough for this PyTorch"
+
+
+def _backend(name: str, device: torch.device | None) -> Finding:
+    """With a GPU, a small chain is compiled, run and checked."""
+    backend = backends.get(name)
+    if why := backend.missing():
+        return name, f"unavailable: {why}", name == "triton" and device is not None
+    if device is None:
+        return name, f"{backend.version()}, installed; not tried, for lack of a GPU", False
+    card = card_of(device)
+    if why := backend.refusal(_PROBE, card):
+        return name, f"{backend.version()}, unavailable: {why}", False
+    try:
+        from mlpfuse.backends.check import verify
+
+        with torch.cuda.device(device):
+            errors = verify(
+                backend, backend.prepare(_PROBE, device, backend.settings(_PROBE, card)[-1]), device
+            )
+    except Exception as error:
+        no_compiler = name == "triton" and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+        remedy = (
+            "install gcc and Python's headers" if no_compiler else "reinstall it for this PyTorch and GPU"
+        )
+        return name, f"{backend.version()}, fails on a small chain ({summary(error)}); {remedy}", True
+    return name, f"{backend.version()}, works (error {errors.output:.1e} on a small fp16 chain)", False
+
+
+def _tables(card: Card) -> Iterator[Finding]:
+    tables = store.tables_for(card)
+    if not tables:
+        yield (
+            "Table",
+            "none for this card, so each chain is timed at first use; or run `mlpfuse profile`",
+            False,
+        )
+    for table in tables:
+        stale = table.stale(store.current_revisions(table))
+        table.drop(stale)
+        note = f"; its {' and '.join(stale)} timings are of other kernels: run `mlpfuse profile`" * bool(
+            stale
+        )
+        yield "Table", f"{table.source} ({contents(table)}){note}", False
+
+
+def _cache() -> Finding:
+    folder = store.cache_folder()
+    nearest = next((path for path in (folder, *folder.parents) if os.path.exists(path)), Path("."))
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return "Cache", str(folder), False
+    return "Cache", f"{folder} cannot be written; set MLPFUSE_CACHE to a folder that can", True
+
+
+def findings() -> Iterator[Finding]:
+    yield "Versions", _versions(), False
+    if state.disabled():
+        yield "Switch", "MLPFUSE_DISABLE is set, so nothing is fused; unset it", True
+    if private.MISSING:
+        yield "PyTorch", f"{private.MISSING}; upgrade mlpfuse, or use an earlier PyTorch", True
+    devices = [
+        torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())
+    ]
+    if not devices:
+        yield "GPU", f"none, so models run unchanged: {_why_no_gpu()}", False
+    elif interpreting():
+        yield "Switch", "TRITON_INTERPRET is set, so kernels are interpreted, very slowly; unset it", True
+    kinds = {card_of(device): device for device in reversed(devices)}
+    for card, device in reversed(kinds.items()):
+        places = ", ".join(str(one) for one in devices if card_of(one) == card)
+        facts = "sm_{}{}".format(*card.capability) + f", {card.sm_count} SMs, {card.memory / 2**30:.0f} GiB"
+        yield "GPU", f"{card.name} ({facts}) as {places}", False
+        yield from (_backend(name, device) for name in FUSED_BACKENDS)
+    if not devices:
+        yield from (_backend(name, None) for name in FUSED_BACKENDS)
+    try:
+        for card in reversed(kinds):
+            yield from _tables(card)
+        known = ", ".join(dict.fromkeys(card.name for card in store.known_cards()))
+        yield "Known GPUs", known or "none", False
+    except TableError as error:
+        yield "Table", f"{error}; mend the file, or remove it", True
+    yield _cache()
+
+
+def doctor() -> None:
+    """Name the GPU, the versions, each backend's state and the table in use. Exits with 1 on a fault."""
+    screen, faults = terminal.console(), 0
+    for topic, text, fault in findings():
+        screen.print(f"{topic:<11}{'FAULT: ' * fault}{text}")
+        faults += fault
+    if faults:
+        raise typer.Exit(1)

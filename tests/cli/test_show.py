@@ -1,0 +1,90 @@
+"""``show`` and ``doctor``."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mlpfuse import backends
+from mlpfuse.cli import doctor
+from mlpfuse.cost import grid, store
+from tests.cli.test_profile import run
+from tests.cost import toy
+
+
+@pytest.fixture(scope="module")
+def table_file(tmp_path_factory):
+    card = replace(toy.CARD, name="Toy [bold]$T_100$ :smile:")
+    table = toy.table_of(grid.candidates(card, {"triton": backends.get("triton")}, quick=True), card)
+    return toy.write(tmp_path_factory.mktemp("tables") / "toy.json", table)
+
+
+def test_show_prints_and_draws_the_winners(table_file, tmp_path):
+    result = run("show", "--gpu", table_file, "--plot", tmp_path / "map.svg")
+    assert result.exit_code == 0, result.output
+    assert result.output.startswith("Toy [bold]$T_100$ :smile: ".strip())
+    inference, training = (line.split() for line in result.output.splitlines() if line.split()[:1] == ["256"])
+    assert inference[1:3] == ["triton", "4.3x"] and training[1:3] == ["triton", "2.1x"]
+    assert inference[-1] == training[-1] == "torch"
+    assert "width 64" in (tmp_path / "map.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["--mode", "fp8"], "choose from fp16"),
+        (["--activation", "swish"], "choose from none, relu"),
+        (["--backend", "cutlass"], "choose from triton, tcnn"),
+        (["--gpu", "z9000"], "no cost table for the GPU 'z9000'"),
+    ],
+)
+def test_show_refuses_bad_arguments(args, words):
+    result = run("show", *args)
+    assert result.exit_code == 1 and words in result.output and result.output.count("\n") == 1
+
+
+def test_a_plot_without_matplotlib_gives_the_remedy(table_file, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    result = run("show", "--gpu", table_file, "--plot", tmp_path / "map.png")
+    assert result.exit_code == 1 and "pip install matplotlib" in result.output
+
+
+def test_doctor_describes_this_machine(device):
+    result = run("doctor")
+    lines = dict(line.split(maxsplit=1) for line in result.output.splitlines())
+    assert result.exit_code == 0, result.output
+    assert torch.__version__ in lines["Versions"] and lines["Cache"] == str(store.cache_folder())
+    assert ("works" if device.type == "cuda" else "lack of a GPU") in lines["triton"]
+    assert "tcnn" in lines and "GPU" in lines
+
+
+def test_doctor_finds_faults(tmp_path, monkeypatch):
+    (tmp_path / "bad.json").write_text("{")
+    monkeypatch.setenv("MLPFUSE_PROFILES", str(tmp_path / "bad.json"))
+    monkeypatch.setenv("MLPFUSE_CACHE", str(tmp_path / "bad.json" / "cache"))
+    monkeypatch.setenv("MLPFUSE_DISABLE", "1")
+    result = run("doctor")
+    assert result.exit_code == 1
+    assert [line.split()[0] for line in result.output.splitlines() if "FAULT" in line] == [
+        "Switch",
+        "Table",
+        "Cache",
+    ]
+
+
+def test_doctor_tries_the_backends_and_names_the_table(monkeypatch):
+    store.remember(toy.small_table())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
+    monkeypatch.setattr(doctor, "card_of", lambda device: toy.CARD)
+    monkeypatch.setattr(
+        backends, "get", lambda name: toy.ToyBackend(name, ("wrong",) if name == "tcnn" else ("a",))
+    )
+    probe = doctor._backend
+    monkeypatch.setattr(doctor, "_backend", lambda name, device: probe(name, toy.CPU))
+    found = {topic: (text, fault) for topic, text, fault in doctor.findings()}
+    assert found["GPU"] == ("Toy T100 SXM (sm_90, 100 SMs, 8 GiB) as cuda:0, cuda:1", False)
+    assert "works" in found["triton"][0] and "WrongNumbers" in found["tcnn"][0] and found["tcnn"][1]
+    assert f"{store.cache_file(toy.CARD)} (1 torch, 2 triton series" in found["Table"][0]

@@ -1,0 +1,174 @@
+"""Timing a chain during a user's forward."""
+
+import contextlib
+import copy
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import mlpfuse
+from mlpfuse.chain import Chain, Workload
+from mlpfuse.cost import local, store
+from mlpfuse.cost.menu import Menu
+from mlpfuse.cost.planner import Planner
+from mlpfuse.cost.rig import Rig
+from mlpfuse.cost.table import Candidate
+from tests.cost import toy
+
+TINY = Workload.of(Chain.of((4, 8, 2)), "fp32", training=True)
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The candidates that planners time, on the toy card."""
+    log = []
+
+    @dataclass(frozen=True)
+    class LoggingRig(toy.ToyRig):
+        def series(self, candidate, runner):
+            log.append(candidate)
+            return super().series(candidate, runner)
+
+    monkeypatch.setattr(Planner, "rig", lambda self: toy.rig(LoggingRig))
+    return log
+
+
+def fresh_planner(offered=("narrow", "wide"), **options):
+    table = store.combine(toy.CARD, store.tables_for(toy.CARD))
+    return toy.planner(table, toy.CPU, {"triton": toy.ToyBackend(offered=offered)}, **options)
+
+
+def test_a_chain_is_timed_once_for_all_row_counts_and_processes(timed):
+    planner, rival = fresh_planner(), fresh_planner()
+    assert planner.decide(toy.FIELD, 100, may_measure=True).backend == "triton"
+    assert len(timed) == 3
+    for one in (planner, rival, fresh_planner(), fresh_planner(measure=False)):
+        for rows in (1, 777, 2**22):
+            decision = one.decide(toy.FIELD, rows, may_measure=True)
+            assert decision.backend == "triton" and "measured" in decision.reason
+    assert len(timed) == 3
+
+
+def test_timing_waits_until_it_is_allowed(timed):
+    waiting = fresh_planner().decide(toy.FIELD, 100)
+    never = fresh_planner(measure=False).decide(toy.FIELD, 100, may_measure=True)
+    assert (waiting.spans, waiting.provisional, never.spans, never.provisional) == ((), True, (), False)
+    assert not timed
+
+
+def test_a_table_that_answers_and_a_chain_that_cannot_fuse_are_not_timed(timed):
+    planner = toy.planner(toy.full_table(), toy.CPU)
+    assert planner.decide(Workload.of(Chain.of((20, 40, 40, 5))), 4096, may_measure=True).backend == "triton"
+    assert not fresh_planner().decide(Workload.of(Chain.of((768, 3072, 768))), 4096, may_measure=True).spans
+    assert not timed
+
+
+def test_a_close_call_is_settled_by_timing(timed):
+    planner = toy.planner(toy.full_table(), toy.CPU)
+    chains = (Chain.of((width, width + 9, 70, 90)) for width in range(20, 250, 5))
+    close = next(one for one in map(Workload.of, chains) if planner.decide(one, 2**20).provisional)
+    decision = planner.decide(close, 2**20, may_measure=True)
+    assert Candidate(close, "torch") in timed and not decision.provisional
+    assert toy.wall_of(close, decision.spans, 2**20) <= toy.wall_of(close, (), 2**20)
+
+
+def test_splits_are_found_without_a_table(timed):
+    deep = Workload.of(Chain.of([64] * 6 + [3]), training=True)
+    planner = fresh_planner()
+    assert [len(planner.decide(deep, rows, may_measure=True).spans) for rows in (2**20, 100)] == [2, 1]
+    wide = planner.decide(Workload.of(Chain.of((16, 32, 32, 512, 512, 3))), 100, may_measure=True)
+    assert [(span.stop, span.backend) for span in wide.spans] == [(3, "triton"), (5, "torch")]
+
+
+def test_no_split_strands_one_layer():
+    menu = Menu(Workload.of(Chain.of([64] * 5), training=True), toy.CARD, toy.TOY)
+    assert {len(way.workload.chain.layers) for way in local.worth_timing(menu) if way.setting} == {2, 4}
+
+
+def test_bad_candidates_are_passed_over(timed):
+    planner = fresh_planner(("compiler-error", "wrong", "wide"))
+    assert planner.decide(toy.FIELD, 100, may_measure=True).spans[0].setting == "wide"
+    assert {key.setting for key in store.cached_table(toy.CARD).failures} == {"compiler-error", "wrong"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"), [("no-memory", "out of memory"), ("compiler-error", "shared memory")]
+)
+def test_when_nothing_can_be_timed_it_warns_once_and_keeps_nothing(timed, monkeypatch, setting, words):
+    monkeypatch.setattr(store, "_warned", set())
+    planner = fresh_planner((setting,))
+    with pytest.warns(RuntimeWarning, match=words) as caught:
+        decisions = [planner.decide(toy.FIELD, rows, may_measure=True) for rows in (1, 100, 10**6)]
+    assert all(not one.spans and not one.provisional and words in one.reason for one in decisions)
+    assert len(caught) == 1 and timed.count(Candidate(toy.FIELD, "torch")) == 1
+    assert store.cached_table(toy.CARD) is None
+
+
+def test_the_memory_budget_bounds_the_rows(device):
+    rig = replace(toy.rig(toy.RealClockRig, budget=2**20), device=device)
+    assert rig.series(Candidate(TINY, "torch"), None).rows == (8, 512, 4096)
+    with pytest.raises(torch.OutOfMemoryError):
+        rig.series(Candidate(toy.FIELD, "torch"), None)
+
+
+def _time_tiny(device):
+    ways = [Candidate(TINY, "torch"), Candidate(TINY, "triton", "narrow")]
+    rig = replace(toy.rig(toy.RealClockRig, budget=2**20), device=device)
+    assert list(local.time_candidates(rig, ways).series) == ways
+
+
+def test_the_callers_state_neither_reaches_the_timing_nor_is_changed(device):
+    def refuse(tensor):
+        raise AssertionError("a hook of the caller's saw a tensor")
+
+    def generators():
+        on_device = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+        return torch.get_rng_state().tolist(), on_device, random.getstate()
+
+    before = generators()
+    with contextlib.ExitStack() as stack:
+        counter = stack.enter_context(FlopCounterMode(display=False))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(refuse, refuse))
+        stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+        stack.enter_context(torch.inference_mode())
+        stack.enter_context(torch.device("meta"))
+        _time_tiny(device)
+        assert torch.is_inference_mode_enabled() and torch.is_autocast_enabled(device.type)
+    assert counter.get_total_flops() == 0 and generators() == before
+
+
+def test_timing_inside_a_backward_does_not_wait_for_itself(device):
+    def block(x):
+        if torch.is_grad_enabled():
+            _time_tiny(device)
+        return 2 * x
+
+    x = torch.ones(3, device=device, requires_grad=True)
+    checkpoint(block, x, use_reentrant=True).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("training", [False, True])
+def test_a_card_with_no_table_still_gains(tmp_path, monkeypatch, training):
+    monkeypatch.setattr(store, "shipped_folder", lambda: tmp_path)
+    timings, time_candidates = [], local.time_candidates
+    monkeypatch.setattr(
+        local, "time_candidates", lambda *args: timings.append(args) or time_candidates(*args)
+    )
+    twin = nn.Sequential(nn.Linear(24, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4))
+    twin = twin.cuda().half()
+    model = mlpfuse.optimize(copy.deepcopy(twin), backends=["triton"])
+    with torch.set_grad_enabled(training):
+        for rows in (2**18, 2**19, 300_000):
+            x = torch.randn(rows, 24, device="cuda", dtype=torch.float16)
+            torch.testing.assert_close(model(x), twin(x), atol=2e-3, rtol=2e-3)
+    assert dict(mlpfuse.activity(model).chains[0].calls) == {"triton": 3}
+    assert len(timings) == 1 and isinstance(timings[0][0], Rig)
+    assert store.cached_table(timings[0][0].card).timed
+    assert all(param.grad is None for param in model.parameters())
