@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
 import typer
 
-COMMANDS = ("explain", "profile", "show", "bench", "doctor")
+from mlpfuse.cli import bench, doctor, explain, profile, show
 
 
 def _with_short_errors(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,11 +36,8 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for name in COMMANDS:
-        if importlib.util.find_spec(f"{__name__}.{name}"):
-            app.command(name)(
-                _with_short_errors(getattr(importlib.import_module(f"{__name__}.{name}"), name))
-            )
+    for command in (explain.explain, profile.profile, show.show, bench.bench, doctor.doctor):
+        app.command()(_with_short_errors(command))
     return app
 
 

@@ -26,6 +26,8 @@ from mlpfuse.cli.bench_cases import BENCH_MODES, CASES, MODULES, Job, parse_widt
 from mlpfuse.cli.bench_measure import Setup
 from mlpfuse.cli.bench_peers import PEERS
 from mlpfuse.cli.factory import one_line
+from mlpfuse.cli.regret import regret as run_regret
+from mlpfuse.cli.terminal import cuda_device
 from mlpfuse.options import FUSED_BACKENDS
 
 LARGE, SMALL = 1 << 20, 4096
@@ -53,6 +55,7 @@ def bench(
         int | None, Option(min=1, help="Instead, score the planner's choices on this many random workloads.")
     ] = None,
     seed: Annotated[int, Option(help="The seed for --regret.")] = 0,
+    max_seconds: Annotated[float | None, Option(min=1, help="Stop --regret then; --json resumes it.")] = None,
 ) -> None:
     """Time mlpfuse beside eager, torch.compile and tinycudann. Lists are separated by commas."""
     chains = {name: CASES[name] for name in _chosen("case", case, CASES)} if case or not widths else {}
@@ -65,13 +68,13 @@ def bench(
         for name, chain in chains.items()
     ]
     options = {"force": force, "backends": backends and _chosen("backends", backends, FUSED_BACKENDS)}
-    setup = Setup(peers=_chosen("peers", peers, PEERS), options=options, device=_device(device))
+    chosen_peers = _chosen("peers", peers, PEERS)
+    # The CPU serves only to try the command out, through Triton's interpreter.
+    setup = Setup(torch.device(device) if device == "cpu" else cuda_device(device), chosen_peers, options)
     if json_file and not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK):
         raise ValueError(f"cannot write {json_file}")
     if regret:
-        from mlpfuse.cli.regret import regret as run_regret
-
-        run_regret(regret, seed, setup.device, json_file)
+        run_regret(regret, seed, setup.device, json_file, max_seconds)
         return
     mlpfuse.optimize(jobs[0].model(), **options)  # A backend that is named and absent fails here, at once.
 
@@ -106,21 +109,6 @@ def _row_counts(text: str | None, mode: str) -> Sequence[int]:
     if not 1 <= min(counts) <= max(counts) <= MAX_ROWS:
         raise ValueError(f"--rows takes counts from 1 to {MAX_ROWS}, such as 4096,65536, not {text!r}")
     return tuple(dict.fromkeys(counts))
-
-
-def _device(name: str) -> torch.device:
-    if name == "cpu":
-        return torch.device(name)
-    if not torch.cuda.is_available():
-        raise ValueError(
-            "bench needs a CUDA GPU, and PyTorch sees none; `mlpfuse show` prints stored timings"
-        )
-    indices = {"cuda": torch.cuda.current_device()}
-    for index in range(torch.cuda.device_count()):
-        indices |= {f"cuda:{index}": index, str(index): index}
-    if name not in indices:
-        raise ValueError(f"unknown --device {name!r}; choose from {', '.join(indices)}")
-    return torch.device("cuda", indices[name])
 
 
 def _worker_count(jobs: list[Job], device: torch.device) -> int:

@@ -69,7 +69,7 @@ def test_autocast_changes_the_prediction_and_is_undone():
     assert not torch.is_autocast_enabled("cuda")
 
 
-@pytest.mark.parametrize(("option", "words"), [("--dtype fp64", "float64"), ("--skip *", "skip")])
+@pytest.mark.parametrize(("option", "words"), [("--dtype fp64", "float64"), ("--skip 0", "skip")])
 def test_a_chain_left_alone_has_a_reason(option, words):
     (chain,) = chains(f"my_models:field --input 4x32 --gpu h100 --force {option}")
     assert chain["backend"] == "torch" and words in chain["reason"]

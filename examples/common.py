@@ -1,0 +1,73 @@
+"""What the examples share: arguments, timing, error and saving. Nothing here is needed to use mlpfuse."""
+
+import argparse
+import json
+import os
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # With force=True the kernels then run, slowly, on the CPU.
+
+
+def arguments(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("out"), help="folder for results (default: out)")
+    return parser
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def now():
+    """The wall clock, once the GPU has caught up."""
+    if GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(step, count=1):
+    start = now()
+    for _ in range(count):
+        step()
+    return (now() - start) / count
+
+
+def microseconds(steps, rounds=7, sample_seconds=0.02):
+    """The median time of each named step. They take turns, so that drift hits all alike."""
+    counts = {}
+    for name, step in steps.items():
+        step()
+        counts[name] = max(1, round(sample_seconds / seconds(step)))
+    samples = [{name: seconds(step, counts[name]) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: 1e6 * statistics.median(sample[name] for sample in samples) for name in steps}
+
+
+def relative_error(value, exact):
+    return ((value.double() - exact.double()).norm() / exact.double().norm()).item()
+
+
+def load_tinycudann():
+    try:
+        import tinycudann
+    except Exception as error:  # It raises OSError where there is no GPU.
+        print(f"Leaving out tinycudann: {error}")
+        return None
+    return tinycudann
+
+
+def save(folder, name, figures):
+    """Write the raw figures, with the hardware that they came from."""
+    machine = {"device": torch.cuda.get_device_name() if GPU else "CPU", "torch": torch.__version__}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps(machine | figures, indent=1) + "\n")
+    return machine | figures

@@ -1,0 +1,16 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.hazards.twins")
+
+from tests.hazards.twins import Net, Twins, sequential  # noqa: E402
+
+
+@pytest.fixture(params=[sequential, Net], ids=["sequential", "by-hand"])
+def either(request, device):
+    """Twins of both ways to write a chain, which are rewritten by different means."""
+    return Twins(device, request.param)
+
+
+@pytest.fixture
+def twins(device):
+    return Twins(device, Net)

@@ -1,0 +1,61 @@
+"""One rank of the distributed test: ``python -m tests.hazards.ranks RANK SIZE STORE DEVICE``."""
+
+import copy
+import sys
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.hazards.twins import N_IN, ROWS, Net, Twins, fuse, gradients, infer, sequential
+
+
+def shard(model, mesh, each_linear=False):
+    for module in model.modules():
+        if each_linear and isinstance(module, nn.Linear):
+            fully_shard(module, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def train(model, x):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    grads = [grad.full_tensor() if isinstance(grad, DTensor) else grad for grad in gradients(model).values()]
+    return infer(model, x), grads, list(model.state_dict())
+
+
+def main(rank, size, store, device):
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", f"file://{store}", rank=rank, world_size=size
+    )
+    mesh = init_device_mesh(device.type, (size,))
+    x = torch.randn(size, ROWS, N_IN, generator=torch.Generator().manual_seed(0))[rank].to(device)
+    for name, build, wrap, fused in (
+        ("ddp", sequential, DistributedDataParallel, True),
+        ("fsdp on the parent", Net, partial(shard, mesh=mesh), True),
+        ("fsdp on each linear", sequential, partial(shard, mesh=mesh, each_linear=True), False),
+    ):
+        print(name, flush=True)
+        twins = Twins(device, build)
+        twins.change(nn.Module.zero_grad)
+        spare = copy.deepcopy(twins.plain)
+        twins.replace(wrap)
+        twins.agree(train, x, fused=fused)
+
+        print(name, "before optimize", flush=True)
+        twins.plain, twins.model = wrap(copy.deepcopy(spare)), fuse(wrap(spare))
+        twins.agree(train, x, fused=fused)
+    dist.destroy_process_group()
+    print("done")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], torch.device(sys.argv[4]))

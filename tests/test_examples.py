@@ -1,0 +1,66 @@
+"""Each example runs to its end on the CPU, on tiny sizes, and its figures make sense."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, out, *arguments, **environment):
+    path = os.pathsep.join([str(EXAMPLES.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = {
+        **os.environ,
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": path,
+        **environment,
+    }
+    command = [sys.executable, EXAMPLES / f"{name}.py", "--out", out, *arguments]
+    done = subprocess.run(command, cwd=out, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads((out / f"{name}.json").read_text()), done.stdout
+
+
+def test_quickstart(tmp_path):
+    figures, text = run("quickstart", tmp_path)
+    assert "Predicted" in text and figures["predicted"]["chains"][0]["speedup"] > 1
+    assert figures["backend"] == "triton"
+    assert figures["errors"]["mlpfuse"] <= 2 * figures["errors"]["torch"]
+
+
+def test_transformer_offline(tmp_path):
+    pytest.importorskip("transformers")
+    figures, _ = run("transformer", tmp_path, "--batch", "4", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    bert, (wide,) = figures["bert"], figures["gpt2"]["plan"]["chains"]
+    assert "random weights" in bert["weights"] and bert["ran"].count("triton") == 2
+    assert bert["errors"]["mlpfuse"] <= 2 * bert["errors"]["eager"]
+    assert wide["backend"] == "torch" and wide["reason"]
+
+
+def test_fit_image(tmp_path):
+    figures, _ = run("fit_image", tmp_path, "--size", "8", "--steps", "3")
+    eager, fused = figures["results"]["eager"], figures["results"]["mlpfuse"]
+    assert fused["backend"] == "triton" and fused["mean_psnr"] > fused["curves"][0][0][1]
+    assert fused["mean_psnr"] == pytest.approx(eager["mean_psnr"], abs=0.2)
+    assert figures["reloaded_psnr"] == pytest.approx(fused["psnr"][-1], abs=0.05)
+    assert all((tmp_path / f"fit_image{part}.png").stat().st_size for part in ("", "_eager", "_mlpfuse"))
+
+
+def test_crossover(tmp_path):
+    figures, _ = run("crossover", tmp_path)
+    assert [point["ran"] for point in figures["points"] if point["name"] == "mlpfuse"] == [["triton"]] * 4
+    assert (tmp_path / "crossover.png").stat().st_size
+
+
+def test_distributed(tmp_path):
+    # What torchrun sets for a single rank. Two ranks are tested with the hazards.
+    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    figures, _ = run("distributed", tmp_path, GLOO_SOCKET_IFNAME="lo", **rank)
+    for result in (figures["ddp"], figures["fsdp"]):
+        assert result["backend"] == "triton"
+        assert result["mlpfuse"]["loss"] == pytest.approx(result["eager"]["loss"], rel=1e-4)
