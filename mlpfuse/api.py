@@ -38,17 +38,17 @@ def optimize(
         measure: Time a chain once, and keep the result, where no table answers.
         skip: Glob patterns of module names to leave alone.
     """
-    from mlpfuse.graph import install, private, state
+    from mlpfuse.graph import install, private, state, variant
 
     _check_model(model)
     options = check_options(precision, backends, force, profile, measure, skip)
     if state.disabled():
         return model
-    _check_available(options, named=backends is not None)
+    check_available(options, named=backends is not None)
     if why := private.missing():
         warnings.warn(f"mlpfuse leaves the model as it is: {why}", stacklevel=2)
     else:
-        install.install(model, options)
+        install.install(model, variant.Policy(options))
     return model
 
 
@@ -67,7 +67,7 @@ def explain(
 ) -> Report:
     """What ``optimize``, with the same options, would do for the call ``model(*args, **kwargs)``.
 
-    A copy of the model is run, under the present grad mode and autocast. ``args`` is a tuple, or one argument.
+    A copy of the model is run, in the present grad mode and autocast. ``args`` is a tuple or one argument.
     ``gpu`` names a card with a cost table to predict for, whatever device the model is on.
     """
     from mlpfuse.cost.planner import planner_for
@@ -81,7 +81,7 @@ def explain(
         raise TypeError(f"gpu must be a name such as 'h100', not {gpu!r}")
     if why := "MLPFUSE_DISABLE is set" if state.disabled() else private.missing():
         return Report((), f"Nothing is fused: {why}")
-    _check_available(options, named=backends is not None and gpu is None)
+    check_available(options, named=backends is not None and gpu is None)
     title = "Predicted" if gpu is None else f"Predicted for {planner_for(gpu, options).card.name}"
     return Report(tuple(find.predictions(model, args, kwargs, options, gpu)), title)
 
@@ -143,7 +143,7 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
 
 
-def _check_available(options: Options, *, named: bool) -> None:
+def check_available(options: Options, *, named: bool) -> None:
     for name in options.backends if named else ():
         if why := registry.get(name).missing():
             raise RuntimeError(f"backend {name!r} was asked for and cannot be used: {why}")

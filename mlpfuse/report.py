@@ -5,8 +5,7 @@ from __future__ import annotations
 import io
 import os
 import shutil
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -21,9 +20,6 @@ class ChainReport:
     speedup: float | None  # Predicted. None where no table says.
     setting: str = ""  # The backend's launch setting.
     calls: dict[str, int] = field(default_factory=dict)  # For each backend. Only ``activity`` counts.
-
-    def followed_by(self, later: ChainReport) -> ChainReport:
-        return replace(later, calls=dict(Counter(self.calls) + Counter(later.calls)))
 
 
 @dataclass(frozen=True)
@@ -77,7 +73,7 @@ class Report:
 
 def _shorten(names: tuple[str, ...]) -> str:
     """``a.b.{0, 2}`` for ``a.b.0`` and ``a.b.2``."""
-    shared = os.path.commonprefix(names).rpartition(".")[0]
+    shared = ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))  # noqa: RUF071
     rest = ", ".join(name.removeprefix(shared + ".") for name in names)
     return f"{shared}.{{{rest}}}" if shared else rest
 

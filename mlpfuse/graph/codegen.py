@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import linecache
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -18,30 +19,48 @@ from mlpfuse.graph.rewrite import Block
 from mlpfuse.graph.stubs import MISS, ORIGINAL
 
 
+class Tally:
+    """How often a variant has run, and when it last did."""
+
+    __slots__ = ("calls", "moment")
+    clock = itertools.count()
+
+    def __init__(self) -> None:
+        self.calls, self.moment = 0, next(self.clock)
+
+
+class Route(NamedTuple):
+    block: Block
+    router: Any
+    shapes: list[Guard]  # Of the weights.
+
+
 def rewritten(
     arity: int,
     guards: Iterable[Guard],
     graph: Graph,
-    routes: Sequence[tuple[Block, Any]],
-    tally: list[int] | None,
+    routes: Sequence[Route],
+    tally: Tally,
     *,
     portable: bool,
 ) -> Callable[..., Any]:
     """A function of ``self`` and the arguments that gives the method's result, or ``MISS``."""
     writer = _Writer(portable)
     early = [node for node in graph.nodes if "known" in node.meta and not node.meta["late"] and node.users]
-    writer.check(guards, [node.meta["known"].source for node in early])
-    if tally and not portable:
-        writer.line(f"{writer.constant(tally)}[0] += 1")
-    _Body(writer, graph, routes).write()
+    body = _Body(writer, graph, routes)
+    wanted = [node.meta["known"].source for node in early]
+    writer.check([guard for guard in guards if guard not in body.deferred], wanted)
+    if not portable:
+        writer.count(tally)
+    body.write()
     return writer.function(arity)
 
 
-def unchanged(arity: int, guards: Iterable[Guard], tally: list[int]) -> Callable[..., Any]:
+def unchanged(arity: int, guards: Iterable[Guard], tally: Tally) -> Callable[..., Any]:
     """A function that gives ``ORIGINAL`` and counts the call, or ``MISS``."""
     writer = _Writer(portable=False)
     writer.check(guards, [])
-    writer.line(f"{writer.constant(tally)}[0] += 1")
+    writer.count(tally)
     writer.line(f"return {writer.constant(ORIGINAL)}")
     return writer.function(arity)
 
@@ -70,16 +89,23 @@ class _Writer:
             self._count(guard.template, guard.parts)
         for source in wanted * 2:
             self._count("{0}", (source,))
-        miss = f"return {self.constant(MISS)}"
         self.line("try:")
         self.indent += 1
         self.line("pass")
         for guard in tested:
-            self.line(f"if not ({guard.template.format(*map(self.read, guard.parts))}): {miss}")
+            self.test(guard)
         for source in wanted:
             self.read(source)
         self.indent -= 1
-        self.line(f"except Exception: {miss}")
+        self.line(f"except Exception: return {self.constant(MISS)}")
+
+    def count(self, tally: Tally) -> None:
+        self.line(f"{self.constant(tally)}.calls += 1")
+        self.line(f"{self.constant(tally)}.moment = next({self.constant(tally.clock)})")
+
+    def test(self, guard: Guard) -> None:
+        condition = guard.template.format(*map(self.read, guard.parts))
+        self.line(f"if not ({condition}): return {self.constant(MISS)}")
 
     def _count(self, template: str, parts: tuple[Source, ...]) -> None:
         for index, source in enumerate(map(self._route, parts)):
@@ -125,15 +151,18 @@ def _compile(text: str) -> Callable[..., Any]:
     """Equal blocks have equal text, since all that differs between them is among the constants."""
     filename = f"<mlpfuse {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    variables: dict[str, Any] = {"__name__": __name__}
+    variables: dict[str, Any] = {}
     exec(compile(text, filename, "exec"), variables)
     return variables["build"]
 
 
 class _Body:
-    def __init__(self, writer: _Writer, graph: Graph, routes: Sequence[tuple[Block, Any]]) -> None:
+    def __init__(self, writer: _Writer, graph: Graph, routes: Sequence[Route]) -> None:
         self.writer, self.nodes = writer, list(graph.nodes)
-        self.starts = {block.nodes[0]: (block, router) for block, router in routes}
+        self.starts = {route.block.nodes[0]: route for route in routes}
+        # A router declines weights of the wrong shape. If nothing has run before it, the test can wait.
+        first = next(node for node in self.nodes if "known" not in node.meta)
+        self.deferred = self.starts[first].shapes if first in self.starts and not writer.portable else []
         self.names = {node: f"v{index}" for index, node in enumerate(self.nodes)}
         self.last_user = {arg: node for node in self.nodes for arg in node.all_input_nodes}
 
@@ -141,15 +170,17 @@ class _Body:
         done: set[Node] = set()
         for node in self.nodes:
             if node in self.starts:
-                block, router = self.starts[node]
-                self._block(block, router)
+                block, router, shapes = self.starts[node]
+                self._block(block, router, shapes if shapes is self.deferred else [])
                 done.update(block.nodes)
             elif node not in done:
                 self._statement(node)
 
-    def _block(self, block: Block, router: Any) -> None:
-        writer, x, result = self.writer, self.names[block.x], self.names[block.nodes[-1]]
-        params = [self.names[node] + (".t()" if transposed else "") for node, transposed in block.params]
+    def _block(self, block: Block, router: Any, guards: list[Guard]) -> None:
+        writer, x, result = self.writer, self.names[block.match.x], self.names[block.nodes[-1]]
+        params = [
+            self.names[node] + (".t()" if transposed else "") for node, transposed in block.match.params
+        ]
         call = f"{writer.constant(router)}({', '.join([x, *params])})"
         if not block.match.suits_autocast:
             call = f"None if {writer.constant(private.any_autocast)}() else {call}"
@@ -158,6 +189,8 @@ class _Body:
         writer.line(f"{result} = {call}")
         writer.line(f"if {result} is None:")
         writer.indent += 1
+        for guard in guards:
+            writer.test(guard)
         for node in block.nodes:
             self._statement(node)
         writer.indent -= 1

@@ -56,14 +56,19 @@ def as_dense(node: Node) -> Dense | None:
     return Dense(nodes, x, weight, transposed, bias, n_in, n_out, _layer_name(weight))
 
 
+def input_of(product: Node) -> Node:
+    """Read from the node itself, since rewriting an earlier chain may have replaced it."""
+    return ops.argument(product, int(ops.op_name(product) == "addmm"), "input")
+
+
 def _with_added_bias(product: Node, width: int) -> tuple[tuple[Node, ...], Node | None]:
     if len(product.users) == 1:
         (user,) = product.users
         others = [arg for arg in user.args if arg is not product]
         plain = ops.op_name(user) == "add" and not user.kwargs and len(others) == 1
-        if plain and fixed_shape(others[0]) == (width,):
-            if user.args[0] is product or not ops.is_in_place(user):
-                return (product, user), others[0]  # type: ignore[return-value]
+        keeps_bias = user.args[:1] == (product,) or not ops.is_in_place(user)
+        if plain and keeps_bias and fixed_shape(others[0]) == (width,):
+            return (product, user), others[0]  # type: ignore[return-value]
     return (product,), None
 
 
@@ -73,7 +78,7 @@ def example(node: Node) -> Any:
 
 
 def fixed_shape(node: Any, *, inputs: bool = False) -> tuple[int, ...] | None:
-    """The shape of a parameter or buffer, or of a simple function of such. With ``inputs``, of an input too."""
+    """The shape of a parameter or buffer, or a simple function of such. With ``inputs``, of an input too."""
     if not isinstance(node, Node):
         return None
     if node.op in ("placeholder", "get_attr"):
@@ -112,5 +117,5 @@ def _is_transpose(node: Node) -> bool:
 
 def _layer_name(weight: Node) -> str:
     matrices = sorted(origins(weight), key=lambda origin: not isinstance(example(origin), nn.Parameter))
-    name = matrices[0].meta.get("name", "")
+    name = matrices[0].meta.get("name", "") if matrices else ""
     return re.sub(r"(^|\.)(weight|parametrizations\.weight\.original\d*)$", "", name)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,122 +20,158 @@ from mlpfuse.chain import Chain
 from mlpfuse.cost.decision import Decision
 from mlpfuse.graph import install, stubs
 from mlpfuse.graph.copying import copy_call
+from mlpfuse.graph.match import Match
+from mlpfuse.graph.observe import Observer
+from mlpfuse.graph.obstacles import blame
 from mlpfuse.graph.reader import join
-from mlpfuse.graph.state import Finding, State
+from mlpfuse.graph.state import Finding, State, is_skipped
+from mlpfuse.graph.variant import Policy
 from mlpfuse.options import Options
 from mlpfuse.report import ChainReport
 from mlpfuse.runtime import router as routing
 
+Result = TypeVar("Result")
+
 #: Beyond these sizes the model is first tried on tensors without storage, which takes a second to set up.
 _LARGE_INPUT, _LARGE_MODEL = 2**16, 2**24
+
+_NEVER_ASKED = (
+    "it has run only inside torch.compile, where calls are not counted, "
+    "or under autocast with a last bias or in-place op that changes the dtype"
+)
 
 
 class _Probe:
     """Stands in for a router: it asks what the router would do, and has the original ops run."""
 
-    def __init__(self, router: Any, chain: Chain, gpu: str | None, predicts: bool) -> None:
-        self.router, self.chain, self.gpu, self.predicts = router, chain, gpu, predicts
+    def __init__(self, router: routing.Router, policy: _Rehearsal) -> None:
+        self.router, self.policy = router, policy
         self.calls: Counter[str] = Counter()
         self.last: Decision | None = None
 
     def __call__(self, x: Tensor, *params: Tensor) -> None:
-        if self.predicts:
+        if self.policy.predicts and isinstance(x, Tensor):
             training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *params))
-            self.last = self.router.predict(x, params, self.gpu, training=training)
+            self.last = self.router.predict(x, params, self.policy.gpu, training=training)
 
 
-class _ProbedState(State):
+@dataclass(frozen=True)
+class _Rehearsal(Policy):
     gpu: str | None = None
-    predicts = True
+    predicts: bool = True
 
-    def reason_to_leave(self, *_: Any) -> None:
+    def reason_to_leave(self, chain: Chain, device: str) -> None:
         return None  # The router's own reason is the fuller one.
 
-    def make_router(self, chain: Chain, widens: bool) -> _Probe:
-        return _Probe(routing.Router(chain, self.options, widens=widens), chain, self.gpu, self.predicts)
+    def router(self, match: Match, device: str) -> _Probe:
+        return _Probe(super().router(match, "cuda" if self.gpu else device), self)
 
 
 def predictions(
     model: nn.Module, args: Any, kwargs: Any, options: Options, gpu: str | None
 ) -> list[ChainReport]:
-    return entries(_rehearse(model, args, kwargs, options, gpu, predicts=True), counted=False)
+    def report(replica: nn.Module, call: Callable[[], Any]) -> list[ChainReport]:
+        call()
+        traced = entries(replica, counted=False)
+        return _in_order(replica, [*traced, *_untraced(replica, call, options, traced)])
+
+    return _rehearse(model, args, kwargs, _Rehearsal(options, gpu), report)
 
 
 def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Chain]:
     """The distinct chains that this call runs."""
-    replica = _rehearse(model, args, kwargs, Options(), None, predicts=False)
-    return list(dict.fromkeys(found.router.chain for _, found in _findings(replica) if found.router))
+
+    def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Chain]:
+        call()
+        probes = (found.router for _, state in _states(replica) for found in state.findings if found.router)
+        return list(dict.fromkeys(probe.router.chain for probe in probes))
+
+    return _rehearse(model, args, kwargs, _Rehearsal(Options(), predicts=False), chains)
 
 
 def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
-    """One for each run of layers, in the order of the model. Where traces disagree, the latest speaks."""
-    merged: dict[tuple[str, ...], ChainReport] = {}
-    for owner, finding in _findings(model):
-        entry = _entry(owner, finding, counted)
-        before = merged.get(entry.layers)
-        merged[entry.layers] = entry if before is None else before.followed_by(entry)
-    order = {name: index for index, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
-    return sorted(merged.values(), key=lambda entry: _place(entry.layers[0], order))
+    """One for each run of layers. Where variants disagree, the one that ran last speaks."""
+    findings = [(owner, found) for owner, state in _states(model) for found in state.findings]
+    latest: dict[tuple[str, ...], ChainReport] = {}
+    counters: dict[tuple[str, ...], dict[int, Counter[str]]] = defaultdict(dict)
+    for owner, found in sorted(findings, key=lambda pair: pair[1].tally.moment):
+        entry = _entry(owner, found)
+        latest[entry.layers] = entry
+        calls = found.router.calls if found.router else Counter(torch=found.tally.calls)
+        counters[entry.layers][id(found.router or found)] = calls  # Variants share their routers.
+    if counted:
+        for layers, parts in counters.items():
+            latest[layers] = replace(latest[layers], calls=dict(sum(parts.values(), Counter())))
+    return _in_order(model, list(latest.values()))
 
 
-def _place(name: str, order: dict[str, int]) -> int:
-    while name not in order:
-        name = name.rpartition(".")[0]
-    return order[name]
+def _states(model: nn.Module) -> list[tuple[str, State]]:
+    return [(name, vars(m)[stubs.STATE]) for name, m in model.named_modules() if stubs.STATE in vars(m)]
 
 
-def _findings(model: nn.Module) -> Iterator[tuple[str, Finding]]:
-    found = [
-        (name, finding)
-        for name, module in model.named_modules()
-        if stubs.STATE in vars(module)
-        for finding in list(vars(module)[stubs.STATE].findings.values())
-    ]
-    yield from sorted(found, key=lambda pair: pair[1].serial)
-
-
-def _entry(owner: str, finding: Finding, counted: bool) -> ChainReport:
+def _entry(owner: str, finding: Finding) -> ChainReport:
     layers = tuple(join(owner, name) for name in finding.names)
     if finding.reason is not None:
-        calls = {"torch": sum(tally[0] for tally in finding.tallies)} if counted else {}
-        reason = finding.reason(lambda name: join(owner, name))
-        return ChainReport(layers, finding.widths, "torch", reason, 1.0, calls=calls)
-    decision = finding.router.last or Decision((), "it has not run yet")
+        return ChainReport(layers, finding.widths, "torch", finding.reason(partial(join, owner)), 1.0)
+    decision = finding.router.last or Decision((), _NEVER_ASKED)
     setting = "+".join(span.setting for span in decision.spans if span.backend != "torch")
-    calls = dict(finding.router.calls)
-    return ChainReport(
-        layers, finding.widths, decision.backend, decision.reason, decision.speedup, setting, calls
-    )
+    return ChainReport(layers, finding.widths, decision.backend, decision.reason, decision.speedup, setting)
+
+
+def _in_order(model: nn.Module, chains: list[ChainReport]) -> list[ChainReport]:
+    order = {name: index for index, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
+
+    def place(entry: ChainReport) -> int:
+        name = entry.layers[0]
+        while name not in order:
+            name = name.rpartition(".")[0]
+        return order[name]
+
+    return sorted(chains, key=place)
+
+
+def _untraced(
+    model: nn.Module, call: Callable[[], Any], options: Options, traced: list[ChainReport]
+) -> list[ChainReport]:
+    """The chains that lie beyond the point at which a method's trace ended."""
+    owners = {id(state): name for name, state in _states(model)}
+    if not any(state.failures for _, state in _states(model)):
+        return []
+    observer = Observer(model)
+    with contextlib.suppress(Exception), observer:  # A model that keeps state may not take a second call.
+        call()
+    listed = {pair for entry in traced for pair in pairwise(entry.layers)}
+    found = {}
+    for match, module, method in observer.chains(lambda name: is_skipped(name, options.skip)):
+        state = vars(module).get(stubs.STATE)
+        if state and method in state.failures and not listed.issuperset(pairwise(match.names)):
+            reason = blame(method, state.failures[method])(partial(join, owners[id(state)]))
+            found[match.names] = ChainReport(match.names, match.chain.widths, "torch", reason, 1.0)
+    return list(found.values())
 
 
 def _rehearse(
-    model: nn.Module, args: Any, kwargs: Any, options: Options, gpu: str | None, *, predicts: bool
-) -> nn.Module:
-    """Run a copy of the model with probes for routers, and return that copy."""
+    model: nn.Module, args: Any, kwargs: Any, policy: Policy, use: Callable[[nn.Module, Any], Result]
+) -> Result:
+    """Give ``use`` a copy of the model with probes for routers, and a function that makes the call on it."""
 
-    def make_state(*fields: Any) -> State:
-        state = _ProbedState(*fields)
-        state.gpu, state.predicts = gpu, predicts
-        return state
-
-    def run(copy_tensor: Any, context: Any) -> nn.Module:
+    def run(copy_tensor: Any, context: Any) -> Result:
         replica, (own_args, own_kwargs) = copy_call(model, inputs, copy_tensor)
-        install.install(replica, options, make_state)
-        with _same_random_state(tensors), context:
-            replica(*own_args, **own_kwargs)
-        return replica
+        install.install(replica, policy)
+        with _same_random_state(given + weights), context:
+            return use(replica, lambda: replica(*own_args, **own_kwargs))
+
+    def share_weights(tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, nn.Parameter) else _clone(tensor)
 
     inputs = (tuple(args) if isinstance(args, (tuple, list)) else (args,), dict(kwargs or {}))
     given = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, Tensor)]
     weights = [param for param in model.parameters() if not nn.parameter.is_lazy(param)]
-    tensors = given + weights
     large_model = sum(weight.numel() for weight in weights) > _LARGE_MODEL
     if large_model or sum(tensor.numel() for tensor in given) > _LARGE_INPUT:
         with contextlib.suppress(Exception):  # Code that looks at values needs real ones.
             return run(*_without_storage())
-    return run(
-        lambda t: t if large_model and isinstance(t, nn.Parameter) else _clone(t), contextlib.nullcontext()
-    )
+    return run(share_weights if large_model else _clone, contextlib.nullcontext())
 
 
 def _without_storage() -> tuple[Any, Any]:

@@ -21,6 +21,7 @@ PLACEMENT = frozenset({"device", "is_cuda", "is_cpu", "is_meta"})
 #: Attributes and methods of a tensor that do not look at its values.
 METADATA = PLACEMENT | ops.SHAPE_READS | {"dtype", "requires_grad", "is_nested", "is_sparse", "layout"}
 METADATA |= {"is_floating_point", "is_complex", "is_contiguous", "stride"}
+_REARRANGES = ops.RESHAPES | {"permute", "transpose", "getitem"}
 
 
 class Known(NamedTuple):
@@ -68,6 +69,14 @@ def shape(guards: Guards, node: Any) -> Known:
                 raise Unknown
             guards.require("{0} == {1}", first.source, other.source)
         return first
+    if name == "cat" and isinstance(node.args[0] if node.args else None, (tuple, list)):
+        axis = foresee(guards, node.kwargs.get("axis", ops.argument(node, 1, "dim", 0)))
+        return _apply(guards, _joined, [axis, *(shape(guards, part) for part in node.args[0])])  # type: ignore[union-attr]
+    if name in _REARRANGES and not node.kwargs and not node.meta.get("pure"):
+        rest = [foresee(guards, arg) for arg in node.args[1:]]
+        if any(isinstance(arg, Node) and not arg.meta.get("pure") for arg in node.all_input_nodes[1:]):
+            raise Unknown
+        return _apply(guards, _rearranged, [foresee(guards, name), shape(guards, node.args[0]), *rest])
     tensor = _given_tensor(guards, node)
     return Known(guards.attribute(tensor.source, "shape"), tensor.value.shape)
 
@@ -135,6 +144,17 @@ def _call(guards: Guards, function: Known, args: list[Known]) -> Known:
     template = "{0}(" + ", ".join(f"{{{index + 1}}}" for index in range(len(args))) + ")"
     source = guards.source(template, function.source, *(arg.source for arg in args))
     return Known(source, function.value(*(arg.value for arg in args)))
+
+
+def _joined(axis: int, *shapes: torch.Size) -> torch.Size:
+    sizes = list(shapes[0])
+    sizes[axis] = sum(part[axis] for part in shapes)
+    return torch.Size(sizes)
+
+
+def _rearranged(name: str, whole: torch.Size, *args: Any) -> torch.Size:
+    empty = torch.empty(whole, device="meta")
+    return (empty[args[0]] if name == "getitem" else getattr(empty, name)(*args)).shape
 
 
 def _tuple(*items: Any) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Recognises an activation by what it computes, however it is written.
 
 A value is a sum of terms ``coefficient * z**power * factor(z)``, where ``z`` is a layer's output. Two ways of
-writing one function multiply out to the same terms, so nothing is sampled and nothing can hide between samples.
+writing one function multiply out to the same terms. Nothing is sampled, so nothing hides between samples.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from mlpfuse.chain import Activation
-from mlpfuse.graph import ops
+from mlpfuse.graph import ops, private
 
 Factor = Activation | str | None
 Formula = dict[tuple[int, Factor], float]
@@ -46,7 +47,9 @@ def passes_through(node: Node) -> bool:
 def evaluate(node: Node, values: Mapping[Node, Formula]) -> Formula | None:
     """The node's result, given those of its inputs; None if it is no formula of ours."""
     name = ops.op_name(node)
-    operands = [values.get(arg) if isinstance(arg, Node) else _constant(arg) for arg in node.args]
+    operands = [
+        values[arg] if isinstance(arg, Node) and arg in values else _constant(arg) for arg in node.args
+    ]
     if not operands or operands[0] is None or "out" in node.kwargs:
         return None
     if name not in ops.ARITHMETIC:
@@ -76,7 +79,15 @@ def recognise(formula: Formula) -> Activation | None:
     return None
 
 
+def symbolic_floats(node: Node) -> list[torch.SymFloat]:
+    """With dynamic shapes, Dynamo makes a graph's Python floats symbolic, even ``math.pi``."""
+    values = (arg.meta.get("example_value") for arg in node.all_input_nodes)
+    return [value for value in values if isinstance(value, torch.SymFloat)]
+
+
 def _number(value: Any) -> float | None:
+    if isinstance(value, Node):
+        value = private.float_hint(value.meta.get("example_value"))
     return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
 
 

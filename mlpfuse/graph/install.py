@@ -1,4 +1,4 @@
-"""Gives a module a generated subclass whose methods are traced at their first call, and takes it away again."""
+"""Gives a module a subclass whose methods are traced at their first call, and takes it away again."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import copy
 import copyreg
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +15,12 @@ from torch import Tensor, nn
 from mlpfuse.graph import bytecode, compiled, stubs
 from mlpfuse.graph.state import State, is_skipped
 from mlpfuse.graph.stubs import BASE, STATE
-from mlpfuse.options import Options
+from mlpfuse.graph.variant import Policy
 
 _classes: dict[tuple[type, tuple[str, ...]], type] = {}
 
 
-def install(model: nn.Module, options: Options, make_state: Callable[..., State] = State) -> None:
+def install(model: nn.Module, policy: Policy) -> None:
     """Cover every module that could hold a chain. Nothing is traced yet."""
     restore(model)
     names: dict[int, list[str]] = defaultdict(list)
@@ -29,12 +28,12 @@ def install(model: nn.Module, options: Options, make_state: Callable[..., State]
         names[id(module)].append(name)
     counts: dict[int, int] = {}
     for module in model.modules():
-        if any(is_skipped(name, options.skip) for name in names[id(module)]):
+        if any(is_skipped(name, policy.options.skip) for name in names[id(module)]):
             continue
         # A Sequential may yet be appended to.
         wanted = _count_matrices(module, counts) >= (1 if module is model and any(module.children()) else 2)
         if wanted and _can_subclass(module) and (methods := _methods(module, counts)):
-            _cover(module, methods, make_state(options, names[id(module)]))
+            _cover(module, methods, State(policy, names[id(module)]))
 
 
 def restore(model: nn.Module) -> None:
@@ -43,10 +42,12 @@ def restore(model: nn.Module) -> None:
 
 
 def _cover(module: nn.Module, methods: tuple[str, ...], state: State) -> None:
+    vars(module)[STATE] = state
+    if isinstance(module, _Covered):  # Under another tool's subclass.
+        return
     key = (type(module), methods)
     if key not in _classes:
         _classes[key] = _subclass(*key)
-    vars(module)[STATE] = state
     object.__setattr__(module, "__class__", _classes[key])
 
 
@@ -138,6 +139,8 @@ class _Covered:
         kind = type(self)
         if hasattr(super(), "__deepcopy__"):
             replica = super().__deepcopy__(memo)  # type: ignore[misc]
+        elif kind.__reduce__ is not object.__reduce__:
+            replica = copy.deepcopy(_plain(self), memo)
         else:
             replica = memo[id(self)] = object.__new__(kind)
             state = self.__getstate__() if BASE in vars(kind) else vars(self)
@@ -173,6 +176,6 @@ def _subclass(base: type, methods: tuple[str, ...]) -> type:
     members: dict[str, Any] = {name: stubs.make_stub(base, name, compiled.call) for name in methods}
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members[BASE] = base
-    bases = (base,) if issubclass(base, _Covered) else (_Covered, base)
+    # A library's own metaclass does not get to run.
     maker = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
-    return maker.__new__(type(base), base.__name__, bases, members)  # A metaclass of its own does not run.
+    return maker.__new__(type(base), base.__name__, (_Covered, base), members)

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from mlpfuse.chain import IDENTITY, Activation, Chain, Layer
 from mlpfuse.graph import formula, ops
-from mlpfuse.graph.dense import Dense, as_dense
+from mlpfuse.graph.dense import Dense, as_dense, input_of
 
 MAX_FORMULA = 32  # Ops between two layers.
 
@@ -45,6 +45,20 @@ class Match:
     @property
     def nodes(self) -> list[Node]:
         return [node for stage in self.stages for node in stage.nodes]
+
+    @property
+    def x(self) -> Node:
+        return input_of(self.nodes[0])
+
+    @property
+    def params(self) -> list[tuple[Node, bool]]:
+        """In the router's order, each with whether it must be transposed."""
+        flat = []
+        for dense in (stage.dense for stage in self.stages):
+            flat.append((dense.weight, dense.transposed))
+            if dense.bias is not None:
+                flat.append((dense.bias, False))
+        return flat
 
     @property
     def widens(self) -> bool:
@@ -104,9 +118,11 @@ class _Matcher:
     def _ending(self, dense: Dense) -> Stage:
         """The last layer takes no reshape along, and nothing from beyond a barrier."""
         readings = reversed(self.stages[dense.nodes[0]])
-        return next(s for s in readings if not any(map(ops.is_reshape, s.after)) and not self._crosses(s))
+        return next(s for s in readings if not any(map(ops.is_reshape, s.after)) and not self._overreaches(s))
 
-    def _crosses(self, stage: Stage) -> bool:
+    def _overreaches(self, stage: Stage) -> bool:
+        if stage.activation.kind == "none" and any(map(formula.symbolic_floats, stage.after)):
+            return True  # A step size, say, which would be compiled anew for each value.
         return bool(stage.after) and self._crosses_barrier(stage.nodes)
 
     def _crosses_barrier(self, nodes: tuple[Node, ...]) -> bool:
@@ -138,7 +154,9 @@ class _Matcher:
             value = values[inputs[0]] if aliases and first is inputs[0] else formula.evaluate(node, values)
             if value is None:
                 break
-            storage[node] = storage[inputs[0]] if aliases or ops.is_in_place(node) else node
+            storage[node] = (
+                storage[inputs[0]] if first is inputs[0] and (aliases or ops.is_in_place(node)) else node
+            )
             shaped_as[node] = node if reshape else shaped_as[inputs[0]]
             values |= {other: value for other in storage if storage[other] is storage[node]}
             after.append(node)

@@ -42,7 +42,7 @@ QUERIES = (
     torch.backends.mha.get_fastpath_enabled,
 )
 #: The context managers inside which a chain may lie.
-REGIONS = (torch.no_grad, torch.enable_grad, torch.inference_mode, torch.autocast)
+REGIONS = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
 
 
 def among(thing: Any, things: tuple[Any, ...]) -> bool:
@@ -62,7 +62,9 @@ def runs_on_numbers(function: Any) -> bool:
     numpy = sys.modules.get("numpy")
     if numpy and (isinstance(function, numpy.ufunc) or among(function, (numpy.prod, numpy.float32))):
         return True
-    return getattr(function, "__module__", None) == math.__name__ or function is torch.device
+    return getattr(function, "__module__", None) == math.__name__ or among(
+        function, (torch.device, torch.finfo)
+    )
 
 
 class Builtins:
@@ -79,6 +81,8 @@ class Builtins:
         if type(value) is Mirror or isinstance(value, Frozen):
             return type(reflection(value).real)
         if type(value) is not Symbol:
+            if type(value).__module__.startswith(__package__):
+                raise Untraceable("asks for the class of a slice of modules")
             return type(value)
         if value._node.meta.get("tensor") and "known" not in value._node.meta:
             return Tensor

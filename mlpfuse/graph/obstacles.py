@@ -64,7 +64,7 @@ def find_broken(graph: Graph, matches: list[Match], skipped: Callable[[str], boo
             subject, why = _obstacle(first, second, path)
             run, run_why = runs.get(start, (None, ""))
             if run is None or run_why != why or run.names[-1] != first.name:
-                run = Broken((first.name,), first.widths, _sentence(subject, why), [*first.nodes])
+                run = Broken((first.name,), first.widths, sentence(subject, why), [*first.nodes])
                 found.append(run)
             run.names += (second.name,)
             run.widths += second.widths[1:]
@@ -73,8 +73,13 @@ def find_broken(graph: Graph, matches: list[Match], skipped: Callable[[str], boo
     return found
 
 
-def _sentence(subject: str | None, why: str) -> Callable[[Namer], str]:
+def sentence(subject: str | None, why: str) -> Callable[[Namer], str]:
     return lambda qualify: why if subject is None else f"{qualify(subject)} {why}"
+
+
+def blame(method: str, failure: str) -> Callable[[Namer], str]:
+    remedy = 'move the layers into a method or module of their own, or use torch.compile(backend="mlpfuse")'
+    return sentence(method, f"{failure}; {remedy}")
 
 
 def _as_layer(node: Node, skipped: Callable[[str], bool]) -> _Layer | None:
@@ -93,7 +98,7 @@ def _fast_path(node: Node) -> Broken:
     names = tuple(weight.meta["name"].removesuffix(".weight") for weight in weights)
     hidden, width = fixed_shape(weights[0]) or (0, 0)
     why = "PyTorch's own fused encoder layer runs here; torch.backends.mha.set_fastpath_enabled(False) or "
-    return Broken(names, (width, hidden, width), _sentence(None, why + "force=True goes round it"), [node])
+    return Broken(names, (width, hidden, width), sentence(None, why + "force=True goes round it"), [node])
 
 
 def _reachable(first: _Layer, layers: dict[Node, _Layer]) -> Iterator[tuple[_Layer, list[Node]]]:

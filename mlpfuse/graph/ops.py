@@ -62,7 +62,7 @@ def _spelling(node: Node) -> str:
     if node.op != "call_function":
         return ""
     if target is getattr:
-        return str(node.args[1])
+        return "field" if node.meta.get("method") else str(node.args[1])
     name = getattr(target, "__name__", "")
     if getattr(operator, name, None) is target:
         return _OPERATORS.get(name, name)

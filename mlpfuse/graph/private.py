@@ -70,3 +70,22 @@ def _value_of(variable: Any) -> Any:
     if kind is dict:
         return {key.vt.as_python_constant(): _value_of(value) for key, value in variable.items.items()}
     return variable.value if hasattr(variable, "value") else variable.as_python_constant()
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    torch._dynamo.register_backend(backend, name)
+
+
+def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any]) -> Any:
+    return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether a value of Dynamo's stands for an ordinary dense tensor."""
+    fake = type(value) is torch._subclasses.FakeTensor
+    return fake and value.layout == torch.strided and not value.is_nested
+
+
+def float_hint(value: Any) -> float | None:
+    """The present value of a symbolic float, without a guard on it."""
+    return value.node.hint if isinstance(value, torch.SymFloat) else None

@@ -51,6 +51,12 @@ class Reader:
     def call(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise NotImplementedError
 
+    def release(self) -> None:
+        """Let go of the call's tensors now. The graph is full of cycles, so it waits for the collector."""
+        for node in self.recorder.givens:
+            node.meta.clear()
+        self._standins.clear()
+
     # Values
 
     def wrap(self, value: Any, source: Source, name: str = "", *, op: str = "get_attr") -> Any:
@@ -67,7 +73,7 @@ class Reader:
             return self.recorder.given(op, source, value, pure=True)
         if is_constant(value):
             same = "{0} == {2}" if value == value else "{0} != {0}"
-            require("type({0}) is {1} and " + same, source, kind, value, volatile=True)
+            require("type({0}) is {1} and " + same, source, kind, value)
             return value
         if kind is tuple:
             require("type({0}) is tuple and len({0}) == {1}", source, len(value), volatile=True)
@@ -188,10 +194,12 @@ class Reader:
             raise Untraceable(f"computes the cached property {name}")
         elif isinstance(real, (dict, list, tuple)) and isinstance(member, types.MethodDescriptorType):
             return getattr(self._content(mirror), name)
-        if hasattr(type(member), "__get__") and type(member).__module__ not in ("builtins", "collections"):
-            if name not in own:
-                raise Untraceable(f"reads {name} through a descriptor")
+        descriptor = name not in own and hasattr(type(member), "__get__")
+        if descriptor and type(member).__module__ not in ("builtins", "collections", "_collections"):
+            raise Untraceable(f"reads {name} through a descriptor")
         value = getattr(real, name, _ABSENT)
+        if real is math and type(value) is float:
+            return value
         self._check_unchanged(real, name, value)
         if value is _ABSENT:
             self.guards.require("not hasattr({0}, {1})", source, name)

@@ -2,7 +2,7 @@
 
 Keys of ``node.meta``:
 
-- ``known``: the source and present value of an input or attribute; ``late`` if it is read after an opaque call
+- ``known``: the source and present value of an input or attribute; ``late`` if read after an opaque call
 - ``tensor``: surely a tensor; ``pure``: a size or the like, found without touching a tensor's values
 - ``unseen``: from code that was not traced, so it may even be None
 - ``name``: the qualified name of a parameter or module; ``why``: why a module is opaque
@@ -36,6 +36,7 @@ class Recorder:
         self.graph = Graph()
         self.guards = Guards()
         self.nodes: list[Node] = []
+        self.givens: list[Node] = []  # Also those that were taken back.
         self.callee: object | None = None
         self.unseen_nodes: list[Node] = []
         self.opaque_calls: list[Node] = []  # Those of foreign code, which may have changed anything.
@@ -47,7 +48,9 @@ class Recorder:
     def given(self, op: str, source: Source, value: Any, **meta: Any) -> Symbol:
         """An input or an attribute, read anew at each call."""
         meta |= {"known": foresight.Known(source, value), "late": bool(self.opaque_calls)}
-        return self._add(op, "value", (), {}, meta)
+        symbol = self._add(op, "value", (), {}, meta)
+        self.givens.append(symbol._node)
+        return symbol
 
     def function(
         self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
@@ -57,7 +60,9 @@ class Recorder:
     def method(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
         return self._add("call_method", name, args, kwargs, meta)
 
-    def operator(self, function: Callable[..., Any], *args: Any) -> Symbol:
+    def operator(self, function: Callable[..., Any], *args: Any) -> Any:
+        if any(isinstance(arg, list) for arg in args) and function is not operator.getitem:
+            return function(*map(self.settle, args))  # As in [1] * x.dim(), which is then written to.
         symbol = self.function(function, args)
         inputs = symbol._node.all_input_nodes
         symbol._node.meta["pure"] = all(node.meta.get("pure") for node in inputs)
@@ -91,7 +96,6 @@ class Recorder:
     def enter_region(self, manager: Symbol) -> None:
         if not manager._node.meta.get("region"):
             raise Untraceable("has a with statement for something other than a grad mode or autocast")
-        self.regions += 1
         self.function(ops.enter, (manager,))
 
     def leave_region(self, manager: Symbol) -> None:
@@ -197,7 +201,7 @@ class Recorder:
     def drop_unused_reads(self) -> None:
         """A size that only a branch looked at lives on in the guards, and must not count as a user."""
         for node in reversed(self.nodes):
-            idle = node.meta.get("pure") or node.op == "get_attr"
+            idle = node.meta.get("pure") or node.meta.get("method") or node.op == "get_attr"
             if node.target is operator.getitem and node.all_input_nodes[0].target is ops.unpack:
                 idle = True
             if idle and not node.users:

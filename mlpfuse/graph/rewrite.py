@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from mlpfuse.graph import ops
+from mlpfuse.graph.dense import input_of
 from mlpfuse.graph.match import Match, reads_shape
 
 
@@ -20,25 +21,6 @@ class Block:
     match: Match
     nodes: tuple[Node, ...]
     shape: Node | None  # A tensor of the result's shape, where the chain reshapes on its way.
-
-    @property
-    def x(self) -> Node:
-        return _input_of(self.nodes[0])
-
-    @property
-    def params(self) -> list[tuple[Node, bool]]:
-        """In the router's order, each with whether it must be transposed."""
-        flat = []
-        for dense in (stage.dense for stage in self.match.stages):
-            flat.append((dense.weight, dense.transposed))
-            if dense.bias is not None:
-                flat.append((dense.bias, False))
-        return flat
-
-
-def _input_of(product: Node) -> Node:
-    """Read from the node itself, since rewriting an earlier chain may have replaced it."""
-    return ops.argument(product, int(ops.op_name(product) == "addmm"), "input")
 
 
 def outline(x: Tensor, width: int) -> Tensor:
@@ -84,7 +66,7 @@ class _Outlines:
 
     def _make(self, node: Node) -> Node:
         if node in self.denses:
-            x = _input_of(node)
+            x = input_of(node)
             recipe: tuple[Any, ...] = ("call_function", outline, (self.of(x), self.denses[node].n_out))
         else:
             inner = self.of(next(arg for arg in node.all_input_nodes if arg in self.members))

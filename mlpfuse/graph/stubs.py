@@ -7,7 +7,7 @@ import inspect
 import linecache
 from collections import defaultdict
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -59,6 +59,18 @@ def target(stub: Any) -> tuple[type, str]:
     return stub.__globals__["_m_base"], stub.__globals__["_m_name"]
 
 
+def base_of(kind: type, method: str) -> type:
+    """The class whose method a stub of this class stands before."""
+    return target(next(vars(base)[method] for base in kind.__mro__ if is_stub(vars(base).get(method))))[0]
+
+
+def call_in(frame: FrameType) -> tuple[Any, str] | None:
+    """The module and the method, if this is the frame of a stub."""
+    if type(frame.f_globals) is not dict or "_m_base" not in frame.f_globals:
+        return None
+    return frame.f_locals[frame.f_code.co_varnames[0]], frame.f_globals["_m_name"]
+
+
 @functools.lru_cache(maxsize=1024)
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     bare = type(function)(function.__code__, {}, closure=function.__closure__)  # type: ignore[call-arg,attr-defined]
@@ -87,7 +99,6 @@ def make_stub(base: type, name: str, compiled: Callable[..., Any]) -> Callable[.
         name=name,
     )
     variables = {
-        "__name__": __name__,
         "_m_in_dynamo": torch.compiler.is_dynamo_compiling,
         "_m_exporting": torch.compiler.is_exporting,
         "_m_jit_tracing": private.jit_tracing,

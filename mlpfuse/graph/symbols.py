@@ -41,15 +41,17 @@ class Symbol:
         if name.startswith("__"):
             raise Untraceable(f"passes a tensor to code that asks for {name}")
         if meta.get("pure"):
-            value = recorder.foresee(self._node).value
-            if callable(getattr(value, name)):
+            if name == "numel" or callable(getattr(recorder.foresee(self._node).value, name)):
                 return lambda *args: recorder.method(name, (self, *args), {}, pure=True)
             return recorder.function(getattr, (self, name), pure=True)
         if name in _METADATA_WRITERS:
             raise SideEffect(f"calls {name}() on a tensor")
         pure = name in foresight.METADATA
         if callable(getattr(Tensor, name, None)):
-            return lambda *args, **kwargs: recorder.method(name, (self, *args), kwargs, pure=pure)
+            if meta.get("tensor"):
+                return lambda *args, **kwargs: recorder.method(name, (self, *args), kwargs, pure=pure)
+            # A method of a tensor, or a field such as the values of topk or the mean of a distribution.
+            return recorder.function(getattr, (self, name), method=True, unseen=meta.get("unseen"))
         if pure or name in _VIEWS:
             return recorder.function(getattr, (self, name), pure=pure)
         if meta.get("tensor"):
@@ -60,7 +62,10 @@ class Symbol:
         raise SideEffect(f"assigns .{name} of a tensor")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Symbol:
-        return self._recorder.opaque(self, args, kwargs)
+        if not self._node.meta.get("method"):
+            return self._recorder.opaque(self, args, kwargs)
+        owner, name = Symbol(self._recorder, self._node.all_input_nodes[0]), str(self._node.args[1])
+        return self._recorder.method(name, (owner, *args), kwargs, pure=name in foresight.METADATA)
 
     def __getitem__(self, key: Any) -> Symbol:
         if self._node.meta.get("unseen"):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
-from mlpfuse.graph import bytecode, natives, ops, private, stubs
+from mlpfuse.graph import bytecode, foresight, natives, ops, private, stubs
 from mlpfuse.graph.guards import Guards, SideEffect, Untraceable
 from mlpfuse.graph.reader import History, Reader, is_from_torch
 from mlpfuse.graph.standins import Mirror, Namespace, is_constant, reflection
@@ -20,11 +21,12 @@ from mlpfuse.graph.symbols import Symbol
 
 MAX_DEPTH = 48  # Nested calls. Each takes about ten of Python's own thousand frames.
 
-# PyTorch's own layers of these families are called, not traced into: they hold no chain and have no surprises.
+# PyTorch's own layers of these families are called, not traced into: they hold no chain or surprise.
 _NORMS = ("normalization", "batchnorm", "instancenorm")
 _TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelshuffle", "fold")
 # The parts of PyTorch whose Python is plain enough to trace into.
 _PLAIN_TORCH = ("torch.nn.modules.", "torch.nn.functional", "torch.nn.utils.param", "torch.utils._contextlib")
+_APPLY = vars(torch.autograd.Function)["apply"].__func__
 _SLICEABLE = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 
 
@@ -33,9 +35,11 @@ class Trace:
     graph: Graph
     guards: Guards
     failure: str | None  # With one, the graph ends where tracing did.
+    raised: bool  # The failure is an error, as for an argument of the wrong shape.
     detour: bool  # It goes round a fused path of PyTorch's own, as the original would not.
 
 
+@contextlib.contextmanager
 def trace(
     module: nn.Module,
     kind: type,
@@ -45,16 +49,19 @@ def trace(
     skipped: Callable[[str], bool],
     history: History,
     force: bool,
-) -> Trace:
-    """``values`` has one entry for each parameter after ``self``: a tuple for ``*args``, a dict for ``**``."""
+) -> Iterator[Trace]:
+    """``values`` has an entry for each parameter after ``self``: a tuple for ``*``, a dict for ``**``."""
     tracer = Tracer(history, skipped, force)
-    failure = None
+    failure, raised = None, False
     try:
         tracer.run(module, kind, name, values)
     except (Untraceable, Exception) as error:
-        failure = _describe(error)
-    tracer.recorder.drop_unused_reads()
-    return Trace(tracer.recorder.graph, tracer.guards, failure, tracer.detour)
+        failure, raised = _describe(error), isinstance(error, Exception)
+    try:
+        tracer.recorder.drop_unused_reads()
+        yield Trace(tracer.recorder.graph, tracer.guards, failure, raised, tracer.detour)
+    finally:
+        tracer.release()
 
 
 def _describe(error: BaseException) -> str:
@@ -115,7 +122,7 @@ class Tracer(Reader):
             return self._query(real, args)
         if ops.is_torch_op(real):
             record = recorder.unseen if real.__name__ == "multi_head_attention_forward" else recorder.function
-            return record(real, args, kwargs)
+            return record(real, args, kwargs, pure=real.__name__ in foresight.METADATA)
         if getattr(Tensor, getattr(real, "__name__", "?"), None) is real and type(args[0]) is Symbol:
             return getattr(args[0], real.__name__)(*args[1:], **kwargs)
         known = self._call_known(callee, real, args, kwargs)
@@ -129,9 +136,8 @@ class Tracer(Reader):
                 or _clones_region(real, args)
             ):
                 return self._call_function(callee, real, args, kwargs)
-        elif inspect.isfunction(inspect.getattr_static(type(real), "__call__", None)):
-            if not isinstance(real, type) and not is_from_torch(type(real)):
-                return self.bind(callee, type(real), "__call__")(*args, **kwargs)
+        elif _is_callable_object(real):
+            return self.bind(callee, type(real), "__call__")(*args, **kwargs)
         return self._opaque(callee, args, kwargs)
 
     def _call_known(self, callee: Mirror, real: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -155,6 +161,7 @@ class Tracer(Reader):
         if real is torch.Size:
             return recorder.function(real, args, pure=True)
         if isinstance(real, type) and issubclass(real, natives.REGIONS) and is_from_torch(real):
+            recorder.regions += 1  # Already now, since set_grad_enabled acts as it is made.
             return recorder.function(ops.invoke, (callee, *args), kwargs, region=True)
         if natives.runs_on_standins(real):
             return real(*args, **kwargs)
@@ -245,7 +252,11 @@ class Tracer(Reader):
         handed = [reflection(v).real for v in (callee, *args, *kwargs.values()) if type(v) is Mirror]
         reached = [part for root in handed if isinstance(root, nn.Module) for part in root.modules()]
         hooked = any(private.GLOBAL_HOOKS) or any(map(_has_hooks, reached))
-        return self.recorder.opaque(callee, args, kwargs, reach=set(map(id, reached)), hooked=hooked, **meta)
+        target: Any = callee
+        if reflection(callee).real is _APPLY:  # Dynamo knows it only as a method of the class.
+            source = self.guards.attribute(reflection(args[0]).source, "apply")
+            target, args = self.recorder.given("get_attr", source, _APPLY), args[1:]
+        return self.recorder.opaque(target, args, kwargs, reach=set(map(id, reached)), hooked=hooked, **meta)
 
     def _call_module(self, callee: Mirror, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
         name, kind = reflection(callee).name, type(module)
@@ -291,6 +302,11 @@ class Tracer(Reader):
             return "has had its forward replaced"
         guards.require("{1} not in {0}", state, "forward", portable=False)
         return None
+
+
+def _is_callable_object(thing: Any) -> bool:
+    written_in_python = inspect.isfunction(inspect.getattr_static(type(thing), "__call__", None))
+    return written_in_python and not isinstance(thing, type) and not is_from_torch(type(thing))
 
 
 def _has_hooks(module: nn.Module) -> bool:

@@ -1,0 +1,158 @@
+"""From one call of a method to the function that serves all calls like it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.fx import Node
+
+from mlpfuse.chain import Chain
+from mlpfuse.graph import codegen, dense, stubs
+from mlpfuse.graph.foresight import Known
+from mlpfuse.graph.guards import Guard
+from mlpfuse.graph.match import Match, find_chains
+from mlpfuse.graph.obstacles import Namer, blame, find_broken, sentence
+from mlpfuse.graph.reader import History
+from mlpfuse.graph.rewrite import isolate
+from mlpfuse.graph.trace import Trace, trace
+from mlpfuse.options import Options
+from mlpfuse.runtime import router as routing
+
+# The original is right whatever has changed, so its guards serve only to notice a new chance to fuse.
+# Each takes about 20 ns.
+_GUARDS_WITH_OBSTACLE = 200
+_GUARDS_WITHOUT = 32
+
+_TOO_WIDE = "too wide: no two neighbouring layers fit one kernel, so fusing cannot gain"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which chains get a router, and what kind."""
+
+    options: Options
+
+    def reason_to_leave(self, chain: Chain, device: str) -> str | None:
+        """Why no call with the weights on this kind of device could be fused."""
+        if routing.never_gains(chain, self.options):
+            return _TOO_WIDE
+        if device != "cuda" and not self.options.force:
+            return f"the weights are on {device}; fused kernels need a CUDA device"
+        return None
+
+    def router(self, match: Match, device: str) -> Any:
+        # Only CUDA's autocast runs activations in fp32.
+        return routing.Router(match.chain, self.options, widens=match.widens and device == "cuda")
+
+
+class Found(NamedTuple):
+    names: tuple[str, ...]
+    widths: tuple[int, ...]
+    router: Any
+    reason: Callable[[Namer], str] | None
+
+
+class Variant(NamedTuple):
+    run: Callable[..., Any]
+    rewrites: bool
+    tally: codegen.Tally
+    found: list[Found]
+    failure: str | None
+
+
+def build_variant(
+    module: nn.Module,
+    method: str,
+    values: tuple[Any, ...],
+    policy: Policy,
+    *,
+    skipped: Callable[[str], bool],
+    history: History,
+    routers: dict[Any, Any],
+    portable: bool,
+) -> Variant:
+    """``routers`` is shared by a module's variants, and ``portable`` asks for code that Dynamo can follow."""
+    base = stubs.base_of(type(module), method)
+    force = policy.options.force
+    with trace(module, base, method, values, skipped=skipped, history=history, force=force) as traced:
+        matches = find_chains(traced.graph, skipped)
+        broken = find_broken(traced.graph, matches, skipped)
+        reasons = {match: policy.reason_to_leave(match.chain, _device(match)) for match in matches}
+        own = [match for match in matches if _is_own(match, traced)]
+        tally = codegen.Tally()
+        if traced.failure or all(reasons[match] for match in own):
+            broken = [each for each in broken if _spans_calls(each.nodes)]
+            found = [Found(each.names, each.widths, None, each.reason) for each in broken]
+            for match in own:
+                why = reasons[match]
+                reason = sentence(None, why) if why else blame(method, traced.failure or "")
+                found.append(Found(match.names, match.chain.widths, None, reason))
+            guards = _loose_guards(traced, own, reasons, obstructed=bool(broken))
+            return Variant(codegen.unchanged(len(values), guards, tally), False, tally, found, traced.failure)
+
+        found = [Found(each.names, each.widths, None, each.reason) for each in broken]
+        routes = []
+        for match in matches:
+            shapes = _shape_guards(match, traced)
+            if why := reasons[match]:
+                _device_guard(match, traced)
+                found.append(Found(match.names, match.chain.widths, None, sentence(None, why)))
+                continue
+            if match.widens:
+                _device_guard(match, traced)
+            key = (match.names, match.chain, match.widens and _device(match))
+            router = routers[key] = routers.get(key) or policy.router(match, _device(match))
+            routes.append(codegen.Route(isolate(traced.graph, match), router, shapes))
+            found.append(Found(match.names, match.chain.widths, router, None))
+        guards = list(traced.guards.all.values())
+        run = codegen.rewritten(len(values), guards, traced.graph, routes, tally, portable=portable)
+        return Variant(run, True, tally, found, None)
+
+
+def _is_own(match: Match, traced: Trace) -> bool:
+    if traced.failure:  # A callee will then take the layers, if without their last activation.
+        return _spans_calls([stage.dense.nodes[0] for stage in match.stages])
+    return traced.detour or _spans_calls(match.nodes)
+
+
+def _spans_calls(nodes: list[Node]) -> bool:
+    """False where one call of another optimized method holds them all, and so will find them itself."""
+    callees = {node.meta["callee"] for node in nodes}
+    return len(callees) > 1 or None in callees
+
+
+def _loose_guards(
+    traced: Trace, own: list[Match], reasons: dict[Match, str | None], *, obstructed: bool
+) -> list[Guard]:
+    if own and not any(reasons[match] in (None, _TOO_WIDE) for match in own):
+        return [_device_guard(own[0], traced)]
+    steady = [guard for guard in traced.guards.all.values() if not guard.volatile]
+    hopeful = obstructed or traced.raised or any(reasons[match] is None for match in own)
+    chosen = steady[: _GUARDS_WITH_OBSTACLE if hopeful else _GUARDS_WITHOUT]
+    if traced.failure:
+        chosen += steady[-2:]  # What ended the trace is likely to be among the last things that it read.
+    if own:
+        chosen += _shape_guards(own[0], traced)[:1]
+    return list(dict.fromkeys(chosen))
+
+
+def _first_weight(match: Match) -> Known:
+    return dense.origins(match.stages[0].dense.weight)[0].meta["known"]
+
+
+def _device(match: Match) -> str:
+    return _first_weight(match).value.device.type
+
+
+def _device_guard(match: Match, traced: Trace) -> Guard:
+    source, weight = _first_weight(match)
+    return traced.guards.require("{0}.is_cuda is {1}", source, weight.is_cuda)
+
+
+def _shape_guards(match: Match, traced: Trace) -> list[Guard]:
+    weights = [origin for stage in match.stages for origin in dense.origins(stage.dense.weight)]
+    known = [weight.meta["known"] for weight in weights]
+    return [traced.guards.require("{0}.shape == {1}", source, tuple(value.shape)) for source, value in known]
