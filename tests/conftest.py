@@ -2,14 +2,20 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)  # The tensors are small, and workers share the cores.
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    # On a GPU each step of shrinking would compile a kernel.
+    phases=[Phase.explicit, Phase.generate] if torch.cuda.is_available() else list(Phase),
 )
 settings.load_profile("seeded")
 

@@ -19,6 +19,8 @@ def aside(work: Callable[[], Result], device: torch.device) -> Result:
         on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         # The caller may be autograd's own thread for this device, and it is waiting for us.
         with on_device, torch.autograd.set_multithreading_enabled(False):
+            if device.type == "cuda":
+                torch.cuda.current_stream().query()  # Gives the new thread its CUDA context.
             return work()
 
     with ThreadPoolExecutor(1, "mlpfuse") as thread:

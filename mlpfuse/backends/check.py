@@ -156,7 +156,7 @@ def errors(runner: Runner, device: torch.device, layout: Layout = PLAIN, rows: i
     # The error of a handful of numbers is a matter of luck, so the smallest layers get several draws.
     smallest = min(layer.n_in * layer.n_out for layer in workload.chain.layers)
     total = torch.zeros((), dtype=torch.float64, device=device)
-    with torch.autocast(device.type, enabled=False):
+    with torch.autocast(device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
         for seed in range(8 if smallest < 32 else 1):
             x, params = _laid_out(*sample(workload, rows, device, seed), layout)
             grad = None
@@ -164,7 +164,7 @@ def errors(runner: Runner, device: torch.device, layout: Layout = PLAIN, rows: i
                 grad = torch.empty(
                     rows, workload.chain.widths[-1], device=device, dtype=DTYPES[workload.output_dtype]
                 )
-                # With a mean of zero, sums over the rows would cancel and hide nothing but noise.
+                # With a mean of zero, sums over the rows could cancel, and leave an error that is all luck.
                 grad.normal_(0.25, 1.0, generator=torch.Generator(device).manual_seed(seed + 100))
             total = total + squared_errors(runner, x, params, grad)
     return relative(total, workload.training)

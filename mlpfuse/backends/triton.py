@@ -7,6 +7,7 @@ import importlib
 
 import torch
 
+from mlpfuse.backends.device import card_of
 from mlpfuse.backends.protocol import Runner
 from mlpfuse.chain import PLAIN, Card, Layout, Workload
 from mlpfuse.kernels import settings, tiling
@@ -55,7 +56,7 @@ class TritonBackend:
         from mlpfuse.kernels.builds import builds
         from mlpfuse.kernels.launch import precompile
 
-        for build in builds(workload, settings.resolve(workload, setting), PLAIN).values():
+        for build in builds(workload, settings.resolve(workload, card, setting), PLAIN).values():
             precompile(build, card)
 
     def prepare(
@@ -63,7 +64,7 @@ class TritonBackend:
     ) -> Runner:
         from mlpfuse.backends.triton_runner import TritonRunner
 
-        return TritonRunner(workload, device, settings.resolve(workload, setting), layout)
+        return TritonRunner(workload, device, settings.resolve(workload, card_of(device), setting), layout)
 
 
 BACKEND = TritonBackend()

@@ -1,1 +1,1 @@
-"""Triton kernels and their launch settings. Only ``settings`` imports without Triton."""
+"""Triton kernels and their launch settings. ``settings`` and what it imports need no Triton."""

@@ -61,11 +61,15 @@ def _elu(z: tl.tensor, ALPHA: tl.constexpr, FAST: tl.constexpr) -> tl.tuple:
 def _tanh(z: tl.tensor, FAST: tl.constexpr) -> tl.tuple:
     if FAST and COMPILED:
         value = _instruction("tanh.approx.f32", z)
+        slope = 1.0 - value * value
     else:
         twice = -2.0 * tl.abs(z)
-        less_one = _expm1(twice, tl.exp2(twice * LOG2E))
-        value = tl.where(z < 0, less_one, -less_one) * _reciprocal(less_one + 2.0)
-    return value, 1.0 - value * value
+        exp = tl.exp2(twice * LOG2E)
+        less_one = _expm1(twice, exp)
+        inverse = _reciprocal(exp + 1.0)
+        value = tl.where(z < 0, less_one, -less_one) * inverse
+        slope = 4.0 * exp * inverse * inverse
+    return value, slope
 
 
 @triton.jit
@@ -143,7 +147,7 @@ def _value_and_slope(z: tl.tensor, ACT: tl.constexpr, FAST: tl.constexpr) -> tl.
         value, slope = _tanh(z, FAST)
     elif ACT.kind == "sigmoid":
         value = _logistic(z)
-        slope = value * (1.0 - value)
+        slope = value * tl.where(z > 0, value * tl.exp2(z * -LOG2E), 1.0 - value)
     elif ACT.kind == "silu":
         gate = _logistic(z)
         value = z * gate

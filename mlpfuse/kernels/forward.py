@@ -3,6 +3,9 @@
 Run over transposed weights in reverse order, it carries gradients back through saved pre-activations.
 """
 
+# Triton's tuples grow as loops unroll, and an annotation would make them constants.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

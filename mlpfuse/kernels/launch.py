@@ -16,6 +16,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource
 
 from mlpfuse.chain import Card
+from mlpfuse.kernels import ptxas
 
 
 class DoesNotFit(RuntimeError):
@@ -28,7 +29,7 @@ class _Constant:
     def __init__(self, described: Any) -> None:
         self._described = described
         # Triton names each specialised function by its constants, so a short name keeps compiling quick.
-        self._name = hashlib.sha256(repr(described).encode()).hexdigest()[:20]
+        self._name = hashlib.sha256(repr((described, ptxas.REVISION)).encode()).hexdigest()[:20]
 
     @staticmethod
     def _field(value: Any) -> Any:
@@ -95,7 +96,8 @@ class Build:
         target = GPUTarget("cuda", card.capability[0] * 10 + card.capability[1], 32)
         for stages in range(self.stages, 0, -1):
             options = {"num_warps": self.warps, "num_stages": stages, "maxnreg": self.registers}
-            binary = triton.compile(source, target, options)
+            with ptxas.mending():
+                binary = triton.compile(source, target, options)
             if binary.metadata.shared <= card.shared_memory:
                 return binary
             if binary.metadata.shared > stages * card.shared_memory:

@@ -1,4 +1,7 @@
-"""The backward of a small chain in one kernel: it runs each tile forward again, and keeps sums in registers."""
+"""The backward of a small chain in one kernel, which runs each tile forward again and sums in registers."""
+
+# Triton's tuples grow as loops unroll, and an annotation would make them constants.
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
@@ -79,8 +82,10 @@ def recompute_kernel(
             if at + 1 < P.depth or not LAST.linear:
                 delta = without_padding(delta, 0, P.edges[at + 1])
             # The compiler drops the sums that are never stored.
-            new_weight_sums = (add_weight_sum(weight_sums[at], inputs[at], delta, P),) + new_weight_sums
-            new_bias_sums = (add_bias_sum(bias_sums[at], delta, P),) + new_bias_sums
+            weight_sum = add_weight_sum(weight_sums[at], inputs[at], delta, P)
+            bias_sum = add_bias_sum(bias_sums[at], delta, P)
+            new_weight_sums = (weight_sum,) + new_weight_sums  # noqa: RUF005 (Triton cannot unpack)
+            new_bias_sums = (bias_sum,) + new_bias_sums  # noqa: RUF005
             carried = multiply(delta, tl.trans(weights[at]), tl.zeros(inputs[at].shape, tl.float32), P)
         weight_sums, bias_sums = new_weight_sums, new_bias_sums
         if P.stores_output:

@@ -20,7 +20,9 @@ class Tiling:
     warps: int
     stages: int
     resident: bool = False
-    whole_bytes: int = 2**17  # A larger weight is taken in slices, where its neighbours allow.
+    # A larger weight, and wider values, are taken in slices where their neighbours allow.
+    whole_bytes: int = 2**16
+    whole_width: int = MAX_WHOLE_WIDTH
     slice: int = 64
     registers: int | None = None  # A cap that lets a second program share the multiprocessor.
 
@@ -52,6 +54,8 @@ def tile_widths(widths: tuple[int, ...], precision: str, tiling: Tiling) -> list
             return False
         return at == 0 or not any(sliced[other] for other in (at - 1, at + 1) if 0 < other < len(widths))
 
+    for at in range(1, len(widths)):
+        sliced[at] = sliced[at] or (whole[at] > tiling.whole_width and may_slice(at))
     for at in range(len(widths) - 1):
         if not (sliced[at] or sliced[at + 1]) and whole[at] * whole[at + 1] * size > tiling.whole_bytes:
             for side in sorted(filter(may_slice, (at + 1, at)), key=lambda side: -whole[side])[:1]:

@@ -71,7 +71,7 @@ def _routes(spec: str, layout: Layout, device: torch.device, training: bool) -> 
 def _route(
     spec: str, x: Tensor, kind: str, params: Sequence[Tensor], needs: tuple[bool, ...] | None
 ) -> Route:
-    """There are no original layers to go back to here, so a route that is not fused gets a leg of torch ops."""
+    """The original layers are out of reach here, so a route that is not fused gets a leg of torch ops."""
     workload, _ = _parse_spec(spec)
     if x.numel():
         with contextlib.suppress(Unsupported):

@@ -147,12 +147,11 @@ class Router:
         return planner_for(gpu or x.device, self.options).decide(workload, rows or ops.UNKNOWN_ROWS)
 
     def _compiled(self, x: Tensor, params: Sequence[Tensor]) -> Tensor | None:
-        # An exported program has to run where mlpfuse is not installed.
-        if private.MISSING or torch.compiler.is_exporting() or not (x.is_cuda or self._on_cpu_too):
+        if private.MISSING:
             return None
         for tensor in (x, *params):
             plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
-            if not plain or tensor.dtype not in NAMES:
+            if not plain or tensor.dtype not in NAMES or not (tensor.is_cuda or self._on_cpu_too):
                 return None
         return torch.ops.mlpfuse.maybe_chain(x, list(params), self._site, False)
 

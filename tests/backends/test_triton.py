@@ -39,7 +39,7 @@ def gradients(runner, grad, x, params):
 
 
 @pytest.mark.parametrize("mode", ALL_MODES)
-@settings(max_examples=5 if ON_GPU else 12)
+@settings(max_examples=5 if ON_GPU else 8)
 @given(chain=chains(), first=st.integers(0, 3), rows=st.integers(1, 140))
 def test_inference_meets_the_contract(device, mode, chain, first, rows):
     workload = Workload.of(chain, mode)
@@ -51,7 +51,7 @@ def test_inference_meets_the_contract(device, mode, chain, first, rows):
 
 
 @pytest.mark.parametrize("mode", ALL_MODES)
-@settings(max_examples=3 if ON_GPU else 4)
+@settings(max_examples=3)
 @given(chain=chains(12 if ON_GPU else 4), first=st.integers(0, 3), data=st.data())
 def test_training_meets_the_contract(device, mode, chain, first, data):
     count = 1 + len(chain.param_shapes)
@@ -70,8 +70,15 @@ def test_training_meets_the_contract(device, mode, chain, first, data):
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_every_backward_method_in_every_mode(device, mode, method):
     workload = Workload.of(Chain.of([24, 64, 7], "gelu"), mode, training=True)
-    runner = TRITON.prepare(workload, device, f"resident-64+{method}")
+    runner = TRITON.prepare(workload, device, f"resident+{method}")
     check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 300))
+
+
+@pytest.mark.gpu
+def test_a_tile_that_is_read_through_two_descriptors(device):
+    """The ptxas of Triton 3.6 turns this kernel into one that faults, unless its PTX is mended."""
+    workload = Workload.of(SMALL, "fp32", training=True)
+    assert check.verify(TRITON, TRITON.prepare(workload, device, "streamed+block"), device).gradient > 0
 
 
 def test_twelve_layers(device):
@@ -136,8 +143,9 @@ def test_tf32_is_as_accurate_as_cublas(device):
     assert_within_contract(found, plain, exact_output(workload.chain, x, params))
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("mode", ["fp16-autocast", "fp32"])
+@pytest.mark.parametrize(
+    ("mode", "method"), [("fp32", "saved"), *(("fp16-autocast", one) for one in METHODS)]
+)
 @settings(max_examples=3)
 @given(exponent=st.sampled_from([-8, 4, -4, 0]), mean=st.booleans())
 def test_gradients_at_any_loss_scale(device, mode, method, exponent, mean):

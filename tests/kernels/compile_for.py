@@ -26,7 +26,7 @@ def first_that_fits(workload, card):
     """The shared memory of each kernel, and whether all of the products are on tensor cores."""
     for name in settings.candidates(workload, card):
         try:
-            found = builds(workload, settings.resolve(workload, name), PLAIN)
+            found = builds(workload, settings.resolve(workload, card, name), PLAIN)
             binaries = {role: build.compile(card) for role, build in found.items()}
         except DoesNotFit:
             continue

@@ -3,15 +3,18 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.chain import MODES, PLAIN, Workload
 from mlpfuse.kernels import settings, tiling
 from tests.chains import chains
 
 
-@given(chains(), st.sampled_from(list(MODES)), st.sampled_from(list(settings.FORWARDS)))
+@given(chains(), st.sampled_from(list(MODES)), st.sampled_from(["resident", "streamed", "streamed-64"]))
 def test_tiles_fit_registers_and_no_later_layer_is_sliced_twice(chain, mode, name):
     workload = Workload.of(chain, mode)
-    tiles = tiling.tile_widths(chain.widths, workload.precision, settings.resolve(workload, name).forward)
+    tiles = tiling.tile_widths(
+        chain.widths, workload.precision, settings.resolve(workload, INTERPRETER, name).forward
+    )
     sliced = [tile < width for tile, width in zip(tiles, chain.widths, strict=True)]
     assert all(16 <= tile <= tiling.MAX_WHOLE_WIDTH and tile.bit_count() == 1 for tile in tiles)
     assert not any(before and after for before, after in pairwise(sliced[1:]))
