@@ -17,6 +17,7 @@ from mlpfuse.chain import IDENTITY, Activation, Layout, Workload
 
 GRANULARITY = 256  # tinycudann takes rows in multiples of this.
 BLOCK_ELEMENTS = 1 << 27  # For each layer at a time: far inside 32-bit offsets, and it bounds the arena.
+SLICE_ROWS = 4096  # It sums weight gradients in slices of this many rows, or more where they do not divide.
 GRADIENT_ROWS = 1 << 17  # The most rows whose weight gradients are summed in fp16.
 JIT_GRADIENT_ROWS = 1 << 15  # JIT adds each 256 rows to one fp16 total, which stalls much sooner.
 GRADIENT_SUM = 2.0**12  # The aim for the largest sum that can arise, a sixteenth of fp16's range.
@@ -57,6 +58,8 @@ class TcnnRunner:
         self._packing = Packing(workload.chain, device)
         self._last = workload.chain.layers[-1]
         self._needs = layout.needs_grad or (True,) * (1 + len(workload.chain.param_shapes))
+        self._zeros = torch.zeros(workload.chain.widths[0], 8, dtype=torch.float16, device=device)
+        self._one = torch.ones(1, 1, dtype=torch.float16, device=device)
         widest = 1 << (max(self._shape.padded_widths) - 1).bit_length()
         self._block_rows = max(GRANULARITY, BLOCK_ELEMENTS // max(widest, 128))
         if plain.n_params() != self._packing.n_params:
@@ -70,8 +73,8 @@ class TcnnRunner:
             rows, out_rows = x.detach().reshape(-1, x.shape[-1]), out.view(-1, n_out)
             for start in range(0, len(rows), self._block_rows):
                 block = rows[start : start + self._block_rows]
-                target = out_rows[start : start + self._block_rows]
-                self._linear_output(self._widen(block), packed, _alive(block, packed), target)
+                wide, target = self._widen(block, GRANULARITY), out_rows[start : start + self._block_rows]
+                self._linear_output(wide, packed, self._alive(block, packed), target)
             return activate(out, self._last.activation)
 
     def forward_saving(self, x: Tensor, params: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
@@ -96,10 +99,18 @@ class TcnnRunner:
             *(one if needed else None for one, needed in zip(grads, self._needs[1:], strict=True)),
         ]
 
-    def _widen(self, rows: Tensor) -> Tensor:
+    def _alive(self, rows: Tensor, packed: Tensor) -> Tensor:
+        """1 for each row, or NaN where it or a weight is not finite in fp16. Its ReLU turns NaN into 0."""
+        if self._shape.activation != "relu":
+            return self._one
+        # A product with zeros is several times quicker than PyTorch's reductions over short rows.
+        probe = self._zeros * vector_norm(packed, math.inf)
+        return torch.mm(rows.half(), probe)[:, :1] + self._one
+
+    def _widen(self, rows: Tensor, multiple: int) -> Tensor:
         """The rows as tinycudann takes them: dense fp32, padded, with a column of ones if need be."""
         count, n_in = rows.shape
-        padded = -(-count // GRANULARITY) * GRANULARITY
+        padded = -(-count // multiple) * multiple
         if (padded, self._shape.n_in) == (count, n_in) and rows.data_ptr() % 16 == 0:
             return rows.float().contiguous()
         wide = rows.new_empty((padded, self._shape.n_in), dtype=torch.float32)
@@ -124,7 +135,8 @@ class TcnnRunner:
     ) -> None:
         """Add these rows' parameter gradients to ``total``, and write their input gradients."""
         count, n_params = len(rows), self._packing.n_params
-        wide, alive = self._widen(rows), _alive(rows, packed)
+        wide = self._widen(rows, SLICE_ROWS if count > SLICE_ROWS else GRANULARITY)
+        alive = self._alive(rows, packed)
         if (activation := self._last.activation) != IDENTITY:
             z = self._linear_output(wide, packed, alive, grad.new_empty(grad.shape, dtype=torch.float32))
             grad = _BACKWARD[activation.kind](grad.float() * activation.gain, z, activation)
@@ -176,9 +188,3 @@ class TcnnRunner:
 
 def _finite(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, 0.0, 0.0)
-
-
-def _alive(rows: Tensor, packed: Tensor) -> Tensor:
-    """A column of 1, with NaN where a row or a weight is not finite in fp16: its ReLU turns NaN into 0."""
-    peaks = vector_norm(rows, math.inf, dim=1, keepdim=True).half()
-    return torch.maximum(peaks, vector_norm(packed, math.inf)).mul_(0).add_(1)

@@ -1,5 +1,6 @@
 """A stand-in for tinycudann's native module, with its layout, its fp16 sums and its known faults."""
 
+import functools
 import types
 from itertools import pairwise
 
@@ -29,12 +30,16 @@ def pad16(width):
     return -(-width // 16) * 16
 
 
-def product(a, b, step=16):
-    """``a @ b`` with an fp16 accumulator, rounded after each ``step`` terms."""
-    total = a.new_zeros(len(a), b.shape[1])
-    for left, right in zip(a.float().split(step, 1), b.float().split(step), strict=True):
-        total = (total + left @ right).half()
-    return total
+def product(a, b, step=16, slices=1):
+    """``a @ b`` with fp16 accumulators, rounded after each ``step`` terms. Slices are summed apart."""
+    left = a.float().unflatten(1, (-1, step)).transpose(0, 1)
+    terms = left @ b.float().unflatten(0, (-1, step))
+    sums = [functools.reduce(add, part, 0) for part in terms.tensor_split(slices)]
+    return functools.reduce(add, sums, 0)
+
+
+def add(total, term):
+    return (total + term).half()
 
 
 class Native:
@@ -77,7 +82,8 @@ class Native:
         self.library.calls.append(("bwd", len(x), self.jit_fusion))
         grads = []
         for index, weight in reversed(list(enumerate(self.matrices(params)))):
-            grads.insert(0, product(grad.T, values[index], 256).view(-1))
+            order = (256, 1) if self.jit_fusion else (16, max(1, len(x) // 4096))
+            grads.insert(0, product(grad.T, values[index], *order).view(-1))
             grad = product(grad, weight)
             if index:
                 wrong = FORWARD[self.activation](values[index])
