@@ -135,7 +135,7 @@ def fit(image, options):
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("image", nargs="?", type=Path, help="default: matplotlib's photo of Grace Hopper")
-    parser.add_argument("--size", type=positive, default=1024 if GPU else 8, help="pixels on the longer side")
+    parser.add_argument("--size", type=positive, default=1024 if GPU else 8, help="resize its longer side")
     parser.add_argument("--steps", type=positive, default=1000 if GPU else 5)
     parser.add_argument("--seeds", type=positive, default=3 if GPU else 1)
     parser.add_argument("--redraw", type=Path, metavar="JSON", help="only plot the figures of an earlier run")

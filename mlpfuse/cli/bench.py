@@ -18,7 +18,6 @@ from rich.progress import track
 from rich.table import Table
 from typer import Exit, Option
 
-import mlpfuse
 from mlpfuse.backends import get as get_backend
 from mlpfuse.backends.device import card_of
 from mlpfuse.cli import bench_measure
@@ -67,7 +66,11 @@ def bench(
         for count in _row_counts(rows, one)
         for name, chain in chains.items()
     ]
-    options = {"force": force, "backends": backends and _chosen("backends", backends, FUSED_BACKENDS)}
+    names = None if backends is None else _chosen("backends", backends, FUSED_BACKENDS)
+    for name in names or ():
+        if why := get_backend(name).missing():
+            raise ValueError(why)
+    options = {"force": force, "backends": names}
     chosen_peers = _chosen("peers", peers, PEERS)
     # The CPU serves only to try the command out, through Triton's interpreter.
     setup = Setup(torch.device(device) if device == "cpu" else cuda_device(device), chosen_peers, options)
@@ -76,7 +79,6 @@ def bench(
     if regret:
         run_regret(regret, seed, setup.device, json_file, max_seconds)
         return
-    mlpfuse.optimize(jobs[0].model(), **options)  # A backend that is named and absent fails here, at once.
 
     record: dict[str, Any] = {"card": asdict(card_of(setup.device)), "options": options, "lines": []}
     record["versions"] = {"torch": torch.__version__} | {n: get_backend(n).version() for n in FUSED_BACKENDS}

@@ -54,7 +54,7 @@ def explain(
                     skip=skip or (),
                 )
         except (RuntimeError, TypeError, IndexError, AssertionError) as error:
-            raise FactoryError(f"{model} fails on this input: {one_line(error)}") from error
+            raise FactoryError(f"cannot explain {model} on this input: {one_line(error)}") from error
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
     else:

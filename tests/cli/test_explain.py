@@ -92,7 +92,7 @@ def test_names_stay_text_in_the_table():
         ("my_models:field --input 4by32", "such as 4096x32"),
         ("my_models:field --input 4x32:half", "choose from fp16"),
         ("my_models:field --input 99999999999x32", "at most 2^32"),
-        ("my_models:field --input 4x31 --gpu h100 --force", "fails on this input"),
+        ("my_models:field --input 4x31 --gpu h100 --force", "on this input: RuntimeError"),
         ("my_models:field --input 4x32 --gpu gtx9", "no cost table"),
         ("my_models:field --input 4x32 --dtype int64", "choose from fp16"),
         ("my_models:field --input 4x32 --autocast fp32", "choose from fp16, bf16"),
