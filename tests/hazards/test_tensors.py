@@ -142,10 +142,10 @@ def test_every_mix_of_dtypes(twins, weights, autocast):
         if len(used) > 1:
             twins.fail_alike(call, x)
             continue
+        if used == {torch.bfloat16} and x.is_cpu:
+            continue  # Triton's interpreter cannot multiply bf16.
         tolerance = max(TOLERANCE[one] for one in (inputs, weights, *used))
-        fused = (
-            True if used <= {torch.float32, torch.float16} and weights == inputs == torch.float32 else None
-        )
+        fused = used != {torch.float64}
         twins.agree(torch.no_grad()(call), x, fused=fused, tolerance=tolerance)
         if inputs == weights:
             twins.agree(through(call), x, fused=fused, tolerance=tolerance)
