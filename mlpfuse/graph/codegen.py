@@ -84,7 +84,7 @@ class _Writer:
         return self.constants.setdefault(id(value), (f"k{len(self.constants)}", value))[0]
 
     def check(self, guards: Iterable[Guard], wanted: list[Source]) -> None:
-        tested = [guard for guard in guards if guard.portable or not self.portable]
+        tested = [guard for guard in guards if (guard.portable if self.portable else guard.eager)]
         for guard in tested:
             self._count(guard.template, guard.parts)
         for source in wanted * 2:
@@ -164,7 +164,10 @@ class _Body:
         first = next(node for node in self.nodes if "known" not in node.meta)
         self.deferred = self.starts[first].shapes if first in self.starts and not writer.portable else []
         self.names = {node: f"v{index}" for index, node in enumerate(self.nodes)}
-        self.last_user = {arg: node for node in self.nodes for arg in node.all_input_nodes}
+        # The router takes a weight as it is stored, where the graph may use only its transpose.
+        stored = {route.block.nodes[-1]: [node for node, _ in route.block.match.params] for route in routes}
+        self.inputs = {node: [*node.all_input_nodes, *stored.get(node, ())] for node in self.nodes}
+        self.last_user = {arg: node for node in self.nodes for arg in self.inputs[node]}
 
     def write(self) -> None:
         done: set[Node] = set()
@@ -196,7 +199,7 @@ class _Body:
         writer.indent -= 1
         if block.shape is not None:
             writer.line(f"else: {result} = {result}.view({self.names[block.shape]}.shape)")
-        inputs = (arg for node in block.nodes for arg in node.all_input_nodes if arg not in block.nodes)
+        inputs = (arg for node in block.nodes for arg in self.inputs[node] if arg not in block.nodes)
         self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in block.nodes)
 
     def _statement(self, node: Node) -> None:

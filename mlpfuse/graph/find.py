@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from mlpfuse.backends.private import interception, transforms_active
 from mlpfuse.chain import Chain
 from mlpfuse.cost.decision import Decision
 from mlpfuse.graph import install, stubs
@@ -50,7 +51,9 @@ class _Probe:
         self.last: Decision | None = None
 
     def __call__(self, x: Tensor, *params: Tensor) -> None:
-        if self.policy.predicts and isinstance(x, Tensor):
+        if transforms_active():
+            self.last = Decision((), interception() or "")
+        elif self.policy.predicts and isinstance(x, Tensor):
             training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *params))
             self.last = self.router.predict(x, params, self.policy.gpu, training=training)
 
@@ -157,8 +160,10 @@ def _rehearse(
 
     def run(copy_tensor: Any, context: Any) -> Result:
         replica, (own_args, own_kwargs) = copy_call(model, inputs, copy_tensor)
-        install.install(replica, policy)
         with _same_random_state(given + weights), context:
+            if any(map(nn.parameter.is_lazy, replica.parameters())):
+                replica(*own_args, **own_kwargs)  # Lazy layers learn their widths from it.
+            install.install(replica, policy)
             return use(replica, lambda: replica(*own_args, **own_kwargs))
 
     def share_weights(tensor: Tensor) -> Tensor:

@@ -62,6 +62,13 @@ def shape(guards: Guards, node: Any) -> Known:
         x, weight = shape(guards, node.args[0]), shape(guards, node.args[1])
         source = guards.source("{0}[:-1] + {1}[:-1]", x.source, weight.source)
         return Known(source, x.value[:-1] + weight.value[:-1])
+    if name in ("addmm", "mm", "matmul") and len(node.args) > 1 and not node.kwargs:
+        x, weight = shape(guards, node.args[-2]), shape(guards, node.args[-1])
+        if len(weight.value) != 2:
+            raise Unknown
+        guards.require("len({0}) == 2", weight.source)
+        source = guards.source("{0}[:-1] + {1}[1:]", x.source, weight.source)
+        return Known(source, x.value[:-1] + weight.value[1:])
     if name in ops.ARITHMETIC and not node.meta.get("pure"):
         first, *others = (shape(guards, n) for n in node.all_input_nodes if not n.meta.get("pure"))
         for other in others:

@@ -18,7 +18,7 @@ class SideEffect(Untraceable):
     """The traced code was about to change something that outlives the call."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Source:
     """An expression that finds a value at the start of a call. Without a template it is a constant."""
 
@@ -28,13 +28,14 @@ class Source:
     portable: Source | None = None  # The same value by a slower way, which Dynamo can follow.
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Guard:
     """A condition under which a trace is valid."""
 
     template: str
     parts: tuple[Source, ...]
     portable: bool = True  # False where Dynamo cannot follow it, or has no need to.
+    eager: bool = True  # False where another guard implies it, one that Dynamo cannot follow.
     volatile: bool = False  # It may well fail at every call, as the length of a log does.
 
 
@@ -48,11 +49,14 @@ class Guards:
 
     def __init__(self) -> None:
         self.all: dict[tuple[str, tuple[Source, ...]], Guard] = {}
+        self.dead_ends: list[Guard] = []  # Branches that led into code that could not be traced.
         self._sources: dict[Any, Source] = {}
 
     def constant(self, value: Any) -> Source:
         key = (type(value), value) if type(value) in (str, int) else id(value)
-        return self._sources.setdefault(key, Source("", constant=value))
+        if key not in self._sources:
+            self._sources[key] = Source("", constant=value)
+        return self._sources[key]
 
     def source(self, template: str, *parts: Any) -> Source:
         """Equal expressions are one object, which lets generated code evaluate each once."""
@@ -69,10 +73,10 @@ class Guards:
     def item(self, container: Source, key: Any) -> Source:
         return self.source("{0}[{1}]", container, key)
 
-    def require(self, template: str, *parts: Any, portable: bool = True, volatile: bool = False) -> Guard:
+    def require(self, template: str, *parts: Any, **kind: bool) -> Guard:
         key = (template, self._as_sources(parts))
         if key not in self.all:
-            self.all[key] = Guard(*key, portable, volatile)
+            self.all[key] = Guard(*key, **kind)
         return self.all[key]
 
     def _as_sources(self, parts: tuple[Any, ...]) -> tuple[Source, ...]:

@@ -60,7 +60,9 @@ def runs_on_standins(function: Any) -> bool:
 
 def runs_on_numbers(function: Any) -> bool:
     numpy = sys.modules.get("numpy")
-    if numpy and (isinstance(function, numpy.ufunc) or among(function, (numpy.prod, numpy.float32))):
+    if numpy and (isinstance(function, numpy.ufunc) or function is numpy.prod):
+        return True
+    if numpy and isinstance(function, type) and issubclass(function, numpy.number):
         return True
     return getattr(function, "__module__", None) == math.__name__ or among(
         function, (torch.device, torch.finfo)

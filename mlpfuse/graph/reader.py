@@ -147,6 +147,8 @@ class Reader:
     def global_variable(self, variables: dict[str, Any], name: str) -> Any:
         source = self.guards.item(self.guards.constant(variables), name)
         self._check_unchanged(None, name, variables[name])
+        if isinstance(variables[name], types.ModuleType) and variables["__name__"].startswith("torch."):
+            source = self.guards.constant(variables[name])  # PyTorch's own imports stay as they are.
         return self.wrap(variables[name], source, name)
 
     # What an opaque call may have changed since the guards were tested

@@ -12,6 +12,7 @@ Keys of ``node.meta``:
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from mlpfuse.graph.standins import Frozen, Mirror, Namespace, is_constant, refle
 from mlpfuse.graph.symbols import Symbol
 
 MAX_NODES = 50_000
+_BRANCHES = ("not {0}", "{0}")
 _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
 
@@ -162,7 +164,7 @@ class Recorder:
     def decide(self, condition: Symbol) -> bool:
         source, known = self._foresee_plain(condition)
         truth = bool(known)
-        self.guards.require("{0}" if truth else "not {0}", source)
+        self.guards.require(_BRANCHES[truth], source)
         return truth
 
     def _foresee_plain(self, symbol: Symbol) -> foresight.Known:
@@ -188,6 +190,8 @@ class Recorder:
         try:
             yield
         except (Untraceable, Exception):
+            dropped = itertools.islice(reversed(self.guards.all.values()), len(self.guards.all) - sizes[0])
+            self.guards.dead_ends += [guard for guard in dropped if guard.template in _BRANCHES][:2]
             for node in reversed(self.nodes[lengths[0] :]):
                 self.graph.erase_node(node)
             for each, length in zip(lists, lengths, strict=True):

@@ -67,7 +67,8 @@ def trace(
 def _describe(error: BaseException) -> str:
     if isinstance(error, Untraceable):
         return str(error)
-    return f"cannot be traced ({type(error).__name__}: {str(error).partition(chr(10))[0][:80]})"
+    text = next((arg for arg in error.args if type(arg) is str), "")  # The others may be stand-ins.
+    return f"cannot be traced ({type(error).__name__}: {text.partition(chr(10))[0][:80]})"
 
 
 class Tracer(Reader):
@@ -107,7 +108,7 @@ class Tracer(Reader):
                 raise Untraceable(f"is given a {type(value).__name__} in place of a tensor")
             return standin
         self.guards.require("type({0}) is {1}", source, type(value), portable=False)
-        self.guards.require("isinstance({0}, {1})", source, Tensor)
+        self.guards.require("isinstance({0}, {1})", source, Tensor, eager=False)
         if torch.overrides.has_torch_function_unary(value) and _overrides_functions(type(value)):
             raise Untraceable(f"is given a {type(value).__name__}, a subclass of Tensor")
         return self.recorder.given("placeholder", source, value, name=name, tensor=True)
@@ -297,7 +298,6 @@ class Tracer(Reader):
                 return why
         if vars(module).get(private.COMPILED_CALL) is not None:
             return "is compiled on its own"
-        guards.require("{0}.get({1}) is None", state, private.COMPILED_CALL, portable=False)
         if "forward" in vars(module):
             return "has had its forward replaced"
         guards.require("{1} not in {0}", state, "forward", portable=False)

@@ -129,9 +129,10 @@ def _loose_guards(
 ) -> list[Guard]:
     if own and not any(reasons[match] in (None, _TOO_WIDE) for match in own):
         return [_device_guard(own[0], traced)]
-    steady = [guard for guard in traced.guards.all.values() if not guard.volatile]
+    steady = [guard for guard in traced.guards.all.values() if guard.eager and not guard.volatile]
     hopeful = obstructed or traced.raised or any(reasons[match] is None for match in own)
     chosen = steady[: _GUARDS_WITH_OBSTACLE if hopeful else _GUARDS_WITHOUT]
+    chosen += traced.guards.dead_ends[:8]
     if traced.failure:
         chosen += steady[-2:]  # What ended the trace is likely to be among the last things that it read.
     if own:

@@ -1,0 +1,138 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.backends.debugging import aot_eager
+
+import mlpfuse
+from mlpfuse.graph import dynamo, private
+from mlpfuse.runtime import ops
+from tests.graph.helpers import Net, agree, mlp, twins
+from tests.zoo import CASES
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    ops.calls.clear()
+
+
+class Graphs(list):
+    """A backend that notes how many chains each graph holds."""
+
+    def __call__(self, module, inputs, *_):
+        nodes = [n for part in module.modules() for n in part.graph.nodes]
+        self.append(sum("maybe_chain" in str(node.target) for node in nodes))
+        return aot_eager(module, inputs)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """What the backend hands on, in place of Inductor."""
+    seen = Graphs()
+    monkeypatch.setattr(private, "inductor", seen)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["grid_field", "input_major_block", "split_feed_forward"])
+@pytest.mark.parametrize("way", ["optimize", "backend"])
+def test_a_model_never_called_compiles_to_one_fused_graph(name, way, graphs, device):
+    model = CASES[name].build().eval().to(device)
+    plain = copy.deepcopy(model)
+    if way == "optimize":
+        how = {"backend": graphs}
+        mlpfuse.optimize(model, force=True, backends=["triton"])
+    else:
+        how = {"backend": "mlpfuse", "options": {"force": True, "backends": ["triton"]}}
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, **how)
+    for count, rows in enumerate((6, 10), 1):
+        args = [arg.to(device) for arg in CASES[name].inputs(rows)]
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(*args), plain(*args), rtol=1e-4, atol=1e-4)
+        assert ops.calls["triton"] == count * graphs[-1] > 0
+        if count == 1:
+            compiles = len(graphs)
+    assert len(graphs) == compiles
+
+
+@torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)  # By default it overlooks any new hook.
+def test_changes_after_compiling_are_seen(graphs, device):
+    model, plain = twins(mlp(8, 8, 8, act=nn.LeakyReLU).to(device))
+    x = torch.randn(3, 8, device=device)
+    model(x)
+    compiled = torch.compile(model, backend=graphs, fullgraph=True)
+    changes = [
+        lambda net: None,
+        lambda net: net.eval(),
+        lambda net: net.train(),
+        lambda net: net.__setitem__(1, nn.Tanh()),
+        lambda net: net[0].register_forward_hook(lambda module, args, result: 2 * result),
+    ]
+    for change in changes:
+        change(model), change(plain)
+        agree(compiled, plain, x)
+    assert graphs == [1, 1, 1, 0]
+
+
+def test_equal_blocks_compiled_one_by_one_share_a_graph(graphs, device):
+    model, plain = twins(nn.Sequential(*(Net(_residual) for _ in range(3))).to(device))
+    for block in model:
+        block.compile(backend=graphs, fullgraph=True)
+    with torch.no_grad():
+        agree(model, plain, torch.randn(3, 8, device=device))
+    assert (graphs, ops.calls["triton"]) == ([1], 3)
+
+
+def _residual(m, x):
+    return x + m.b(m.a(x).relu())
+
+
+def _untraceable(m, x):
+    m.calls += 1
+    return torch.utils.checkpoint.checkpoint(_residual, m, x, use_reentrant=False)
+
+
+def test_the_backend_fuses_what_optimize_cannot_with_gradients(graphs, device):
+    model = Net(_untraceable, calls=0).to(device)
+    plain = copy.deepcopy(model)
+    compiled = torch.compile(model, backend=dynamo.backend, options={"force": True})
+    agree(compiled, plain, torch.randn(3, 8, device=device))
+    assert (graphs, model.calls, ops.calls["triton backward"]) == ([1], 1, 1)
+
+
+@pytest.mark.parametrize(("dtype", "disable"), [(torch.float64, "0"), (torch.float32, "1")])
+def test_the_backend_leaves_alone_what_it_should(dtype, disable, graphs, device, monkeypatch):
+    monkeypatch.setenv("MLPFUSE_DISABLE", disable)
+    model, x = mlp().to(device, dtype), torch.randn(3, 8, device=device, dtype=dtype)
+    torch.testing.assert_close(torch.compile(model, backend="mlpfuse", options={"force": True})(x), model(x))
+    assert graphs == [0]
+
+
+@pytest.mark.gpu
+def test_the_backend_hands_the_graph_to_inductor(device):
+    model, x = mlp().to(device), torch.randn(64, 8, device=device)
+    compiled = torch.compile(model, backend="mlpfuse", options={"force": True, "backends": ["triton"]})
+    agree(compiled, model, x)
+    assert ops.calls["triton"] == ops.calls["triton backward"] == 1
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_an_exported_program_has_no_trace_of_us(strict, device):
+    model, plain = twins(mlp().to(device))
+    x = torch.randn(3, 8, device=device)
+    program = torch.export.export(model, (x,), strict=strict)
+    assert "mlpfuse" not in str([node.target for node in program.graph.nodes])
+    torch.testing.assert_close(program.module()(x), plain(x))
+
+
+def test_importing_the_module_registers_the_name_where_the_package_is_not_installed():
+    script = (
+        "import importlib.metadata as m; found = m.entry_points\n"
+        "m.entry_points = lambda **k: m.EntryPoints(e for e in found(**k) if e.name != 'mlpfuse')\n"
+        "import torch; assert 'mlpfuse' not in torch.compiler.list_backends()\n"
+        "import mlpfuse.graph.dynamo; assert 'mlpfuse' in torch.compiler.list_backends()"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
