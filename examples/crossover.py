@@ -6,6 +6,7 @@ and mlpfuse. Needs matplotlib. With no GPU it only tries itself out, on tiny siz
 
 import copy
 import json
+import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -115,12 +116,13 @@ def plot(figures, folder):
         for point in figures["points"]:
             if point["batch"] == batch and (point["autocast"] == autocast or "MLP" in point["name"]):
                 curves.setdefault(point["name"], {})[point["width"]] = point
+        baseline = {width: one["us"] for width, one in curves.get("nn.Linear", {}).items()}
         for name, curve in curves.items():
             lower = "MLP" in name and not autocast
             look = {"label": f"{name} (fp16)" if lower else name, "alpha": 0.35 if lower else 1}
             widths, points = list(curve), curve.values()
             time.plot(widths, [1e3 * one["us"] / one["rows"] for one in points], STYLES[name], **look)
-            gains = [curves["nn.Linear"][one["width"]]["us"] / one["us"] for one in points]
+            gains = [baseline.get(width, math.nan) / one["us"] for width, one in curve.items()]
             ratio.plot(widths, gains, STYLES[name], **look)
             memory.plot(widths, [(one["bytes"] or 1) / one["rows"] for one in points], STYLES[name], **look)
         time.set(title=f"{BATCHES[batch]}, {'fp16 autocast' if autocast else 'fp32'}", yscale="log")

@@ -23,7 +23,7 @@ from mlpfuse.backends.device import card_of
 from mlpfuse.cli import bench_measure
 from mlpfuse.cli.bench_cases import BENCH_MODES, CASES, MODULES, Job, parse_widths
 from mlpfuse.cli.bench_measure import Setup
-from mlpfuse.cli.bench_peers import PEERS
+from mlpfuse.cli.bench_peers import PEERS, contestant_names
 from mlpfuse.cli.factory import one_line
 from mlpfuse.cli.regret import regret as run_regret
 from mlpfuse.cli.terminal import cuda_device
@@ -130,26 +130,36 @@ def _start_worker() -> None:
 def _warm(jobs: list[Job], setup: Setup, count: int, stack: contextlib.ExitStack) -> dict[Job, Executor]:
     """Compile in parallel. Each job is later timed in the process that compiled it, with the rest idle."""
     groups: dict[tuple[str, str], list[Job]] = {}
-    for job in sorted(jobs, key=lambda job: not job.workload.training):
+    for job in jobs:
         groups.setdefault((job.case, job.mode), []).append(job)  # These share their kernels.
     if min(count, len(groups)) == 1:
         return {}
     spawn = multiprocessing.get_context("spawn")
     pools = [ProcessPoolExecutor(1, spawn, _start_worker) for _ in range(min(count, len(groups)))]
     stack.callback(_shut_down, pools)
-    loads, places, futures = dict.fromkeys(pools, 0), {}, []
-    for group in groups.values():
+    loads, futures = dict.fromkeys(pools, 0), []
+    places: dict[Job, Executor] = {}
+
+    def submit(group: list[Job], load: int, only: str | None = None) -> Executor:
         pool = min(loads, key=loads.__getitem__)
         for job in group:
-            places[job] = pool
-            loads[pool] += 3 if job.workload.training else 1
-            futures += [
-                pool.submit(bench_measure.warm, job, setup),
-                pool.submit(bench_measure.release, setup),
-            ]
+            loads[pool] += load
+            futures.append(pool.submit(bench_measure.warm, job, setup, only))
+        futures.append(pool.submit(bench_measure.release, setup))
+        return pool
+
+    training = [group for group in groups.values() if group[0].workload.training]
+    for group in training:
+        places |= dict.fromkeys(group, submit(group, 3))
+    for first, *_ in training:  # The slowest compile of all. Another process leaves it in the disk cache.
+        if "tcnn-jit" in contestant_names(first, setup.peers, setup.device):
+            submit([first], 3, "tcnn-jit")
+    for group in groups.values():
+        if group not in training:
+            places |= dict.fromkeys(group, submit(group, 1))
     with Console(stderr=True).status(f"Compiling in {len(pools)} processes"):
         wait(futures)
-    return dict(places)
+    return places
 
 
 def _shut_down(pools: Sequence[Executor]) -> None:

@@ -146,10 +146,10 @@ def _peak_bytes(step: Step, device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def warm(job: Job, setup: Setup) -> None:
+def warm(job: Job, setup: Setup, only: str | None = None) -> None:
     """Compile all that the job needs. Other processes share the GPU now, so nothing may be timed."""
     with contextlib.suppress(Exception), _conditions(job, setup.device) as (model, inputs, grad):
-        for name in contestant_names(job, setup.peers, setup.device):
+        for name in [only] if only else contestant_names(job, setup.peers, setup.device):
             with contextlib.suppress(Exception):  # It fails again in `measure`, which reports it.
                 one = contestant(name, job, model, {**setup.options, "measure": False})
                 _step(job, one, inputs[:1], grad)()

@@ -43,7 +43,7 @@ def test_a_failing_peer_does_not_stop_the_rest(small, monkeypatch):
 
 
 def test_worker_processes(small, tmp_path):
-    result = bench(f"{small} --mode fp16,fp32 --peers eager --workers 2")
+    result = bench(f"{small} --mode fp16,train --peers eager --workers 2")
     assert result.exit_code == 0, result.output
     lines = json.loads((tmp_path / "out.json").read_text())["lines"]
     assert [line["chains"][0]["backend"] for line in lines] == ["triton", "triton"]
