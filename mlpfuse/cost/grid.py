@@ -83,8 +83,8 @@ def _workloads(quick: bool) -> Iterator[tuple[Workload, bool]]:
     first = [Workload.of(chain) for chain in (*COMMON, *_BIAS_FREE)] + trained
     first += [Workload.of(chain, "fp16-autocast", training=True) for chain in _BIAS_FREE[:2]]
     first += [Workload.of(chain, "fp32") for chain in COMMON]
+    first += [part for workload in trained for part in _parts(workload)]
     later = [
-        [part for workload in trained for part in _parts(workload)],
         [
             Workload.of(Chain.of([width] * 5), mode, training=training)
             for width in (16, 32, 64, 128, 256)
