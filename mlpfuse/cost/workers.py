@@ -13,6 +13,7 @@ import queue
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -56,6 +57,8 @@ def timer_count(memory: int) -> int:
 def _serve(pipe: Connection, rig: Rig, timer: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent saves its results, then ends us.
     torch.set_num_threads(1)
+    # PyTorch says this where a backward starts with a product, and then mends it by itself.
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
     if not timer and hasattr(os, "nice"):
         os.nice(10)  # Compilers must not disturb the measuring of host time.
     prepared = None
