@@ -19,6 +19,7 @@ class IdentityTest:
 
     until: int  # Once the function is past this offset, the test cannot run again.
     parameter: str | None  # What is tested is this parameter as it was passed, or an attribute of it.
+    for_none: bool
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ def facts(code: CodeType) -> Facts:
     inner = [facts(const) for const in code.co_consts if isinstance(const, CodeType)]
     tests = _identity_tests(code, steps)
     for nested in inner:
-        tests += [IdentityTest(len(code.co_code), _shared(code, test)) for test in nested.tests]
+        tests += [
+            IdentityTest(len(code.co_code), _shared(code, test), test.for_none) for test in nested.tests
+        ]
     assigns = any(step.opname in ("STORE_ATTR", "DELETE_ATTR") for step in steps)
     refusals = [_refusal(code, steps), *(nested.refusal for nested in inner)]
     return Facts(
@@ -87,10 +90,11 @@ def _identity_tests(code: CodeType, steps: list[dis.Instruction]) -> list[Identi
             tested = [root for root in [_operand(steps, index)[0]] if root != _CONSTANT]
         else:
             continue
+        for_none = step.opname != "IS_OP" or steps[index - 1].argval is None
         until = max([step.offset, *(end for start, end in loops if start <= step.offset <= end)])
         for root in tested:
             untouched = root in parameters and not any(_stores(s, root) for s in steps if s.offset <= until)
-            tests.append(IdentityTest(until, root if untouched else None))
+            tests.append(IdentityTest(until, root if untouched else None, for_none))
     return tests
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -11,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
 from mlpfuse.graph import ops, private
@@ -63,6 +65,20 @@ def unchanged(arity: int, guards: Iterable[Guard], tally: Tally) -> Callable[...
     writer.count(tally)
     writer.line(f"return {writer.constant(ORIGINAL)}")
     return writer.function(arity)
+
+
+def _note_decision(router: Any, *tensors: Any) -> None:
+    """A compiled graph tells the router nothing, so leave it the decision for the report now."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_predict)
+
+
+def _predict(context: Any) -> None:
+    with contextlib.suppress(Exception):
+        router, (x, *params) = (private.compile_time_value(context, name) for name in ("router", "tensors"))
+        training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *params))
+        router.last = router.predict(x, params, training=training)
 
 
 class _Writer:
@@ -185,6 +201,10 @@ class _Body:
             self.names[node] + (".t()" if transposed else "") for node, transposed in block.match.params
         ]
         call = f"{writer.constant(router)}({', '.join([x, *params])})"
+        if writer.portable:
+            writer.line(
+                f"{writer.constant(_note_decision)}({', '.join([writer.constant(router), x, *params])})"
+            )
         if not block.match.suits_autocast:
             call = f"None if {writer.constant(private.any_autocast)}() else {call}"
         if ops.op_name(block.nodes[0]) in ("addmm", "mm"):

@@ -24,6 +24,8 @@ _handover = threading.local()
 
 def call(module: nn.Module, method: str, values: tuple[Any, ...]) -> Any:
     """Dynamo traces this. The variant tests its guards in plain Python, so Dynamo adopts them as its own."""
+    if not torch.compiler.is_dynamo_compiling():  # Dynamo has given this frame up.
+        return stubs.ORIGINAL
     from torch._dynamo.comptime import comptime
 
     comptime(_prepare)

@@ -36,10 +36,7 @@ Result = TypeVar("Result")
 #: Beyond these sizes the model is first tried on tensors without storage, which takes a second to set up.
 _LARGE_INPUT, _LARGE_MODEL = 2**16, 2**24
 
-_NEVER_ASKED = (
-    "it has run only inside torch.compile, where calls are not counted, "
-    "or under autocast with a last bias or in-place op that changes the dtype"
-)
+_NEVER_ASKED = "under autocast, its last bias or in-place op gives a dtype that the kernels would not"
 
 
 class _Probe:

@@ -18,9 +18,10 @@ from mlpfuse.graph import ops, private
 from mlpfuse.graph.guards import Guards, Source
 
 PLACEMENT = frozenset({"device", "is_cuda", "is_cpu", "is_meta"})
+SINGLETONS = PLACEMENT - {"device"} | {"dtype", "layout", "requires_grad", "is_nested", "is_sparse"}
+SINGLETONS |= {"is_floating_point", "is_complex", "is_contiguous"}
 #: Attributes and methods of a tensor that do not look at its values.
-METADATA = PLACEMENT | ops.SHAPE_READS | {"dtype", "requires_grad", "is_nested", "is_sparse", "layout"}
-METADATA |= {"is_floating_point", "is_complex", "is_contiguous", "stride"}
+METADATA = SINGLETONS | ops.SHAPE_READS | {"device", "stride"}
 _REARRANGES = ops.RESHAPES | {"permute", "transpose", "getitem"}
 
 
@@ -115,7 +116,7 @@ def _read_shape(guards: Guards, node: Node, whole: Known) -> Known:
     return whole if axis is None else _apply(guards, operator.getitem, [whole, foresee(guards, axis)])
 
 
-def _ancestor(guards: Guards, node: Node, attribute: str) -> Known:
+def _ancestor(guards: Guards, node: Any, attribute: str) -> Known:
     """A tensor that exists at the start and has the same value of this attribute."""
     while attribute in PLACEMENT or attribute == "dtype":
         name = ops.op_name(node)

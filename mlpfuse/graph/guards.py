@@ -76,7 +76,7 @@ class Guards:
     def require(self, template: str, *parts: Any, **kind: bool) -> Guard:
         key = (template, self._as_sources(parts))
         if key not in self.all:
-            self.all[key] = Guard(*key, **kind)
+            self.all[key] = Guard(template, key[1], **kind)
         return self.all[key]
 
     def _as_sources(self, parts: tuple[Any, ...]) -> tuple[Source, ...]:

@@ -157,7 +157,7 @@ class _Covered:
 
 def _plain(module: Any) -> Any:
     """The module without our class, sharing all that it holds."""
-    plain = object.__new__(stubs.original_class(type(module)))
+    plain: Any = object.__new__(stubs.original_class(type(module)))
     vars(plain).update(vars(module))
     vars(plain).pop(STATE, None)
     return plain

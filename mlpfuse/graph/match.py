@@ -147,17 +147,16 @@ class _Matcher:
             inputs = [arg for arg in node.all_input_nodes if arg in values]
             if node in values or reads_shape(node, inputs[0]):
                 continue
-            first, reshape = node.args[0] if node.args else None, ops.is_reshape(node)
+            source, reshape = inputs[0], ops.is_reshape(node)
             if len({shaped_as[arg] for arg in inputs}) > 1:
                 break
-            aliases = reshape or formula.passes_through(node)
-            value = values[inputs[0]] if aliases and first is inputs[0] else formula.evaluate(node, values)
+            leads = bool(node.args) and node.args[0] is source
+            aliases = leads and (reshape or formula.passes_through(node))
+            value = values[source] if aliases else formula.evaluate(node, values)
             if value is None:
                 break
-            storage[node] = (
-                storage[inputs[0]] if first is inputs[0] and (aliases or ops.is_in_place(node)) else node
-            )
-            shaped_as[node] = node if reshape else shaped_as[inputs[0]]
+            storage[node] = storage[source] if aliases or (leads and ops.is_in_place(node)) else node
+            shaped_as[node] = node if reshape else shaped_as[source]
             values |= {other: value for other in storage if storage[other] is storage[node]}
             after.append(node)
             for user in node.users:

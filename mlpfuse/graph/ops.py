@@ -41,7 +41,7 @@ POINTWISE = DROPOUTS | _words(
 SAME_SHAPE = POINTWISE | NORMS | CASTS | _words("softmax log_softmax")
 
 #: These write to an argument, and their names do not say so.
-_WRITERS = _words("embedding embedding_bag batch_norm instance_norm backward register_hook")
+_WRITERS = _words("embedding embedding_bag batch_norm instance_norm")
 
 
 def is_torch_op(function: Any) -> bool:

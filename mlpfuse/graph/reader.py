@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -118,8 +118,16 @@ class Reader:
             self.guards.require("type({0}) is {1}", source, type(value))
         seen = Reflection(self, value, source, name)
         plain = _CONTAINERS.get(type(value))
+        if not plain and not isinstance(value, (nn.Module, *_CODE)):  # Code may tell sentinels apart by `is`.
+            for other in self._standins.get(type(value), ()):
+                self.keep_apart(seen, other)
+            self._standins.setdefault(type(value), deque(maxlen=8)).append(seen)
         standin = self._standins[id(value)] = self._freeze(seen, plain) if plain else Mirror(seen)
         return standin
+
+    def keep_apart(self, one: Reflection, other: Reflection) -> None:
+        if one.real is not other.real and type(one.real) is type(other.real):
+            self.guards.require("{0} is not {1}", one.source, other.source)
 
     def _freeze(self, seen: Reflection, kind: type) -> Any:
         _, real, source, name = seen

@@ -24,10 +24,11 @@ from torch.fx import Graph, Node
 
 from mlpfuse.graph import bytecode, foresight, ops
 from mlpfuse.graph.guards import Guards, Source, Untraceable
-from mlpfuse.graph.standins import Frozen, Mirror, Namespace, is_constant, reflection
+from mlpfuse.graph.standins import Frozen, Mirror, Namespace, is_constant, is_singleton, reflection
 from mlpfuse.graph.symbols import Symbol
 
-MAX_NODES = 50_000
+MAX_NODES = 10_000
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _BRANCHES = ("not {0}", "{0}")
 _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
@@ -41,6 +42,7 @@ class Recorder:
         self.givens: list[Node] = []  # Also those that were taken back.
         self.callee: object | None = None
         self.unseen_nodes: list[Node] = []
+        self.unsettled_nodes: list[Node] = []
         self.opaque_calls: list[Node] = []  # Those of foreign code, which may have changed anything.
         self.regions = 0
         self.journals: list[dict[Any, Any]] = [self.guards.all]  # What an attempt takes back.
@@ -57,10 +59,15 @@ class Recorder:
     def function(
         self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
     ) -> Symbol:
-        return self._add("call_function", target, args, kwargs or {}, meta)
+        return self._answer(self._add("call_function", target, args, kwargs or {}, meta))
 
     def method(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
-        return self._add("call_method", name, args, kwargs, meta)
+        return self._answer(self._add("call_method", name, args, kwargs, meta))
+
+    def _answer(self, symbol: Symbol) -> Any:
+        node = symbol._node
+        gives_singleton = node.meta.get("pure") and ops.op_name(node) in foresight.SINGLETONS
+        return self.singleton(symbol) if gives_singleton else symbol
 
     def operator(self, function: Callable[..., Any], *args: Any) -> Any:
         if any(isinstance(arg, list) for arg in args) and function is not operator.getitem:
@@ -69,20 +76,25 @@ class Recorder:
         inputs = symbol._node.all_input_nodes
         symbol._node.meta["pure"] = all(node.meta.get("pure") for node in inputs)
         symbol._node.meta["tensor"] = any(node.meta.get("tensor") for node in inputs)
-        return symbol
+        return self.singleton(symbol) if symbol._node.meta["pure"] and function in _COMPARISONS else symbol
 
     def unseen(
         self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
     ) -> Symbol:
         """A result that may be anything."""
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            if type(frame.f_globals) is Namespace:
-                self.check_identity_tests(frame.f_code, frame.f_locals, frame.f_lasti)
-            frame = frame.f_back
         symbol = self.function(target, args, kwargs, unseen=True, **meta)
         self.unseen_nodes.append(symbol._node)
+        self._check_running_code()
         return symbol
+
+    def singleton(self, symbol: Symbol) -> Any:
+        """A dtype, a layout or a truth value. Code tests these with ``is``, so give the real one."""
+        try:
+            return self.decide(symbol) if symbol._node.target in _COMPARISONS else self.settle(symbol)
+        except Untraceable:
+            self.unsettled_nodes.append(symbol._node)
+            self._check_running_code()
+            return symbol
 
     def opaque(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
         """A call that the rewritten code makes just as the original does."""
@@ -158,7 +170,7 @@ class Recorder:
             return value
         source, known = self._foresee_plain(value)
         known = _concrete(known)
-        self.guards.require("{0} == {1}", source, known, volatile=True)
+        self.guards.require("{0} == {1}", source, known, volatile=not is_singleton(known))
         return known
 
     def decide(self, condition: Symbol) -> bool:
@@ -173,17 +185,25 @@ class Recorder:
         return self.foresee(symbol._node)
 
     def check_identity_tests(self, code: Any, variables: Mapping[str, Any], offset: int) -> None:
-        """``is None`` on an unseen value would take a branch without telling us, so none may lie ahead."""
+        """``is`` takes a branch without asking the symbol, so none that could be wrong may lie ahead."""
         for test in bytecode.facts(code).tests:
-            if test.until > offset:
+            if test.until > offset and (self.unseen_nodes or (self.unsettled_nodes and not test.for_none)):
                 value = variables.get(test.parameter or "")
-                if test.parameter is None or (type(value) is Symbol and not value._node.meta.get("tensor")):
-                    raise Untraceable("tests a value with `is` after a call that cannot be traced")
+                sure = type(value) is not Symbol or (test.for_none and value._node.meta.get("tensor"))
+                if test.parameter is None or not sure:
+                    raise Untraceable("tests with `is` a value that only the real call can give")
+
+    def _check_running_code(self) -> None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if type(frame.f_globals) is Namespace:
+                self.check_identity_tests(frame.f_code, frame.f_locals, frame.f_lasti)
+            frame = frame.f_back
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """Leave no nodes or guards behind if the block fails."""
-        lists = (self.nodes, self.unseen_nodes, self.opaque_calls)
+        lists = (self.nodes, self.unseen_nodes, self.unsettled_nodes, self.opaque_calls)
         lengths = [len(each) for each in lists]
         sizes = [len(journal) for journal in self.journals]
         regions = self.regions

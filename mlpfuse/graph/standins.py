@@ -94,6 +94,8 @@ class Mirror:
         real = reflection(self).real
         if self is not other and type(real).__eq__ is not object.__eq__ and not callable(real):
             raise Untraceable(f"compares a {type(real).__name__}")
+        if self is not other and type(other) is Mirror:
+            reflection(self).reader.keep_apart(reflection(self), reflection(other))
         return self is other
 
     def __hash__(self) -> int:
@@ -148,7 +150,7 @@ def _frozen(kind: type) -> type:
     return type(kind.__name__, (Frozen, kind), {**members, "_original": kind})
 
 
-FROZEN = {kind: _frozen(kind) for kind in (list, dict, set)}
+FROZEN: dict[type, type] = {kind: _frozen(kind) for kind in (list, dict, set)}
 
 
 class Namespace(dict[str, Any]):

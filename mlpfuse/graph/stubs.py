@@ -7,7 +7,7 @@ import inspect
 import linecache
 from collections import defaultdict
 from collections.abc import Callable
-from types import FrameType, SimpleNamespace
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ def call_in(frame: FrameType) -> tuple[Any, str] | None:
 
 @functools.lru_cache(maxsize=1024)
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    bare = type(function)(function.__code__, {}, closure=function.__closure__)  # type: ignore[call-arg,attr-defined]
+    bare = FunctionType(function.__code__, {}, closure=function.__closure__)
     own = list(inspect.signature(bare).parameters.values())  # Whatever a decorator claims for it.
     if not own or own[0].kind not in (own[0].POSITIONAL_ONLY, own[0].POSITIONAL_OR_KEYWORD):
         own.insert(0, inspect.Parameter("_m_self", inspect.Parameter.POSITIONAL_ONLY))

@@ -44,7 +44,7 @@ class Symbol:
             if name == "numel" or callable(getattr(recorder.foresee(self._node).value, name)):
                 return lambda *args: recorder.method(name, (self, *args), {}, pure=True)
             return recorder.function(getattr, (self, name), pure=True)
-        if name in _METADATA_WRITERS:
+        if name in _METADATA_WRITERS or name == "backward":
             raise SideEffect(f"calls {name}() on a tensor")
         pure = name in foresight.METADATA
         if callable(getattr(Tensor, name, None)):
@@ -103,7 +103,7 @@ class Symbol:
         self._recorder.leave_region(self)
 
 
-def _settled(convert: Callable[[Any], Any]) -> Callable[[Symbol], Any]:
+def _settled(convert: Any) -> Callable[[Symbol], Any]:
     return lambda self: convert(self._recorder.settle(self))
 
 

@@ -82,7 +82,8 @@ class Tracer(Reader):
 
     def run(self, module: nn.Module, kind: type, name: str, values: Sequence[Any]) -> None:
         guards, function = self.guards, getattr(kind, name)
-        args, kwargs = [self.wrap(module, guards.source("self"))], {}
+        args = [self.wrap(module, guards.source("self"))]
+        kwargs: dict[str, Any] = {}
         self.attribute(args[0], "training")
         for index, (parameter, value) in enumerate(zip(stubs.parameters(function), values, strict=True)):
             source = guards.source(f"a{index}")
@@ -124,8 +125,9 @@ class Tracer(Reader):
         if ops.is_torch_op(real):
             record = recorder.unseen if real.__name__ == "multi_head_attention_forward" else recorder.function
             return record(real, args, kwargs, pure=real.__name__ in foresight.METADATA)
-        if getattr(Tensor, getattr(real, "__name__", "?"), None) is real and type(args[0]) is Symbol:
-            return getattr(args[0], real.__name__)(*args[1:], **kwargs)
+        method = getattr(real, "__name__", "")
+        if getattr(Tensor, method, NotImplemented) is real and type(args[0]) is Symbol:
+            return getattr(args[0], method)(*args[1:], **kwargs)
         known = self._call_known(callee, real, args, kwargs)
         if known is not NotImplemented:
             return known
@@ -227,10 +229,8 @@ class Tracer(Reader):
             copy.__kwdefaults__ = {
                 key: self._default(value) for key, value in function.__kwdefaults__.items()
             }
-        if self.recorder.unseen_nodes:
-            self.recorder.check_identity_tests(
-                code, dict(zip(code.co_varnames, args, strict=False), **kwargs), -1
-            )
+        given = dict(zip(code.co_varnames, args, strict=False), **kwargs)
+        self.recorder.check_identity_tests(code, given, -1)
         self._running.append(function)
         try:
             return copy(*args, **kwargs)
@@ -261,7 +261,7 @@ class Tracer(Reader):
 
     def _call_module(self, callee: Mirror, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
         name, kind = reflection(callee).name, type(module)
-        meta = {"name": name, "module": kind.__name__, "widths": _widths(module)}
+        meta: dict[str, Any] = {"name": name, "module": kind.__name__, "widths": _widths(module)}
         why = self._call_obstacle(callee, module)
         family = kind.__module__.removeprefix("torch.nn.modules.")
         if why is None and family in _TAME:

@@ -10,7 +10,7 @@ from torch._dynamo.backends.debugging import aot_eager
 import mlpfuse
 from mlpfuse.graph import dynamo, private
 from mlpfuse.runtime import ops
-from tests.graph.helpers import Net, agree, mlp, twins
+from tests.graph.helpers import Net, agree, fused_calls, mlp, twins
 from tests.zoo import CASES
 
 
@@ -56,6 +56,8 @@ def test_a_model_never_called_compiles_to_one_fused_graph(name, way, graphs, dev
         if count == 1:
             compiles = len(graphs)
     assert len(graphs) == compiles
+    if way == "optimize":
+        assert {entry.backend for entry in mlpfuse.activity(model).chains} == {"triton"}
 
 
 @torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)  # By default it overlooks any new hook.
@@ -75,6 +77,19 @@ def test_changes_after_compiling_are_seen(graphs, device):
         change(model), change(plain)
         agree(compiled, plain, x)
     assert graphs == [1, 1, 1, 0]
+
+
+def _breaks_the_graph(m, x):
+    return m.c(m.plain(_residual(m, x)))
+
+
+def test_a_graph_break_inside_a_rewritten_method_does_no_harm(graphs, device):
+    model, plain = twins(Net(_breaks_the_graph, plain=torch.compiler.disable(nn.Tanh())).to(device))
+    compiled = torch.compile(model, backend=graphs)
+    with torch.no_grad():
+        for _ in range(2):
+            agree(compiled, plain, torch.randn(3, 8, device=device))
+    assert ops.calls["triton"] + sum(fused_calls(model).values()) == 2
 
 
 def test_equal_blocks_compiled_one_by_one_share_a_graph(graphs, device):
@@ -131,7 +146,7 @@ def test_an_exported_program_has_no_trace_of_us(strict, device):
 def test_importing_the_module_registers_the_name_where_the_package_is_not_installed():
     script = (
         "import importlib.metadata as m; found = m.entry_points\n"
-        "m.entry_points = lambda **k: m.EntryPoints(e for e in found(**k) if e.name != 'mlpfuse')\n"
+        "m.entry_points = lambda **k: found(group='none') if 'dynamo' in str(k) else found(**k)\n"
         "import torch; assert 'mlpfuse' not in torch.compiler.list_backends()\n"
         "import mlpfuse.graph.dynamo; assert 'mlpfuse' in torch.compiler.list_backends()"
     )

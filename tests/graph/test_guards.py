@@ -20,6 +20,7 @@ from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, traces, t
 pytestmark = pytest.mark.usefixtures("reference")
 SCALE = 1.0
 LOG = []
+FIRST, SECOND = object(), object()
 
 
 class Mode(enum.Enum):
@@ -308,6 +309,29 @@ def test_what_only_the_real_call_can_tell_is_not_guessed(body):
         net.c.register_forward_hook(lambda _, args, out, net=net: net.features.update(c=out))
     for x in (torch.ones(2, 8), -torch.ones(3, 8), torch.rand(4, 8)):
         agree(model, plain, x)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: x.dtype is torch.float32,
+        lambda x: x.sum().dtype is torch.float32,
+        lambda x: x.requires_grad is False,
+        lambda x: (len(x) > 2) is True,
+    ],
+)
+def test_is_on_a_dtype_or_a_truth_value_takes_the_real_branch(test):
+    model, plain = twins(Net(lambda m, x: _chain(m, x) * (2 if test(x) else 3)))
+    agree(model, plain, torch.randn(3, 8))
+    agree(model.double(), plain.double(), torch.randn(2, 8, dtype=torch.float64, requires_grad=True))
+
+
+def test_sentinels_are_told_apart():
+    model = mlpfuse.optimize(Net(lambda m, x: _chain(m, x) * (m.choice is FIRST), choice=SECOND), force=True)
+    assert not model(torch.randn(3, 8)).any()
+    model.choice = FIRST
+    assert model(torch.randn(3, 8)).any()
+    assert fused_calls(model) == {("a", "b"): 2}
 
 
 def test_a_head_after_an_opaque_backbone_is_fused():
