@@ -96,7 +96,7 @@ class Routes:
         self._device = device
         self._options = options
         self._by_size: dict[int, Route] = {}
-        self._failed: set[tuple[int, int, str, str]] = set()
+        self._failed: dict[tuple[int, int, str, str], str] = {}
 
     def at(self, rows: int) -> Route:
         # Four steps to each doubling: the row count's length in bits, and its leading three.
@@ -118,7 +118,7 @@ class Routes:
     def _find(self, rows: int, *, for_capture: bool, may_prepare: bool) -> Route:
         """The best plan whose kernels all compile, fit and give the right numbers."""
         planner = planner_for(self._device, self._options)
-        excluded, failure = set(self._failed), ""
+        excluded = dict(self._failed)
         for _ in range(MAX_FAILURES):
             decision = planner.decide(
                 self.workload,
@@ -136,16 +136,16 @@ class Routes:
                     if for_capture and not getattr(legs[-1].runner, "capturable", True):
                         raise Unavailable(f"{span.backend} cannot run in a CUDA graph")
             except Unavailable as error:
-                failure = str(error)
-                excluded.add((span.start, span.stop, span.backend, span.setting))
+                excluded[span.start, span.stop, span.backend, span.setting] = str(error)
             except torch.OutOfMemoryError:
                 return Route(Decision((), "memory ran out while checking its kernels", provisional=True))
             else:
                 return Route(decision, legs)
             if not for_capture:
                 self._failed = excluded
-        if not failure:
-            return Route(decision)
+        if not excluded or (decision.fused_us and not decision.spans):
+            return Route(decision)  # Nothing failed, or what is left would not gain.
+        failure = next(reversed(excluded.values()))
         if not for_capture:
             warn_once(f"the chain {'-'.join(map(str, self.workload.chain.widths))} runs unfused; {failure}")
         return Route(replace(decision, spans=(), reason=failure))
