@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -47,15 +46,19 @@ class Clock:
         return _low(times), _low([_elapsed(empty) for _ in range(10)])
 
     def device_time(self, step: Step, host_us: float, expected_us: float) -> tuple[float, float]:
-        """The median and its relative scatter. ``expected_us`` is a rough guess."""
+        """The second best sample, and its relative distance from the best."""
         step()  # New sizes load other library kernels and grow the allocator.
         calls = max(1, min(4, int(200 / max(host_us, expected_us, 1))))
-        if self.device.type == "cuda":
-            samples = self._queued(step, calls, host_us)
-        else:
-            samples = [_elapsed(step) for _ in range(_SAMPLES)]
-        fastest, middle = min(samples), statistics.median(samples)
-        return middle, (middle - fastest) / middle
+        samples: list[float] = []
+        for _ in range(3):  # Another process on the card only adds time, so go on until the best two agree.
+            if self.device.type == "cuda":
+                samples += self._queued(step, calls, host_us)
+            else:
+                samples += [_elapsed(step) for _ in range(_SAMPLES)]
+            best, second = sorted(samples)[:2]
+            if second < 1.1 * best + 1:
+                break
+        return second, (second - best) / second
 
     def _queued(self, step: Step, calls: int, host_us: float) -> list[float]:
         """The calls queue behind a kernel that spins, so the device never waits for the host."""

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from mlpfuse.backends.protocol import Runner
 from mlpfuse.cost.menu import Menu
 from mlpfuse.cost.rig import Rig, is_out_of_memory, summary
 from mlpfuse.cost.table import Candidate, Table
@@ -22,6 +23,7 @@ PATIENCE_SECONDS = 20.0
 #: No candidate is waited for longer.
 LIMIT_SECONDS = 90.0
 MOST_BYTES = 2 * 2**30
+_HOST_TURNS = 3
 
 
 def memory_budget(device: torch.device) -> int:
@@ -100,6 +102,7 @@ def _compile_ahead(
 
 def _time_all(rig: Rig, candidates: Sequence[Candidate], over: threading.Event) -> Table:
     news, started = rig.empty_table(), time.monotonic()
+    runners: dict[Candidate, Runner | None] = {}
     # In a checkpoint's recomputation the caller is autograd's own thread, which cannot serve us as well.
     with rig.current(), torch.autograd.set_multithreading_enabled(False):
         for candidate in candidates:  # First, so that a lack of memory shows before anything is compiled.
@@ -113,11 +116,19 @@ def _time_all(rig: Rig, candidates: Sequence[Candidate], over: threading.Event) 
                 continue  # tinycudann compiles in `prepare`, one network after another.
             try:
                 compiled.result()
-                news.series[candidate] = replace(rig.series(candidate, rig.prepare(candidate)), own=True)
+                runners[candidate] = rig.prepare(candidate)
+                news.series[candidate] = replace(rig.series(candidate, runners[candidate]), own=True)
             except Exception as error:
                 if is_out_of_memory(summary(error)):
                     raise
                 news.failures[candidate] = summary(error)
+        # The host's speed drifts with the machine's load, so all take turns once more and keep their best.
+        for candidate in [*news.series] * (0 if over.is_set() else _HOST_TURNS):
+            series = news.series[candidate]
+            host, fixed = min(
+                (series.host_us, series.fixed_us), rig.host(candidate, runners.get(candidate)), key=sum
+            )
+            news.series[candidate] = replace(series, host_us=host, fixed_us=fixed)
     return news
 
 

@@ -14,6 +14,8 @@ Excluded = frozenset[tuple[int, int, str, str]]
 
 #: Beyond the doubts of both sides, a fused plan must gain this share of the time.
 LEAST_GAIN = 0.02
+#: Host time for each layer that no series holds: checking its modules and parameters at every call.
+GUARD_US = 3.0
 #: A model does other work as well, so the side that does not set the pace is not free.
 _HIDDEN_SHARE = 0.1
 #: Part-plans kept at each layer, which trade host time against device time.
@@ -107,7 +109,10 @@ class Prices:
                     plans += [before.then(step) for before in fronts[span.start] + unfused[span.start]]
             fronts.append(_front(plans, device_only))
         best = min(plans, key=lambda plan: _cost(plan.price, device_only), default=None)
-        return best and best._replace(spans=join_torch(best.spans))
+        if best is None:
+            return None
+        price = best.price._replace(fixed=best.price.fixed + GUARD_US * self.menu.depth)
+        return Plan(join_torch(best.spans), price, best.measured)
 
 
 def gains(fused: Plan, eager: Plan, device_only: bool, doubts: float) -> bool:

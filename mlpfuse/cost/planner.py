@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 BORROWED_GAIN = 1.3
 #: A possible gain under this many microseconds is not worth seconds of timing.
 _WORTH_TIMING_US = 5.0
+#: Timings that scatter more were made on a busy card, and serve this process only.
+_NOISY = 0.15
 
 _timing = threading.Lock()  # Two timings at once would spoil each other.
 
@@ -186,7 +188,7 @@ class Planner:
             # The cause may be the machine's, such as a missing compiler, so a later process tries again.
             why = next(iter(news.failures.values()))
             store.warn_once("timing", f"no fused kernel ran for a chain, which runs as before: {why}")
-        else:
+        elif all(series.spread < _NOISY for series in news.series.values()):
             store.remember(news)
 
 

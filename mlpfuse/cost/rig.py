@@ -17,7 +17,7 @@ from mlpfuse.chain import Card, Workload
 from mlpfuse.cost.clock import Clock
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.menu import candidate_of
-from mlpfuse.cost.steps import ROUTER_US, Stage, rows_that_fit
+from mlpfuse.cost.steps import ROUTER_US, Forward, Stage, rows_that_fit
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
 
 if TYPE_CHECKING:
@@ -29,6 +29,11 @@ _LONG_US = 2000
 
 def _rounded(value: float, digits: int = 3) -> float:
     return float(f"{value:.{digits}g}")
+
+
+def _host_parts(whole: float, empty: float, runner: Runner | None) -> tuple[float, float]:
+    fixed = min(empty + (ROUTER_US if runner else 0), 0.9 * whole)
+    return _rounded(whole - fixed), _rounded(fixed)
 
 
 def summary(error: BaseException) -> str:
@@ -85,6 +90,18 @@ class Rig:
             return None
         return self.backend(candidate.backend).prepare(candidate.workload, self.device, candidate.setting)
 
+    def _staged(self, candidate: Candidate, runner: Runner | None) -> tuple[Stage, Forward]:
+        stage = Stage(candidate.workload, self.device)
+        whole = Span(0, len(candidate.workload.chain.layers), candidate.backend)
+        return stage, stage.plan([whole], [runner]) if runner else stage.eager(hooks=not self.guest)
+
+    def host(self, candidate: Candidate, runner: Runner | None) -> tuple[float, float]:
+        """A series' ``host_us`` and ``fixed_us`` alone."""
+        stage, forward = self._staged(candidate, runner)
+        with stage.active():
+            host, fixed = Clock(self.device).host(stage.step(forward, ROWS[1]), stage.empty_step())
+        return _host_parts(host, fixed, runner)
+
     def series(self, candidate: Candidate, runner: Runner | None) -> Series:
         """Check the candidate's numbers, then time it over all row counts. Raises if they are wrong."""
         workload, clock = candidate.workload, Clock(self.device)
@@ -92,9 +109,7 @@ class Rig:
         if most < ROWS[2]:
             raise torch.OutOfMemoryError(f"{self.budget >> 20} MiB is too little to time this chain")
         errors = check.verify(self.backend(candidate.backend), runner, self.device) if runner else None
-        stage = Stage(workload, self.device)
-        whole = Span(0, len(workload.chain.layers), candidate.backend)
-        forward = stage.plan([whole], [runner]) if runner else stage.eager(hooks=not self.guest)
+        stage, forward = self._staged(candidate, runner)
         times: list[float] = []
         spreads: list[float] = []
         with stage.active():
@@ -106,12 +121,10 @@ class Rig:
                 time, spread = clock.device_time(stage.step(forward, rows), host, 3 * last)
                 times.append(_rounded(time))
                 spreads.append(spread)
-        fixed = min(fixed + (ROUTER_US if runner else 0), 0.9 * host)
         return Series(
             ROWS[: len(times)],
             tuple(times),
-            _rounded(host - fixed),
-            _rounded(fixed),
+            *_host_parts(host, fixed, runner),
             round(statistics.fmean(spreads), 3),
             _rounded(errors.output, 2) if errors else None,
             _rounded(errors.gradient, 2) if errors and errors.gradient is not None else None,

@@ -25,7 +25,7 @@ def test_show_prints_and_draws_the_winners(table_file, tmp_path):
     assert result.exit_code == 0, result.output
     assert result.output.startswith("Toy [bold]$T_100$ :smile: ".strip())
     inference, training = (line.split() for line in result.output.splitlines() if line.split()[:1] == ["256"])
-    assert inference[1:3] == ["triton", "4.3x"] and training[1:3] == ["triton", "2.1x"]
+    assert inference[1:3] == ["triton", "2.9x"] and training[1:3] == ["triton", "1.9x"]
     assert inference[-1] == training[-1] == "torch"
     assert "width 64" in (tmp_path / "map.svg").read_text()
 

@@ -16,7 +16,6 @@ from mlpfuse.chain import Chain, Workload
 from mlpfuse.cost import local, store
 from mlpfuse.cost.menu import Menu
 from mlpfuse.cost.planner import Planner
-from mlpfuse.cost.rig import Rig
 from mlpfuse.cost.table import Candidate
 from tests.cost import toy
 
@@ -88,6 +87,28 @@ def test_splits_are_found_without_a_table(timed):
 def test_no_split_strands_one_layer():
     menu = Menu(Workload.of(Chain.of([64] * 5), training=True), toy.CARD, toy.TOY)
     assert {len(way.workload.chain.layers) for way in local.worth_timing(menu) if way.setting} == {2, 4}
+
+
+def test_a_slow_spell_on_the_host_does_not_decide(monkeypatch):
+    @dataclass(frozen=True)
+    class DisturbedRig(toy.ToyRig):
+        def series(self, candidate, runner):
+            series = super().series(candidate, runner)
+            return replace(series, host_us=series.host_us * (10 if runner else 1))
+
+    monkeypatch.setattr(Planner, "rig", lambda self: toy.rig(DisturbedRig))
+    assert fresh_planner().decide(toy.FIELD, 100, may_measure=True).backend == "triton"
+
+
+def test_timings_from_a_busy_card_are_not_kept(monkeypatch):
+    @dataclass(frozen=True)
+    class BusyRig(toy.ToyRig):
+        def series(self, candidate, runner):
+            return replace(super().series(candidate, runner), spread=0.2)
+
+    monkeypatch.setattr(Planner, "rig", lambda self: toy.rig(BusyRig))
+    assert fresh_planner().decide(toy.FIELD, 100, may_measure=True).backend == "triton"
+    assert store.cached_table(toy.CARD) is None
 
 
 def test_bad_candidates_are_passed_over(timed):
@@ -165,10 +186,10 @@ def test_a_card_with_no_table_still_gains(tmp_path, monkeypatch, training):
     twin = twin.cuda().half()
     model = mlpfuse.optimize(copy.deepcopy(twin), backends=["triton"])
     with torch.set_grad_enabled(training):
-        for rows in (2**18, 2**19, 300_000):
+        for rows in (2**21, 2**22, 3_000_000):
             x = torch.randn(rows, 24, device="cuda", dtype=torch.float16)
             torch.testing.assert_close(model(x), twin(x), atol=2e-3, rtol=2e-3)
-    assert dict(mlpfuse.activity(model).chains[0].calls) == {"triton": 3}
-    assert len(timings) == 1 and isinstance(timings[0][0], Rig)
-    assert store.cached_table(timings[0][0].card).timed
+    (chain,) = mlpfuse.activity(model).chains
+    assert dict(chain.calls) == {"triton": 3}, chain.reason
+    assert len(timings) == 1
     assert all(param.grad is None for param in model.parameters())

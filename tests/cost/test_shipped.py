@@ -7,7 +7,9 @@ from mlpfuse.cost import cards, grid, schema, store
 from mlpfuse.cost.planner import planner_for
 from mlpfuse.options import Options
 
-pytestmark = pytest.mark.parametrize("path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem)
+pytestmark = pytest.mark.parametrize(
+    "path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem
+)
 
 
 def test_it_is_fresh_compact_and_as_it_was_written(path):

@@ -145,6 +145,9 @@ class ToyRig(RealClockRig):
         self.wait()
         return series_of(candidate)
 
+    def host(self, candidate, runner):
+        return series_of(candidate).host_us, series_of(candidate).fixed_us
+
     def walls(self, workload, rows, plans, runners):
         return [wall_of(workload, spans, rows) for spans in plans]
 
