@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.private import has_storage, interception
+from mlpfuse.backends.private import has_storage, interception, versions
 from mlpfuse.backends.protocol import Runner
 from mlpfuse.backends.torch import DTYPES, run_workload
 from mlpfuse.chain import Workload, storage
@@ -55,24 +55,35 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, job: tuple[Runner, Callable[[], None] | None], x: Tensor, *params: Tensor
     ) -> Tensor:
-        y, saved = job[0].forward_saving(x, params)
-        ctx.job = job
-        ctx.count = 1 + len(params)
-        ctx.save_for_backward(x, *params, *saved)
+        runner = job[0]
+        y, saved = runner.forward_saving(x, params)
+        ctx.job, ctx.count = job, len(saved)
+        if getattr(runner, "saves_params", False) and runner.workload.param_dtype != storage(
+            runner.workload.baseline
+        ):
+            # Autocast saves copies of the weights too, and so lets an optimizer step before the backward.
+            ctx.params, ctx.versions = params, versions(params)
+            params = ()
+        ctx.save_for_backward(x, *saved, *params)
         return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (grad,) = grads
         runner, on_unfused = ctx.job
-        tensors = ctx.saved_tensors
-        inputs, saved = tensors[: ctx.count], tensors[ctx.count :]
+        x, *rest = ctx.saved_tensors
+        saved, params = rest[: ctx.count], rest[ctx.count :] or ctx.params
         if torch.is_grad_enabled() or not has_storage(grad) or interception():
+            if len(rest) == ctx.count and versions(params) != ctx.versions:
+                raise RuntimeError(
+                    "mlpfuse: a weight was changed in place between a fused forward and a backward that "
+                    "needs it again (create_graph or batched gradients); step the optimizer after it"
+                )
             if on_unfused:
                 on_unfused()
-            return None, *gradients_by_torch(runner.workload, grad, inputs, ctx.needs_input_grad[1:])
+            return None, *gradients_by_torch(runner.workload, grad, (x, *params), ctx.needs_input_grad[1:])
         # Hooks on saved tensors may hand them back in another layout.
-        return None, *gradients(runner, grad, dense(inputs[0]), inputs[1:], [dense(one) for one in saved])
+        return None, *gradients(runner, grad, dense(x), params, [dense(one) for one in saved])
 
 
 def call(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _set_excluded = _find("_C._SetExcludeDispatchKeyGuard")
 _AUTOGRAD_KEYS = [_find("_C.DispatchKey.AutogradFunctionality"), _find("_C.DispatchKey.ADInplaceOrView")]
 _find("autograd.forward_ad._current_level")
+_find("Tensor._version")
 _forward_ad = torch.autograd.forward_ad
 
 #: The current CUDA device. The public call also checks that CUDA is initialised, at thrice the cost.
@@ -62,6 +63,11 @@ def interception() -> str | None:
 def has_storage(tensor: Tensor) -> bool:
     """False for the wrappers that batched gradients and subclasses come in."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and _has_storage(tensor)
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Counters that most changes in place raise."""
+    return [tensor._version for tensor in tensors]
 
 
 def hooks_on_saved_tensors() -> bool:

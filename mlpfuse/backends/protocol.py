@@ -16,6 +16,9 @@ class Runner(Protocol):
 
     ``x`` has any leading dimensions and at least one row. Results are new contiguous tensors, never views.
     Parameters are read at every call. Several threads may call one runner.
+
+    A runner may set ``capturable = False`` where it is unsafe in a CUDA graph, and ``saves_params = True``
+    where ``saved`` holds a copy of the parameters that ``backward`` reads in their place.
     """
 
     workload: Workload

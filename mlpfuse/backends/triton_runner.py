@@ -22,6 +22,8 @@ LEAST_ROWS_SUMMED = 256
 
 
 class TritonRunner:
+    saves_params = True
+
     def __init__(self, workload: Workload, device: torch.device, setting: Setting, layout: Layout) -> None:
         self.workload = workload
         self._method = setting.method

@@ -137,6 +137,18 @@ def test_the_input_may_change_in_place_where_pytorch_allows_it(device, autocast)
     assert_within_contract(*grads, torch.autograd.grad(exact_output(CHAIN, x, params).sum(), x)[0])
 
 
+def test_weights_may_step_before_the_backward_under_autocast(device):
+    x, params = tensors(device, grad=True)
+    exact = torch.autograd.grad(exact_output(CHAIN, x, params).sum(), x)[0]
+    with torch.autocast(device.type, torch.float16):
+        outputs = Router(CHAIN, FORCED)(x, *params), run_chain(CHAIN, x, params)
+    with torch.no_grad():
+        params[2].mul_(2)
+    assert_within_contract(*(torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for y in outputs), exact)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        torch.autograd.grad(outputs[0].sum(), x, create_graph=True)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
