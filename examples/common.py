@@ -56,6 +56,12 @@ def relative_error(value, exact):
     return ((value.double() - exact.double()).norm() / exact.double().norm()).item()
 
 
+def keep_backward_on_this_thread():
+    """Handing it to autograd's own thread can cost more than a small model's kernels, above all in a VM."""
+    torch.autograd.set_multithreading_enabled(False)
+    print("Every contestant runs under torch.autograd.set_multithreading_enabled(False).")
+
+
 def load_tinycudann():
     try:
         import tinycudann

@@ -5,16 +5,24 @@ and mlpfuse. Needs matplotlib. With no GPU it only tries itself out, on tiny siz
 """
 
 import copy
+import gc
 import json
 import math
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import torch
-from common import DEVICE, GPU, arguments, load_tinycudann, microseconds, positive, save
+from common import (
+    DEVICE,
+    GPU,
+    arguments,
+    keep_backward_on_this_thread,
+    load_tinycudann,
+    microseconds,
+    positive,
+    save,
+)
 from matplotlib.figure import Figure
 from torch import nn
 
@@ -54,13 +62,6 @@ def tensors(shape, autocast):
     return x, torch.randn(shape, device=DEVICE, dtype=torch.half if autocast else torch.float) / 1024
 
 
-def compile_kernels(width, autocast):
-    """Fill Triton's cache from a worker process. Others share the GPU now, so nothing is timed."""
-    model = mlpfuse.optimize(block(width), measure=False, backends=["triton"])
-    for batch in BATCHES:
-        training_step(model, *tensors(input_shape(batch, width), autocast), autocast)()
-
-
 def peak_bytes(step):
     """The most that a step adds to PyTorch's memory."""
     if not GPU:
@@ -82,7 +83,7 @@ def measure_torch(width):
         x, grad = tensors(input_shape(batch, width), autocast)
         models = {"nn.Linear": original, "mlpfuse": mlpfuse.optimize(copy.deepcopy(original), force=not GPU)}
         steps = {name: training_step(model, x, grad, autocast) for name, model in models.items()}
-        us = microseconds(steps, rounds=(9 if width <= 1024 else 2) if GPU else 1)
+        us = microseconds(steps, rounds=(7 if width <= 1024 else 2) if GPU else 1)
         for name, step in steps.items():
             point = {"name": name, "batch": batch, "autocast": autocast, "width": width}
             ran = (
@@ -99,7 +100,7 @@ def measure_tinycudann(tcnn, width):
         for batch in BATCHES:
             x, grad = tensors((torch.Size(input_shape(batch, width)[:-1]).numel(), width), autocast=True)
             step = training_step(model, x, grad, autocast=False)
-            us = microseconds({name: step}, rounds=9 if width <= 1024 else 2)[name]
+            us = microseconds({name: step}, rounds=7 if width <= 1024 else 2)[name]
             peak, held = peak_bytes(step), bytes_outside_torch()
             torch.cuda.synchronize()
             tcnn.free_temporary_memory()  # What this gives back was its own arena.
@@ -143,18 +144,14 @@ def plot(figures, folder):
 
 
 def run(widths, folder):
-    if GPU and torch.cuda.mem_get_info()[0] > 48 << 30:  # A smaller card compiles as it goes.
-        jobs = list(product([width for width in widths if width <= 512], (False, True)))
-        with ProcessPoolExecutor(min(12, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
-            for job in jobs:
-                pool.submit(compile_kernels, *job)
-    sweeps = [(width, measure_torch(width)) for width in widths]
-    if tcnn := load_tinycudann():
-        sweeps += [(width, measure_tinycudann(tcnn, width)) for width in widths]
+    keep_backward_on_this_thread()
+    tcnn = load_tinycudann()
+    gc.freeze()  # tinycudann collects garbage each time that it frees its arena.
+    measures = [measure_torch, partial(measure_tinycudann, tcnn)] if tcnn else [measure_torch]
     points = []
-    for width, sweep in sweeps:
+    for width, measure in product(widths, measures):
         try:
-            for point in sweep:
+            for point in measure(width):
                 points.append(point)
                 precision = "fp16" if point["autocast"] else "fp32"
                 ran = " ".join(point.get("ran", ()))

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import DEVICE, GPU, arguments, load_tinycudann, now, positive, save
+from common import DEVICE, GPU, arguments, keep_backward_on_this_thread, load_tinycudann, now, positive, save
 from matplotlib import cbook
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
@@ -95,6 +95,7 @@ def plot(figures, folder):
 
 
 def fit(image, options):
+    keep_backward_on_this_thread()
     features = fourier_features(image.height, image.width)
     pixels = torch.from_numpy(np.array(image)).to(DEVICE).view(-1, 3) / 255
     options.out.mkdir(parents=True, exist_ok=True)
@@ -136,7 +137,7 @@ if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("image", nargs="?", type=Path, help="default: matplotlib's photo of Grace Hopper")
     parser.add_argument("--size", type=positive, default=1024 if GPU else 8, help="resize its longer side")
-    parser.add_argument("--steps", type=positive, default=1000 if GPU else 5)
+    parser.add_argument("--steps", type=positive, default=500 if GPU else 5)
     parser.add_argument("--seeds", type=positive, default=3 if GPU else 1)
     parser.add_argument("--redraw", type=Path, metavar="JSON", help="only plot the figures of an earlier run")
     options = parser.parse_args()

@@ -4,6 +4,7 @@ Needs transformers. With no GPU it prints the plans predicted for an H100, and c
 """
 
 import copy
+import dataclasses
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from common import DEVICE, GPU, arguments, microseconds, positive, relative_erro
 import mlpfuse
 
 TARGET = {} if GPU else {"gpu": "h100"}
-SOURCE = "measured" if GPU else "predicted for an H100"
 
 
 def load_bert(name):
@@ -52,7 +52,7 @@ def narrow(options):
     variants = {"eager": original, "mlpfuse": model}
     errors = {name: relative_error(one(sample).last_hidden_state, exact) for name, one in variants.items()}
     plan = mlpfuse.explain(original, (ids,), **TARGET)
-    print(f"The plan for {options.batch} x {options.length} tokens, {SOURCE}:\n{plan}")
+    print(f"The plan for {options.batch} x {options.length} tokens:\n{plan}")
     ran = [chain.backend for chain in mlpfuse.activity(model).chains]
     print(f"Ran on {', '.join(ran)}.")
     print("Error against float64: {mlpfuse:.1e} (eager: {eager:.1e})".format(**errors))
@@ -83,7 +83,8 @@ def wide():
     plan = mlpfuse.explain(
         original, (tokens(original, 8, 512) if GPU else tokens(original, 1, 64),), **TARGET
     )
-    print(f"\nGPT-2, width {config.n_embd}, random weights, {SOURCE}:\n{plan}")
+    print(f"\nGPT-2, width {config.n_embd}, random weights. The first of {len(plan.chains)} equal chains:")
+    print(dataclasses.replace(plan, chains=plan.chains[:1]))
     figures = {"plan": plan.to_dict(), "timings": []}
     if not GPU:
         return figures

@@ -9,6 +9,7 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +23,7 @@ from mlpfuse.backends import get as get_backend
 from mlpfuse.backends.device import card_of
 from mlpfuse.cli import bench_measure
 from mlpfuse.cli.bench_cases import BENCH_MODES, CASES, MODULES, Job, parse_widths
-from mlpfuse.cli.bench_measure import Setup
+from mlpfuse.cli.bench_measure import THREADINGS, Setup
 from mlpfuse.cli.bench_peers import PEERS, contestant_names
 from mlpfuse.cli.factory import one_line
 from mlpfuse.cli.regret import regret as run_regret
@@ -91,7 +92,7 @@ def bench(
             record["lines"].append(_with_ratios(line, job.floor_us(record["ceilings"])))
             if json_file:
                 json_file.write_text(json.dumps(record, indent=1) + "\n")
-    _print(record)
+        _print(record)
     if any("us" not in line["results"]["mlpfuse"] for line in record["lines"]):
         raise Exit(1)
 
@@ -180,18 +181,22 @@ def _measure(job: Job, setup: Setup, worker: Executor | None) -> dict[str, Any]:
         return {**asdict(job), "results": {"mlpfuse": {"failure": one_line(error)}}}
 
 
+def _times(line: dict[str, Any], suffix: str) -> dict[str, float]:
+    return {name: one[f"us{suffix}"] for name, one in line["results"].items() if f"us{suffix}" in one}
+
+
 def _with_ratios(line: dict[str, Any], floor_us: float) -> dict[str, Any]:
-    times = {name: result["us"] for name, result in line["results"].items() if "us" in result}
-    own = times.pop("mlpfuse", None)
-    return line | {
-        "floor_us": floor_us,
-        "over_floor": own and own / floor_us,
-        "speedup_eager": own and times.get("eager") and times["eager"] / own,
-        "speedup_best_peer": own and (min(times.values()) / own if times else None),
-    }
+    line = line | {"floor_us": floor_us}
+    for suffix in THREADINGS:
+        times = _times(line, suffix)
+        if own := times.pop("mlpfuse", None):
+            line[f"over_floor{suffix}"] = own / floor_us
+            line[f"speedup_eager{suffix}"] = times["eager"] / own if "eager" in times else None
+            line[f"speedup_best_peer{suffix}"] = min(times.values()) / own if times else None
+    return line
 
 
-def _cells(line: dict[str, Any]) -> Iterator[str]:
+def _cells(line: dict[str, Any], suffix: str) -> Iterator[str]:
     def show(value: float | None, form: str) -> str:
         return "-" if value is None else form.format(value)
 
@@ -201,10 +206,10 @@ def _cells(line: dict[str, Any]) -> Iterator[str]:
 
     yield line["case"]
     for peer in (*PEERS, "mlpfuse"):
-        times = [one["us"] for name, one in line["results"].items() if name.startswith(peer) and "us" in one]
+        times = [us for name, us in _times(line, suffix).items() if name.startswith(peer)]
         yield show(min(times, default=None), "{:.0f}")
     for ratio in ("speedup_eager", "speedup_best_peer", "over_floor"):
-        yield show(line[ratio], "{:.2f}")
+        yield show(line.get(ratio + suffix), "{:.2f}")
     yield pair("peak_bytes", "{:.0f}", 1 << 20)
     yield pair("gradient_error" if BENCH_MODES[line["mode"]][1] else "error", "{:.1e}")
     ran = (f"{chain['backend']} {chain.get('setting', '')}".strip() for chain in line.get("chains", ()))
@@ -220,15 +225,17 @@ def _print(record: dict[str, Any]) -> None:
     facts += [f"{name.removesuffix('_flops')} {rate / 1e12:.0f} TFLOP/s" for name, rate in rates.items()]
     console.print(f"{record['card']['name']}: {', '.join(facts)}")
     console.print("Microseconds a call by the wall clock. Memory and error against float64: mlpfuse / eager.")
-    tables: dict[tuple[str, int], Table] = {}
-    for line in record["lines"]:
-        key = (line["mode"], line["rows"])
-        if key not in tables:
-            tables[key] = Table(f"{key[0]}, {key[1]:,} rows", box=None, pad_edge=False)
+    tables: dict[str, Table] = {}
+    for line, suffix in product(record["lines"], THREADINGS):
+        if suffix and not _times(line, suffix):
+            continue
+        title = f"{line['mode']}, {line['rows']:,} rows{', one thread' if suffix else ''}"
+        if title not in tables:
+            tables[title] = Table(title, box=None, pad_edge=False)
             for header in (*PEERS, "mlpfuse", "vs eager", "vs best", "x floor", "peak MiB", "error"):
-                tables[key].add_column(header, justify="right")
-            tables[key].add_column("ran on")
-        tables[key].add_row(*_cells(line))
+                tables[title].add_column(header, justify="right")
+            tables[title].add_column("ran on")
+        tables[title].add_row(*_cells(line, suffix))
     for table in tables.values():
         console.print("", table)
     for line in record["lines"]:

@@ -7,6 +7,7 @@ import copy
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -21,10 +22,15 @@ from mlpfuse.cli.bench_cases import Job
 from mlpfuse.cli.bench_peers import Contestant, contestant, contestant_names
 from mlpfuse.cli.factory import one_line
 
-ROUNDS = 9
+ROUNDS = 5
+LEAST_STEPS = 10  # In a sample, so that the wait for the first launch is a small part of it.
 SAMPLE_SECONDS = 0.01
 CACHE_BYTES = 256 << 20  # Inputs take turns until they add up to this, so that none stays in L2.
 REFERENCE_ROWS = 1 << 16
+
+#: Suffixes of the timings. Handing a backward to autograd's own thread can cost more than its kernels,
+#: so training is timed that way, which is the default, and also on the calling thread.
+THREADINGS = ("", "_one_thread")
 
 Step = Callable[[], list[Tensor]]
 
@@ -87,7 +93,12 @@ def _conditions(job: Job, device: torch.device) -> Iterator[tuple[nn.Module, lis
     x = torch.randn(job.rows, job.widths[0], device=device, dtype=DTYPES[workload.input_dtype])
     inputs = [x, *(torch.randn_like(x) for _ in range(min(3, CACHE_BYTES // x.nbytes)))]
     grad = torch.randn(job.rows * workload.training, job.widths[-1], device=device, dtype=x.dtype)
-    with torch.set_grad_enabled(workload.training), matmul_precision(workload.precision):
+    with (
+        torch.set_grad_enabled(workload.training),
+        matmul_precision(workload.precision),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "TensorFloat32")  # Inductor's advice. Strict fp32 is meant.
         yield model, inputs, grad
 
 
@@ -164,8 +175,19 @@ def release(setup: Setup) -> None:
         torch.cuda.empty_cache()
 
 
+def _samples(
+    steps: dict[str, Step], guesses: dict[str, float], device: torch.device
+) -> dict[str, list[float]]:
+    """Microseconds. The contestants take turns, so that drift hits all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _, name in itertools.product(range(ROUNDS), steps):
+        count = max(LEAST_STEPS, min(1000, round(SAMPLE_SECONDS / guesses[name])))
+        samples[name].append(1e6 * _seconds(steps[name], count, device))
+    return samples
+
+
 def measure(job: Job, setup: Setup) -> dict[str, Any]:
-    device, results, steps, counts = setup.device, {}, {}, {}
+    device, results, steps, guesses = setup.device, {}, {}, {}
     line = asdict(job)
     with _conditions(job, device) as (model, inputs, grad):
         exact = _reference(model, inputs[0], grad)
@@ -176,8 +198,7 @@ def measure(job: Job, setup: Setup) -> dict[str, Any]:
                 first = step()
                 result: dict[str, Any] = _errors(first, exact) if one.same_model else {}
                 del first
-                _seconds(step, len(inputs), device)
-                counts[name] = max(2, min(1000, round(SAMPLE_SECONDS / _seconds(step, 4, device))))
+                guesses[name] = _seconds(step, 4, device)
                 if one.same_model:  # tinycudann's arena is hidden from PyTorch.
                     result["peak_bytes"] = _peak_bytes(step, device)
                 if name == "mlpfuse":
@@ -185,9 +206,9 @@ def measure(job: Job, setup: Setup) -> dict[str, Any]:
                 results[name], steps[name] = result, step
             except Exception as error:
                 results[name] = {"failure": one_line(error)}
-        samples: dict[str, list[float]] = {name: [] for name in steps}
-        for _, name in itertools.product(range(ROUNDS), steps):  # In turns, so that drift hits all alike.
-            samples[name].append(1e6 * _seconds(steps[name], counts[name], device))
-    for name, times in samples.items():
-        results[name] |= {"us": statistics.median(times), "samples_us": [round(one, 2) for one in times]}
+        for suffix in THREADINGS if job.workload.training else THREADINGS[:1]:
+            with torch.autograd.set_multithreading_enabled(not suffix):
+                for name, times in _samples(steps, guesses, device).items():
+                    results[name][f"us{suffix}"] = statistics.median(times)
+                    results[name][f"samples_us{suffix}"] = [round(one, 2) for one in times]
     return {**line, "results": results}

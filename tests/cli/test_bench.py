@@ -15,6 +15,7 @@ def bench(line):
 @pytest.fixture
 def small(device, monkeypatch, tmp_path):
     monkeypatch.setattr(bench_measure, "ROUNDS", 1)
+    monkeypatch.setattr(bench_measure, "LEAST_STEPS", 1)
     return f"--widths 8-16-4 --rows 24 --force --backends triton --device {device} --json {tmp_path}/out.json"
 
 
@@ -31,6 +32,8 @@ def test_every_figure_is_reported(small, tmp_path):
         assert line["over_floor"] == own["us"] / line["floor_us"] > 1
         assert 0 < own["error"] <= 2 * eager["error"] < 5e-3
     assert 0 < own["gradient_error"] < 5e-3
+    assert line["speedup_eager_one_thread"] == eager["us_one_thread"] / own["us_one_thread"]
+    assert result.stdout.count("one thread") == 1
 
 
 def test_a_failing_peer_does_not_stop_the_rest(small, monkeypatch):
@@ -43,7 +46,7 @@ def test_a_failing_peer_does_not_stop_the_rest(small, monkeypatch):
 
 
 def test_worker_processes(small, tmp_path):
-    result = bench(f"{small} --mode fp16,train --peers eager --workers 2")
+    result = bench(f"{small} --mode fp16,fp32 --peers eager --workers 2")
     assert result.exit_code == 0, result.output
     lines = json.loads((tmp_path / "out.json").read_text())["lines"]
     assert [line["chains"][0]["backend"] for line in lines] == ["triton", "triton"]

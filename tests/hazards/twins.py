@@ -82,8 +82,8 @@ def launches():
 
 
 def cotangent(y):
-    """An output gradient that differs by element, and draws no random numbers."""
-    return torch.arange(y.numel(), device=y.device).add(0.5).sin().view(y.shape).to(y.dtype)
+    """An output gradient that differs by element and draws no random numbers. Its sums do not cancel."""
+    return torch.arange(y.numel(), device=y.device).sin().add(0.5).view(y.shape).to(y.dtype)
 
 
 def gradients(model):
