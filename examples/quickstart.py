@@ -48,14 +48,14 @@ def on_gpu():
 
 def tinycudann_or_linear():
     """With backends=["tcnn"] the choice is between two. Time both, to see that it is the right one."""
-    original = mlp(64, 64, 64, 64, 64, 64, 3, bias=False).cuda().half()
+    original = mlp(64, 128, 128, 128, 16, bias=False).cuda().half()
     try:
         model = mlpfuse.optimize(copy.deepcopy(original), backends=["tcnn"])
     except RuntimeError as error:
         print(f"\nLeaving out the choice between tinycudann and nn.Linear: {error}")
         return []
     forced = mlpfuse.optimize(copy.deepcopy(original), backends=["tcnn"], force=True)
-    print('\nbackends=["tcnn"], six bias-free layers of width 64:')
+    print('\nbackends=["tcnn"], bias-free 64-128-128-128-16:')
     lines = []
     for rows in (256, ROWS):
         x = torch.randn(rows, 64, device="cuda", dtype=torch.half)
