@@ -51,17 +51,36 @@ def test_a_declined_call_is_the_original_to_the_bit_and_raises_its_errors():
         model(x[:, :7])
 
 
-@pytest.mark.parametrize(("widths", "reason"), [((8, 8, 8), "CUDA device"), ((768, 3072, 768), "too wide")])
-def test_with_nothing_to_gain_the_original_code_runs(widths, reason, monkeypatch):
-    model = mlpfuse.optimize(mlp(*widths))
-    x = torch.randn(2, widths[0])
+def test_a_module_too_wide_to_gain_gets_its_own_method_back():
+    model, plain = twins(mlp(768, 3072, 768), force=False)
+    x = torch.randn(2, 768)
+    for _ in range(2):
+        assert torch.equal(model(x), plain(x))
+    assert type(model).forward is nn.Sequential.forward
+    (entry,) = mlpfuse.activity(model).chains
+    assert "too wide" in entry.reason and entry.calls == {}
+    assert b"mlpfuse" not in pickle.dumps(model)
+    assert type(mlpfuse.restore(model)) is nn.Sequential
+
+
+@pytest.mark.gpu
+def test_a_model_first_called_on_the_cpu_is_traced_again_on_the_gpu(reference, device):
+    model = mlpfuse.optimize(mlp())
+    model(torch.randn(2, 8))
+    model.to(device)(torch.randn(2, 8, device=device))
+    assert mlpfuse.activity(model).chains[0].calls == {"torch": 1, "reference": 1}
+
+
+def test_on_the_cpu_the_original_code_runs(monkeypatch):
+    model = mlpfuse.optimize(mlp(8, 8, 8))
+    x = torch.randn(2, 8)
     model(x)
     calls = []
     monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: calls.append(self) or self.forward(x))
     model(x), model(x[:1])
     assert (len(calls), traces(model)) == (4, 1)
     (entry,) = mlpfuse.activity(model).chains
-    assert reason in entry.reason and entry.calls == {"torch": 3}
+    assert "CUDA device" in entry.reason and entry.calls == {"torch": 3}
 
 
 def test_skip_takes_patterns_and_covers_what_a_match_holds(reference):

@@ -24,11 +24,12 @@ from mlpfuse.graph.stubs import MISS, ORIGINAL
 class Tally:
     """How often a variant has run, and when it last did."""
 
-    __slots__ = ("calls", "moment")
+    __slots__ = ("calls", "counts", "moment")
     clock = itertools.count()
 
     def __init__(self) -> None:
         self.calls, self.moment = 0, next(self.clock)
+        self.counts = True  # False once calls no longer pass the variant.
 
 
 class Route(NamedTuple):
@@ -58,11 +59,12 @@ def rewritten(
     return writer.function(arity)
 
 
-def unchanged(arity: int, guards: Iterable[Guard], tally: Tally) -> Callable[..., Any]:
+def unchanged(arity: int, guards: Iterable[Guard], tally: Tally | None) -> Callable[..., Any]:
     """A function that gives ``ORIGINAL`` and counts the call, or ``MISS``."""
     writer = _Writer(portable=False)
     writer.check(guards, [])
-    writer.count(tally)
+    if tally is not None:
+        writer.count(tally)
     writer.line(f"return {writer.constant(ORIGINAL)}")
     return writer.function(arity)
 

@@ -63,6 +63,9 @@ class _Rehearsal(Policy):
     def reason_to_leave(self, chain: Chain, device: str) -> None:
         return None  # The router's own reason is the fuller one.
 
+    def is_hopeless(self, module: nn.Module) -> bool:
+        return False
+
     def router(self, match: Match, device: str) -> _Probe:
         return _Probe(super().router(match, "cuda" if self.gpu else device), self)
 
@@ -97,7 +100,7 @@ def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
     for owner, found in sorted(findings, key=lambda pair: pair[1].tally.moment):
         entry = _entry(owner, found)
         latest[entry.layers] = entry
-        calls = found.router.calls if found.router else Counter(torch=found.tally.calls)
+        calls = found.router.calls if found.router else Counter(torch=found.tally.calls * found.tally.counts)
         counters[entry.layers][id(found.router or found)] = calls  # Variants share their routers.
     if counted:
         for layers, parts in counters.items():

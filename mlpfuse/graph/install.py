@@ -33,7 +33,7 @@ def install(model: nn.Module, policy: Policy) -> None:
         # A Sequential may yet be appended to.
         wanted = _count_matrices(module, counts) >= (1 if module is model and any(module.children()) else 2)
         if wanted and _can_subclass(module) and (methods := _methods(module, counts)):
-            _cover(module, methods, State(policy, names[id(module)]))
+            _cover(module, methods, State(policy, names[id(module)], _retire))
 
 
 def restore(model: nn.Module) -> None:
@@ -43,9 +43,18 @@ def restore(model: nn.Module) -> None:
 
 def _cover(module: nn.Module, methods: tuple[str, ...], state: State) -> None:
     vars(module)[STATE] = state
-    if isinstance(module, _Covered):  # Under another tool's subclass.
-        return
-    key = (type(module), methods)
+    if not isinstance(module, _Covered):  # It may still be, under another tool's subclass.
+        _set_class(module, methods)
+
+
+def _retire(module: nn.Module, method: str) -> None:
+    members = vars(type(module))
+    if BASE in members:
+        _set_class(module, tuple(name for name in members if name != method and stubs.is_stub(members[name])))
+
+
+def _set_class(module: nn.Module, methods: tuple[str, ...]) -> None:
+    key = (stubs.original_class(type(module)), methods)
     if key not in _classes:
         _classes[key] = _subclass(*key)
     object.__setattr__(module, "__class__", _classes[key])

@@ -18,7 +18,6 @@ from mlpfuse.graph import codegen, private, stubs
 from mlpfuse.graph.obstacles import Namer
 from mlpfuse.graph.reader import History, join
 from mlpfuse.graph.variant import Policy, Variant, build_variant
-from mlpfuse.options import Options
 
 MAX_TRACES = 24  # Of one method. After that, a call that fits no variant runs the original.
 
@@ -48,8 +47,11 @@ class Finding:
 
 
 class State:
-    def __init__(self, policy: Policy, names: Iterable[str]) -> None:
+    def __init__(
+        self, policy: Policy, names: Iterable[str], retire: Callable[[nn.Module, str], None]
+    ) -> None:
         self.policy = policy
+        self.retire = retire  # Gives a module one of its original methods back.
         self.names = tuple(names)  # Of the module within the model, to which skip's patterns refer.
         #: Equal for modules that may share a compiled graph.
         self.key = repr((policy.options, self.names if policy.options.skip else ()))
@@ -60,32 +62,34 @@ class State:
         self._rewrites: dict[str, int] = defaultdict(int)
         self._histories: dict[str, History] = defaultdict(dict)
 
-    @property
-    def options(self) -> Options:
-        return self.policy.options
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return State, (self.policy, self.names)  # A copy starts afresh.
+        return State, (self.policy, self.names, self.retire)  # A copy starts afresh.
 
-    def missed(self, module: nn.Module, method: str, values: tuple[Any, ...]) -> Any:
-        """Handle a call that fits no variant."""
-        known = self.variants[method]
-        if len(known) < MAX_TRACES and not disabled():
-            _add_variant(self, module, method, values, known)
-            for variant in self.variants[method]:
-                if variant not in known and (result := variant(module, *values)) is not stubs.MISS:
+    def missed(self, module: nn.Module, method: str, values: tuple[Any, ...], tried: Any) -> Any:
+        """Handle a call that fits none of the variants that were tried."""
+        traced = False
+        while not traced and len(tried) < MAX_TRACES and not disabled():
+            traced = _add_variant(self, module, method, values, tried)
+            variants = self.variants[method]
+            for variant in variants:
+                if variant not in tried and (result := variant(module, *values)) is not stubs.MISS:
                     return result
+            tried = variants
         return stubs.ORIGINAL
 
-    def add_variant(self, module: nn.Module, method: str, values: tuple[Any, ...], known: Any) -> None:
+    def add_variant(self, module: nn.Module, method: str, values: tuple[Any, ...], tried: Any) -> bool:
         with _tracing:
-            if self.variants[method] is not known:  # Another thread has most likely made the one needed.
-                return
+            if self.variants[method] is not tried:  # Another thread has most likely made the one needed.
+                return False
             variant = self.build(module, method, values, portable=False)
             # Rewritten variants come first, since the guards of the others are loose.
             place = 0 if variant.rewrites else self._rewrites[method]
             self._rewrites[method] += variant.rewrites
-            self.variants[method] = (*known[:place], variant.run, *known[place:])
+            self.variants[method] = (*tried[:place], variant.run, *tried[place:])
+            if not variant.rewrites and self.policy.is_hopeless(module):
+                variant.tally.counts = False
+                self.retire(module, method)
+            return True
 
     def build(self, module: nn.Module, method: str, values: tuple[Any, ...], *, portable: bool) -> Variant:
         try:
@@ -102,14 +106,14 @@ class State:
         except Exception as error:  # Whatever went wrong here, the original is still right.
             _warn_once(f"mlpfuse could not rewrite {type(module).__name__}.{method}: {error!r}")
             tally = codegen.Tally()
-            variant = Variant(codegen.unchanged(len(values), [], tally), False, tally, [], f"met {error!r}")
+            variant = Variant(codegen.unchanged(len(values), [], None), False, tally, [], f"met {error!r}")
         if variant.failure:
             self.failures[method] = variant.failure
         self.findings += [Finding(*found, variant.tally) for found in variant.found]
         return variant
 
     def skipped(self, name: str) -> bool:
-        patterns = self.options.skip
+        patterns = self.policy.options.skip
         return bool(patterns) and any(is_skipped(join(own, name), patterns) for own in self.names)
 
 

@@ -30,12 +30,13 @@ def stub({signature}):
         _m_result = _m_original
     else:
         _m_state = {self}.__dict__.get({state!r}, _m_dormant)
-        for _m_variant in _m_state.variants[_m_name]:
+        _m_variants = _m_state.variants[_m_name]
+        for _m_variant in _m_variants:
             _m_result = _m_variant({self}, {values})
             if _m_result is not _m_miss:
                 break
         else:
-            _m_result = _m_state.missed({self}, _m_name, ({values}))
+            _m_result = _m_state.missed({self}, _m_name, ({values}), _m_variants)
     if _m_result is _m_original:
         return _m_base.{name}({arguments})
     return _m_result
@@ -59,9 +60,9 @@ def target(stub: Any) -> tuple[type, str]:
     return stub.__globals__["_m_base"], stub.__globals__["_m_name"]
 
 
-def base_of(kind: type, method: str) -> type:
-    """The class whose method a stub of this class stands before."""
-    return target(next(vars(base)[method] for base in kind.__mro__ if is_stub(vars(base).get(method))))[0]
+def base_of(kind: type) -> type:
+    """The class whose methods the stubs of this class stand before."""
+    return next(vars(base)[BASE] for base in kind.__mro__ if BASE in vars(base))
 
 
 def call_in(frame: FrameType) -> tuple[Any, str] | None:

@@ -26,7 +26,7 @@ _NORMS = ("normalization", "batchnorm", "instancenorm")
 _TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelshuffle", "fold")
 # The parts of PyTorch whose Python is plain enough to trace into.
 _PLAIN_TORCH = ("torch.nn.modules.", "torch.nn.functional", "torch.nn.utils.param", "torch.utils._contextlib")
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
+_APPLY = getattr(torch.autograd.Function.apply, "__func__", None)  # Newer versions have it in C.
 _SLICEABLE = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 
 

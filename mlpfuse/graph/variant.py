@@ -24,7 +24,8 @@ from mlpfuse.runtime import router as routing
 # The original is right whatever has changed, so its guards serve only to notice a new chance to fuse.
 # Each takes about 20 ns.
 _GUARDS_WITH_OBSTACLE = 200
-_GUARDS_WITHOUT = 32
+_GUARDS_OF_SMALL_METHOD = 40
+_GUARDS_WITHOUT = 12
 
 _TOO_WIDE = "too wide: no two neighbouring layers fit one kernel, so fusing cannot gain"
 
@@ -42,6 +43,14 @@ class Policy:
         if device != "cuda" and not self.options.force:
             return f"the weights are on {device}; fused kernels need a CUDA device"
         return None
+
+    def is_hopeless(self, module: nn.Module) -> bool:
+        """Whether even the module's two narrowest matrices are too wide, so that no call is worth a look."""
+        tensors = [*module.parameters(), *module.buffers()]
+        if any(map(nn.parameter.is_lazy, tensors)):
+            return False
+        sides = sorted(max(min(tensor.shape), 1) for tensor in tensors if tensor.dim() == 2)
+        return len(sides) > 1 and routing.never_gains(Chain.of([sides[0], sides[1], sides[1]]), self.options)
 
     def router(self, match: Match, device: str) -> Any:
         # Only CUDA's autocast runs activations in fp32.
@@ -75,7 +84,7 @@ def build_variant(
     portable: bool,
 ) -> Variant:
     """``routers`` is shared by a module's variants, and ``portable`` asks for code that Dynamo can follow."""
-    base = stubs.base_of(type(module), method)
+    base = stubs.base_of(type(module))
     force = policy.options.force
     with trace(module, base, method, values, skipped=skipped, history=history, force=force) as traced:
         matches = find_chains(traced.graph, skipped)
@@ -90,8 +99,15 @@ def build_variant(
                 why = reasons[match]
                 reason = sentence(None, why) if why else blame(method, traced.failure or "")
                 found.append(Found(match.names, match.chain.widths, None, reason))
-            guards = _loose_guards(traced, own, reasons, obstructed=bool(broken))
-            return Variant(codegen.unchanged(len(values), guards, tally), False, tally, found, traced.failure)
+            guards = [] if force else _still_off_the_gpu(module, traced)
+            guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
+            return Variant(
+                codegen.unchanged(len(values), guards, tally if found else None),
+                False,
+                tally,
+                found,
+                traced.failure,
+            )
 
         found = [Found(each.names, each.widths, None, each.reason) for each in broken]
         routes = []
@@ -124,6 +140,18 @@ def _spans_calls(nodes: list[Node]) -> bool:
     return len(callees) > 1 or None in callees
 
 
+def _still_off_the_gpu(module: nn.Module, traced: Trace) -> list[Guard]:
+    """Where no weight is on a GPU, one guard on one of them is enough."""
+    named = [(name, param) for name, param in module.named_parameters() if not nn.parameter.is_lazy(param)]
+    if not named or any(param.is_cuda for _, param in named):
+        return []
+    guards, (*path, leaf) = traced.guards, named[0][0].split(".")
+    source = guards.source("self")
+    for registry, key in (*(("_modules", child) for child in path), ("_parameters", leaf)):
+        source = guards.item(guards.attribute(source, registry), key)
+    return [guards.require("not {0}.is_cuda", source)]
+
+
 def _loose_guards(
     traced: Trace, own: list[Match], reasons: dict[Match, str | None], *, obstructed: bool
 ) -> list[Guard]:
@@ -131,8 +159,9 @@ def _loose_guards(
         return [_device_guard(own[0], traced)]
     steady = [guard for guard in traced.guards.all.values() if guard.eager and not guard.volatile]
     hopeful = obstructed or traced.raised or any(reasons[match] is None for match in own)
-    chosen = steady[: _GUARDS_WITH_OBSTACLE if hopeful else _GUARDS_WITHOUT]
-    chosen += traced.guards.dead_ends[:8]
+    small = len(steady) <= _GUARDS_OF_SMALL_METHOD
+    chosen = steady[: _GUARDS_WITH_OBSTACLE if hopeful or small else _GUARDS_WITHOUT]
+    chosen += traced.guards.dead_ends[:4]
     if traced.failure:
         chosen += steady[-2:]  # What ended the trace is likely to be among the last things that it read.
     if own:
