@@ -1,4 +1,4 @@
-"""A pytest plugin that takes a third off the time of Triton's interpreter, and leaves its results as they are.
+"""A pytest plugin that takes a third off the time of Triton's interpreter, with the same results.
 
 The interpreter redirects every function of ``triton.language`` at each call of a device function.
 Once in a launch is enough.
