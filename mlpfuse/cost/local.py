@@ -105,6 +105,7 @@ def _time_all(rig: Rig, candidates: Sequence[Candidate], over: threading.Event) 
     runners: dict[Candidate, Runner | None] = {}
     # In a checkpoint's recomputation the caller is autograd's own thread, which cannot serve us as well.
     with rig.current(), torch.autograd.set_multithreading_enabled(False):
+        rig.wait()  # Gives this thread its CUDA context.
         for candidate in candidates:  # First, so that a lack of memory shows before anything is compiled.
             if candidate.backend == "torch":
                 news.series[candidate] = replace(rig.series(candidate, None), own=True)

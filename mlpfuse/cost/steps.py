@@ -87,7 +87,12 @@ class Stage:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """The state in which steps must be called."""
-        with torch.set_grad_enabled(self.workload.training), matmul_precision(self.workload.baseline):
+        with (
+            torch.set_grad_enabled(self.workload.training),
+            matmul_precision(self.workload.baseline),
+            # Waking autograd's device thread can triple a step's host time, by an amount that varies widely.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
 
     def eager(self, hooks: bool = True) -> Forward:
