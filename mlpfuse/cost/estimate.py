@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlpfuse.chain import Workload
+from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost import features
 from mlpfuse.cost.fit import Model, Point, Prediction
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
@@ -62,18 +62,20 @@ class Estimate:
 
 
 class Estimator:
-    """Models are fitted when first needed. ``padding`` gives a fused candidate's padded widths."""
+    """Models are fitted when first needed."""
 
-    def __init__(self, table: Table, padding: Mapping[str, Callable[[Workload], tuple[int, ...]]]) -> None:
-        self.table, self.padding = table, padding
+    def __init__(self, table: Table, backends: Mapping[str, Backend]) -> None:
+        self.table, self.backends = table, backends
         self._models: dict[Hashable, Model | None] = {}
         self._twins: dict[Hashable, dict[Hashable, Candidate]] = {}
         self._known: dict[Candidate, Estimate | None] = {}
 
     def add(self, news: Table) -> None:
         """Take in the timings of the user's own chains. The models stand, as those are not fitted."""
-        self.table.update(replace(news, series={key: one for key, one in news.series.items() if one.own}))
-        self._twins, self._known = {}, {}
+        table = Table(self.table.card, source=self.table.source)  # Other threads may be reading the old one.
+        table.update(self.table)
+        table.update(replace(news, series={key: one for key, one in news.series.items() if one.own}))
+        self.table, self._twins, self._known = table, {}, {}
 
     def estimate(self, candidate: Candidate) -> Estimate | None:
         """None where the candidate failed, or the table has nothing like it."""
@@ -85,8 +87,8 @@ class Estimator:
         for candidate in dict.fromkeys(candidates):
             if candidate not in known:
                 groups.setdefault(self._group(candidate), []).append(candidate)
-        for group, members in groups.items():
-            for candidate, guess in zip(members, self._predict(group, members), strict=True):
+        for members in groups.values():
+            for candidate, guess in zip(members, self._predict(members), strict=True):
                 known[candidate] = self._settle(candidate, guess)
         return [known[candidate] for candidate in candidates]
 
@@ -94,19 +96,25 @@ class Estimator:
     def _group(candidate: Candidate) -> Hashable:
         workload = candidate.workload
         if candidate.backend == "torch":
-            return (
-                "torch",
-                workload.training,
-                features.family(workload.baseline),
-                len(workload.chain.layers) > 1,
-            )
+            single = len(workload.chain.layers) == 1
+            return "torch", workload.training, features.family(workload.baseline), single
         return candidate.backend, workload.training
+
+    def _members(self, group: Hashable) -> dict[Candidate, Series]:
+        """Without those that the backend now refuses, whose padding it cannot be asked for."""
+        table = self.table
+        return {
+            key: series
+            for key, series in table.series.items()
+            if self._group(key) == group
+            and (key.backend == "torch" or not self.backends[key.backend].refusal(key.workload, table.card))
+        }
 
     def _point(self, candidate: Candidate) -> Point:
         workload = candidate.workload
         if candidate.backend == "torch":
             return Point(features.of_torch_layer(workload), features.family(workload.baseline), "")
-        padded = self.padding[candidate.backend](workload)
+        padded = self.backends[candidate.backend].padded_widths(workload)
         return Point(
             features.of_fused(workload, padded), features.family(workload.precision), candidate.setting
         )
@@ -115,11 +123,7 @@ class Estimator:
         """That of the candidate's backend. PyTorch has models of single layers only."""
         group = self._group(candidate)
         if group not in self._models:
-            series = {
-                key: one
-                for key, one in self.table.series.items()
-                if not one.own and self._group(key) == group
-            }
+            series = {key: one for key, one in self._members(group).items() if not one.own}
             chain_in_torch = candidate.backend == "torch" and len(candidate.workload.chain.layers) > 1
             enough = not chain_in_torch and len({key.workload for key in series}) >= FEWEST_WORKLOADS
             self._models[group] = (
@@ -127,7 +131,7 @@ class Estimator:
             )
         return self._models[group]
 
-    def _predict(self, group: Hashable, members: Sequence[Candidate]) -> list[Prediction | None]:
+    def _predict(self, members: Sequence[Candidate]) -> list[Prediction | None]:
         model = self.model(members[0])
         if model is None:
             return [None] * len(members)
@@ -139,14 +143,13 @@ class Estimator:
         """Equal for fused candidates that do the same arithmetic."""
         workload = candidate.workload
         layers = tuple((layer.bias, layer.activation.kind) for layer in workload.chain.layers)
-        padded = self.padding[candidate.backend](workload)
+        padded = self.backends[candidate.backend].padded_widths(workload)
         return candidate.setting, features.family(workload.precision), padded, layers
 
     def _twin(self, candidate: Candidate) -> Candidate | None:
         group = self._group(candidate)
         if group not in self._twins:
-            members = [key for key in self.table.series if self._group(key) == group]
-            self._twins[group] = {self._shape(key): key for key in members}
+            self._twins[group] = {self._shape(key): key for key in self._members(group)}
         return self._twins[group].get(self._shape(candidate))
 
     def _settle(self, candidate: Candidate, guess: Prediction | None) -> Estimate | None:

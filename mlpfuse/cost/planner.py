@@ -51,9 +51,8 @@ class Planner:
     ) -> None:
         self.card, self.options, self.device = table.card, options, device
         self.backends, self.absent = usable, absent or {}
-        padding = {name: backend.padded_widths for name, backend in usable.items()}
-        self.estimator = Estimator(table, padding)
-        self._borrowed = borrowed and Estimator(borrowed, padding)
+        self.estimator = Estimator(table, usable)
+        self._borrowed = borrowed and Estimator(borrowed, usable)
         self._menus: dict[Workload, Menu] = {}
         self._prices: dict[Workload, Prices] = {}
         self._untimable: dict[Workload, str] = {}
@@ -64,11 +63,11 @@ class Planner:
         return self._menus[workload]
 
     def prices(self, workload: Workload) -> Prices:
-        prices = self._prices.get(workload)
-        if prices is None:
+        known = self._prices  # Replaced when a timing ends, and that must not inherit older prices.
+        if workload not in known:
             estimator = self._borrowed if self._borrowed and not self._timed(workload) else self.estimator
-            prices = self._prices[workload] = Prices(self.menu(workload), estimator)
-        return prices
+            known[workload] = Prices(self.menu(workload), estimator)
+        return known[workload]
 
     def decide(
         self,
