@@ -1,4 +1,5 @@
 import copy
+import functools
 import inspect
 import io
 import json
@@ -187,6 +188,26 @@ def test_a_registry_of_subclasses_does_not_hear_of_ours(reference):
     model = mlpfuse.optimize(Model(lambda m, x: m.b(m.a(x))), force=True)
     model(torch.randn(1, 8))
     assert Registered.names == ["Model"] and fused_calls(model)
+
+
+def test_a_wrapper_that_a_library_puts_on_each_subclass_stays_outermost(reference):
+    class Wrapping(nn.Module):
+        def __init_subclass__(cls):
+            inner = cls.forward
+
+            @functools.wraps(inner)
+            def wrapper(self, x):
+                self.outermost.append(type(self).forward is wrapper)
+                return inner(self, x)
+
+            cls.forward = wrapper
+
+    class Model(Wrapping, Net):
+        pass
+
+    model = mlpfuse.optimize(Model(lambda m, x: m.net(x), net=mlp(), outermost=[]), force=True)
+    model(torch.randn(1, 8))
+    assert sum(model.outermost) == 1 and fused_calls(model)
 
 
 def _restless(m, x):

@@ -30,20 +30,20 @@ class Facts:
 
 
 @functools.lru_cache(maxsize=4096)
-def facts(code: CodeType) -> Facts:
+def facts(code: CodeType, nested: bool = False) -> Facts:
     """About this code and the comprehensions, lambdas and functions inside it."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
-    inner = [facts(const) for const in code.co_consts if isinstance(const, CodeType)]
+    if not nested:  # Like its globals, the function's closure comes from outside the trace.
+        steps = [_as_global(step, code) for step in steps]
+    inner = [facts(const, True) for const in code.co_consts if isinstance(const, CodeType)]
     tests = _identity_tests(code, steps)
-    for nested in inner:
-        tests += [
-            IdentityTest(len(code.co_code), _shared(code, test), test.for_none) for test in nested.tests
-        ]
+    for part in inner:
+        tests += [IdentityTest(len(code.co_code), _shared(code, test), test.for_none) for test in part.tests]
     assigns = any(step.opname in ("STORE_ATTR", "DELETE_ATTR") for step in steps)
-    refusals = [_refusal(code, steps), *(nested.refusal for nested in inner)]
+    refusals = [_refusal(code, steps), *(part.refusal for part in inner)]
     return Facts(
         tuple(tests),
-        assigns or any(nested.assigns_attributes for nested in inner),
+        assigns or any(part.assigns_attributes for part in inner),
         next(filter(None, refusals), None),
     )
 
@@ -58,6 +58,11 @@ def unpack_count(frame: FrameType) -> int | None:
 def names_used(code: CodeType) -> frozenset[str]:
     inner = (names_used(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+def _as_global(step: dis.Instruction, code: CodeType) -> dis.Instruction:
+    outer = step.opname == "LOAD_DEREF" and step.argval in code.co_freevars
+    return step._replace(opname="LOAD_GLOBAL") if outer else step
 
 
 def _shared(code: CodeType, test: IdentityTest) -> str | None:
@@ -116,7 +121,7 @@ def _operand(steps: list[dis.Instruction], end: int) -> tuple[str | None, int]:
     first = steps[start]
     if any(step.is_jump_target for step in steps[start + 1 : end + 1]):
         return None, start
-    if first.opname in ("LOAD_CONST", "LOAD_GLOBAL"):
+    if first.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_GLOBAL"):
         return _CONSTANT, start
     if first.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and isinstance(first.argval, str):
         return first.argval, start

@@ -29,7 +29,7 @@ def call(module: nn.Module, method: str, values: tuple[Any, ...]) -> Any:
     from torch._dynamo.comptime import comptime
 
     comptime(_prepare)
-    attribute = _prepared()
+    attribute = _prepared(method)
     # Reading the key makes Dynamo compile again after an optimize with other options.
     if not hasattr(module, stubs.STATE) or not getattr(module, stubs.STATE).key or not attribute:
         return stubs.ORIGINAL
@@ -69,5 +69,6 @@ def _identity(value: Any) -> Any:
 
 
 @private.constant_for_dynamo
-def _prepared() -> str:
+def _prepared(method: str) -> str:
+    """The argument keeps Dynamo from dropping that local, and makes it guard on the name."""
     return _handover.attribute

@@ -98,7 +98,7 @@ def _derive(guards: Guards, node: Node) -> Known:
         return _read_shape(guards, node, shape(guards, subject))
     if node.kwargs:
         raise Unknown
-    first = _ancestor(guards, subject, name) if of_tensor else foresee(guards, subject)
+    first = ancestor(guards, subject, name) if of_tensor else foresee(guards, subject)
     if node.target is getattr:
         return Known(guards.attribute(first.source, name), getattr(first.value, name))
     rest = [foresee(guards, arg) for arg in node.args[1:]]
@@ -116,18 +116,22 @@ def _read_shape(guards: Guards, node: Node, whole: Known) -> Known:
     return whole if axis is None else _apply(guards, operator.getitem, [whole, foresee(guards, axis)])
 
 
-def _ancestor(guards: Guards, node: Any, attribute: str) -> Known:
+def ancestor(guards: Guards, node: Any, attribute: str) -> Known:
     """A tensor that exists at the start and has the same value of this attribute."""
+    start = node
     while attribute in PLACEMENT or attribute == "dtype":
         name = ops.op_name(node)
-        if name not in ops.POINTWISE and name != "linear":
+        if name != "linear" and (name not in ops.POINTWISE or len(node.all_input_nodes) > 1):
             break
-        if attribute == "dtype":
-            if private.any_autocast():
-                raise Unknown
-            guards.require("not {0}()", private.any_autocast)
+        if attribute == "dtype" and node.meta["in_region"]:
+            raise Unknown
         node = _first_tensor(node)
-    return _given_tensor(guards, node)
+    tensor = _given_tensor(guards, node)
+    if attribute == "dtype" and node is not start:
+        if private.any_autocast() or not tensor.value.is_floating_point():
+            raise Unknown
+        guards.require("not {0}()", private.any_autocast)
+    return tensor
 
 
 def _first_tensor(node: Node) -> Node:

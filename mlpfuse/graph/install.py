@@ -17,6 +17,7 @@ from mlpfuse.graph.state import State, is_skipped
 from mlpfuse.graph.stubs import BASE, STATE
 from mlpfuse.graph.variant import Policy
 
+_METHODS = "_mlpfuse_methods"
 _classes: dict[tuple[type, tuple[str, ...]], type] = {}
 
 
@@ -42,15 +43,17 @@ def restore(model: nn.Module) -> None:
 
 
 def _cover(module: nn.Module, methods: tuple[str, ...], state: State) -> None:
-    vars(module)[STATE] = state
     if not isinstance(module, _Covered):  # It may still be, under another tool's subclass.
-        _set_class(module, methods)
+        try:
+            _set_class(module, methods)
+        except Exception:  # The class refuses subclasses. Its parent may still trace through it.
+            return
+    vars(module)[STATE] = state
 
 
 def _retire(module: nn.Module, method: str) -> None:
-    members = vars(type(module))
-    if BASE in members:
-        _set_class(module, tuple(name for name in members if name != method and stubs.is_stub(members[name])))
+    if methods := vars(type(module)).get(_METHODS):
+        _set_class(module, tuple(name for name in methods if name != method))
 
 
 def _set_class(module: nn.Module, methods: tuple[str, ...]) -> None:
@@ -132,7 +135,10 @@ class _Covered:
     """Makes an optimized module copy as an optimized one, and save and script as a plain one."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        if BASE not in vars(cls):  # A library that registers its subclasses should not hear of ours.
+        # A library that registers its subclasses should not hear of ours. One that wraps their methods must,
+        # since its wrapper may act only where it is the outermost.
+        methods = vars(cls).get(_METHODS)
+        if methods is None or any(_is_wrapped_for_subclasses(vars(cls)[name]) for name in methods):
             super().__init_subclass__(**kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -164,6 +170,13 @@ class _Covered:
         return plain.__prepare_scriptable__() if hasattr(plain, "__prepare_scriptable__") else plain
 
 
+def _is_wrapped_for_subclasses(function: Any) -> bool:
+    def is_such_a_wrapper(layer: Any) -> bool:
+        return inspect.isfunction(layer) and "__init_subclass__" in layer.__code__.co_qualname
+
+    return is_such_a_wrapper(inspect.unwrap(function, stop=is_such_a_wrapper))
+
+
 def _plain(module: Any) -> Any:
     """The module without our class, sharing all that it holds."""
     plain: Any = object.__new__(stubs.original_class(type(module)))
@@ -184,7 +197,7 @@ def _scriptable(module: nn.Module | None) -> nn.Module | None:
 def _subclass(base: type, methods: tuple[str, ...]) -> type:
     members: dict[str, Any] = {name: stubs.make_stub(base, name, compiled.call) for name in methods}
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members[BASE] = base
+    members |= {BASE: base, _METHODS: methods}
     # A library's own metaclass does not get to run.
     maker = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
     return maker.__new__(type(base), base.__name__, (_Covered, base), members)

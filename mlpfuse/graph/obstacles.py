@@ -15,6 +15,7 @@ MAX_DISTANCE = 12  # Layers further apart than this many ops were never meant as
 _PASSABLE = (
     ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC | {"cat", "chunk", "split", "getitem", "glu", "addcmul"}
 )
+_PASSABLE |= {"where", "gt", "ge", "lt", "le", "max", "maximum", "minimum", "threshold", "sign", "round"}
 _KNOWN = {
     "relu",
     "leaky_relu",

@@ -6,6 +6,7 @@ Keys of ``node.meta``:
 - ``tensor``: surely a tensor; ``pure``: a size or the like, found without touching a tensor's values
 - ``unseen``: from code that was not traced, so it may even be None
 - ``name``: the qualified name of a parameter or module; ``why``: why a module is opaque
+- ``in_region``: made inside a ``with`` statement for a grad mode or autocast
 - ``callee``: the call of another optimized method within which the node was made
 """
 
@@ -29,6 +30,7 @@ from mlpfuse.graph.symbols import Symbol
 
 MAX_NODES = 10_000
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _BRANCHES = ("not {0}", "{0}")
 _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
@@ -66,8 +68,27 @@ class Recorder:
 
     def _answer(self, symbol: Symbol) -> Any:
         node = symbol._node
-        gives_singleton = node.meta.get("pure") and ops.op_name(node) in foresight.SINGLETONS
-        return self.singleton(symbol) if gives_singleton else symbol
+        name = ops.op_name(node)
+        if node.meta.get("pure") and (name in foresight.SINGLETONS or name == "device"):
+            return self.singleton(symbol)
+        if name in ops.CASTS and self._casts_to_own_dtype(node):
+            given = node.all_input_nodes[0]
+            self.graph.erase_node(self.nodes.pop())
+            return Symbol(self, given)
+        return symbol
+
+    def _casts_to_own_dtype(self, cast: Node) -> bool:
+        """PyTorch then returns the tensor itself, so the cast need not end a chain."""
+        wanted = [*cast.args[1:], *cast.kwargs.values()] or [_DTYPES.get(ops.op_name(cast))]
+        given = cast.all_input_nodes[0]
+        if len(wanted) != 1 or type(wanted[0]) is not torch.dtype or "known" in given.meta:
+            return False
+        try:
+            source, tensor = foresight.ancestor(self.guards, given, "dtype")
+        except foresight.Unknown:
+            return False
+        self.guards.require("{0}.dtype is {1}", source, tensor.dtype)
+        return tensor.dtype is wanted[0]
 
     def operator(self, function: Callable[..., Any], *args: Any) -> Any:
         if any(isinstance(arg, list) for arg in args) and function is not operator.getitem:
@@ -126,7 +147,7 @@ class Recorder:
             node = self.graph.create_node(op, target, name=f"n{len(self.nodes)}")
         else:
             node = self.graph.create_node(op, target, *inputs, name=f"n{len(self.nodes)}")
-        node.meta.update(meta, callee=self.callee)
+        node.meta.update(meta, callee=self.callee, in_region=self.regions > 0)
         if ops.op_name(node) in _GIVES_TENSOR:
             node.meta["tensor"] = op == "call_function" or node.all_input_nodes[0].meta.get("tensor")
         self.nodes.append(node)
@@ -155,8 +176,6 @@ class Recorder:
 
     def foresee(self, node: Node) -> foresight.Known:
         try:
-            if self.regions and ops.op_name(node) == "dtype" and "known" not in node.all_input_nodes[0].meta:
-                raise foresight.Unknown
             return foresight.foresee(self.guards, node)
         except foresight.Unknown:
             what = "the shape or type" if node.meta.get("pure") else "the values"
@@ -184,9 +203,11 @@ class Recorder:
             raise Untraceable("depends on the values of a tensor")
         return self.foresee(symbol._node)
 
-    def check_identity_tests(self, code: Any, variables: Mapping[str, Any], offset: int) -> None:
+    def check_identity_tests(
+        self, code: Any, variables: Mapping[str, Any], offset: int, *, nested: bool = False
+    ) -> None:
         """``is`` takes a branch without asking the symbol, so none that could be wrong may lie ahead."""
-        for test in bytecode.facts(code).tests:
+        for test in bytecode.facts(code, nested).tests:
             if test.until > offset and (self.unseen_nodes or (self.unsettled_nodes and not test.for_none)):
                 value = variables.get(test.parameter or "")
                 sure = type(value) is not Symbol or (test.for_none and value._node.meta.get("tensor"))
@@ -197,7 +218,12 @@ class Recorder:
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             if type(frame.f_globals) is Namespace:
-                self.check_identity_tests(frame.f_code, frame.f_locals, frame.f_lasti)
+                self.check_identity_tests(
+                    frame.f_code,
+                    frame.f_locals,
+                    frame.f_lasti,
+                    nested=frame.f_code is not frame.f_globals.code,
+                )
             frame = frame.f_back
 
     @contextlib.contextmanager

@@ -156,9 +156,10 @@ FROZEN: dict[type, type] = {kind: _frozen(kind) for kind in (list, dict, set)}
 class Namespace(dict[str, Any]):
     """The globals of a traced function."""
 
-    def __init__(self, reader: Reader, real: dict[str, Any], replaced: dict[str, Any]) -> None:
+    def __init__(self, reader: Reader, function: Any, replaced: dict[str, Any]) -> None:
         super().__init__(__builtins__=replaced)
-        self.reader, self.real, self.replaced = reader, real, replaced
+        self.reader, self.replaced = reader, replaced
+        self.real, self.code = function.__globals__, function.__code__
 
     def __missing__(self, name: str) -> Any:
         if name in self.real:

@@ -161,6 +161,9 @@ class Tracer(Reader):
             listed = ", ".join(f"{{{index + 2}}}" for index in range(len(tensors)))
             self.guards.require(f"{{0}}([{listed}]) is {{1}}", real, found, *(t.source for t in tensors))
             return found
+        if _is_activation_class(real) and all(map(is_constant, (*args, *kwargs.values()))):
+            module = real(*args, **kwargs)
+            return self.wrap(module, self.guards.constant(module))
         if real is torch.Size:
             return recorder.function(real, args, pure=True)
         if isinstance(real, type) and issubclass(real, natives.REGIONS) and is_from_torch(real):
@@ -221,7 +224,7 @@ class Tracer(Reader):
         if not is_from_torch(function):  # Reloading a module in a notebook swaps the code in place.
             guards.require("{0}.__code__ is {1}", source, code, portable=False)
         cells = tuple(self._cell(cell, name) for cell, name in _closure(function))
-        variables = Namespace(self, function.__globals__, self._builtin_table)
+        variables = Namespace(self, function, self._builtin_table)
         copy = types.FunctionType(code, variables, function.__name__, None, cells)
         if function.__defaults__:
             copy.__defaults__ = tuple(self._default(value) for value in function.__defaults__)
@@ -307,6 +310,12 @@ class Tracer(Reader):
 def _is_callable_object(thing: Any) -> bool:
     written_in_python = inspect.isfunction(inspect.getattr_static(type(thing), "__call__", None))
     return written_in_python and not isinstance(thing, type) and not is_from_torch(type(thing))
+
+
+def _is_activation_class(thing: Any) -> bool:
+    """One that has no state, as in ``nn.ReLU()(x)``."""
+    stateful = (nn.PReLU, nn.MultiheadAttention)
+    return isinstance(thing, type) and thing.__module__ == nn.ReLU.__module__ and thing not in stateful
 
 
 def _has_hooks(module: nn.Module) -> bool:

@@ -79,12 +79,17 @@ def test_changes_after_compiling_are_seen(graphs, device):
     assert graphs == [1, 1, 1, 0]
 
 
+class _Sign(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
 def _breaks_the_graph(m, x):
-    return m.c(m.plain(_residual(m, x)))
+    return m.c(m.sign(_residual(m, x)))
 
 
 def test_a_graph_break_inside_a_rewritten_method_does_no_harm(graphs, device):
-    model, plain = twins(Net(_breaks_the_graph, plain=torch.compiler.disable(nn.Tanh())).to(device))
+    model, plain = twins(Net(_breaks_the_graph, sign=_Sign()).to(device))
     compiled = torch.compile(model, backend=graphs)
     with torch.no_grad():
         for _ in range(2):
@@ -102,12 +107,12 @@ def test_equal_blocks_compiled_one_by_one_share_a_graph(graphs, device):
 
 
 def _residual(m, x):
-    return x + m.b(m.a(x).relu())
+    return x + m.b(m.a(x).relu().to(x.dtype))
 
 
 def _untraceable(m, x):
     m.calls += 1
-    return torch.utils.checkpoint.checkpoint(_residual, m, x, use_reentrant=False)
+    return torch.utils.checkpoint.checkpoint(lambda z: m.b(m.a(z).relu()), x, use_reentrant=False)
 
 
 def test_the_backend_fuses_what_optimize_cannot_with_gradients(graphs, device):

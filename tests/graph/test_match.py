@@ -34,6 +34,8 @@ ACTIVATIONS = {
     "relu method": (lambda z: z.relu(), of("relu")),
     "relu unbound": (torch.Tensor.relu, of("relu")),
     "relu statement": (_in_place_statement, of("relu")),
+    "relu built on the spot": (lambda z: nn.ReLU()(z), of("relu")),
+    "idle casts": (lambda z: z.float().relu().to(z.dtype), of("relu")),
     "relu twice": (lambda z: torch.relu(F.relu(z, True)), of("relu")),
     "leaky": (nn.LeakyReLU(0.2), Activation("leaky_relu", 0.2)),
     "leaky scaled": (lambda z: F.leaky_relu_(z * 2), Activation("leaky_relu", 0.01, gain=2)),
@@ -82,6 +84,8 @@ LOOKALIKES = {
     "silu spoilt in place": lambda z: z.mul_(2) * z.sigmoid(),
     "detached gate": lambda z: z * z.sigmoid().detach(),
     "floor division": lambda z: torch.div(z, 2, rounding_mode="floor"),
+    "leaky by where": lambda z: torch.where(z > 0, z, 0.1 * z),
+    "rounded to half": lambda z: z.half().float(),
     "prelu": nn.PReLU(),
 }
 
@@ -168,7 +172,14 @@ def _without_gradient(m, x):
     return m.c(h.relu())
 
 
+def _after_autocast(m, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        h = m.c(x)
+    return m.b(m.a(h.float()).relu())
+
+
 STRUCTURES = {
+    "cast after an autocast region": (_after_autocast, {("a", "b")}),
     "second user": (_second_user, {("b", "c")}),
     "read before an in-place activation": (_read_before_in_place, {("a", "b")}),
     "input changed between layers": (_input_changed_between, {("b", "c")}),
@@ -189,6 +200,16 @@ def test_a_chain_ends_where_it_must(name):
     with torch.set_grad_enabled("input changed" not in name):
         agree(model, plain, torch.randn(5, 8))
     assert set(fused_calls(model)) == expected
+
+
+def test_an_idle_cast_is_made_again_once_it_matters():
+    model, plain = twins(Net(lambda m, x: m.b(m.a(x).relu()).float()))
+    x = torch.randn(5, 8)
+    agree(model, plain, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(x).dtype == torch.float32
+    agree(model.double(), plain.double(), x.double())
+    assert fused_calls(model) == {("a", "b"): 3}
 
 
 def test_a_long_chain_is_one_entry():
