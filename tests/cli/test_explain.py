@@ -14,7 +14,7 @@ from torch import nn
 
 def field():
     print("building")
-    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 3))
+    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
 
 def with_args():
     return field(), (torch.randn(5, 32),)
@@ -55,7 +55,7 @@ def chains(line):
 )
 def test_json_lists_the_chain(line):
     (chain,) = chains(f"my_models:{line} --gpu h100 --force")
-    assert (list(chain["widths"]), chain["backend"]) == ([32, 64, 3], "triton")
+    assert (list(chain["widths"]), chain["backend"]) == ([32, 64, 64, 3], "triton")
 
 
 def test_the_shipped_table_predicts_a_gain():
