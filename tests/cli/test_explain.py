@@ -63,16 +63,17 @@ def test_the_shipped_table_predicts_a_gain():
     assert chain["backend"] == "triton" and chain["speedup"] > 1
 
 
-def test_autocast_changes_the_prediction_and_is_undone():
-    line = "my_models:field --input 1048576x32 --gpu h100"
-    assert chains(f"{line} --autocast fp16")[0]["speedup"] != chains(line)[0]["speedup"]
+def test_autocast_applies_and_is_undone():
+    line = "my_models:field --input 4x32:fp16 --gpu h100 --force"  # The weights are fp32.
+    assert explain(line).exit_code == 1
+    assert chains(f"{line} --autocast fp16")[0]["backend"] == "triton"
     assert not torch.is_autocast_enabled("cuda")
 
 
-@pytest.mark.parametrize(("option", "words"), [("--dtype fp64", "float64"), ("--skip 0", "skip")])
+@pytest.mark.parametrize(("option", "words"), [("--dtype fp64", "float64"), ("--skip 2", "skip")])
 def test_a_chain_left_alone_has_a_reason(option, words):
-    (chain,) = chains(f"my_models:field --input 4x32 --gpu h100 --force {option}")
-    assert chain["backend"] == "torch" and words in chain["reason"]
+    found = chains(f"my_models:field --input 4x32 --gpu h100 --force {option}")
+    assert found and all(chain["backend"] == "torch" and words in chain["reason"] for chain in found)
 
 
 def test_names_stay_text_in_the_table():
