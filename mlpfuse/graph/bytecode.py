@@ -11,6 +11,7 @@ from mlpfuse.graph.guards import SideEffect, Untraceable
 
 _PADDING = {"EXTENDED_ARG", "NOP", "NOT_TAKEN"}
 _CONSTANT = "<constant>"
+_SETTERS = {"setattr", "delattr", "train", "eval"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def facts(code: CodeType, nested: bool = False) -> Facts:
     for part in inner:
         tests += [IdentityTest(len(code.co_code), _shared(code, test), test.for_none) for test in part.tests]
     assigns = any(step.opname in ("STORE_ATTR", "DELETE_ATTR") for step in steps)
+    assigns = assigns or not _SETTERS.isdisjoint(code.co_names)
     refusals = [_refusal(code, steps), *(part.refusal for part in inner)]
     return Facts(
         tuple(tests),
@@ -58,6 +60,39 @@ def unpack_count(frame: FrameType) -> int | None:
 def names_used(code: CodeType) -> frozenset[str]:
     inner = (names_used(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+def finds_super_by_instance(code: CodeType) -> bool:
+    """``super(type(self), self)`` recurses for ever once the instance is of a subclass."""
+    if "super" not in code.co_names:
+        return False
+    names = [step.argval for step in dis.get_instructions(code) if step.opname not in _PADDING]
+    after = (names[index + 1 : index + 3] for index, name in enumerate(names) if name == "super")
+    return any(
+        pair in (["type", *code.co_varnames[:1]], [*code.co_varnames[:1], "__class__"]) for pair in after
+    )
+
+
+@functools.cache
+def is_understood() -> bool:
+    """Whether this Python's bytecode still shows each thing that is looked for here."""
+
+    def about(body: str) -> Facts:
+        module = compile(f"def f(x, y):\n {body}", "<probe>", "exec")
+        return facts(next(const for const in module.co_consts if isinstance(const, CodeType)))
+
+    refused = ("global g; g = x", "try: x()\n except E: y()", "return x is y", "match x:\n  case [z]: y()")
+    tested = ("if x is None: y()", "if x is not None: y()", "return x is None", "if x is True: y()")
+    try:
+        return (
+            all(about(body).refusal for body in refused)
+            and all([test.parameter for test in about(body).tests] == ["x"] for body in tested)
+            and all(test.parameter is None for test in about("x = y()\n if x is None: y()").tests)
+            and about("x.a = y").assigns_attributes
+            and about("def g():\n  nonlocal x; x = y").refusal is not None
+        )
+    except Exception:
+        return False
 
 
 def _as_global(step: dis.Instruction, code: CodeType) -> dis.Instruction:

@@ -46,7 +46,7 @@ def as_dense(node: Node) -> Dense | None:
     if not isinstance(x, Node) or shape is None or len(shape) != 2 or 0 in shape or "out" in node.kwargs:
         return None
     n_out, n_in = shape[::-1] if transposed else shape
-    while _is_transpose(weight):
+    while _is_transpose(weight) and not weight.meta.get("in_region"):  # Under no_grad it cuts the gradient.
         weight, transposed = weight.args[0], not transposed
     nodes: tuple[Node, ...] = (node,)
     if bias is None:

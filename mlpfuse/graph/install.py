@@ -18,7 +18,7 @@ from mlpfuse.graph.stubs import BASE, STATE
 from mlpfuse.graph.variant import Policy
 
 _METHODS = "_mlpfuse_methods"
-_classes: dict[tuple[type, tuple[str, ...]], type] = {}
+_classes: dict[tuple[Any, ...], type] = {}
 
 
 def install(model: nn.Module, policy: Policy) -> None:
@@ -57,9 +57,14 @@ def _retire(module: nn.Module, method: str) -> None:
 
 
 def _set_class(module: nn.Module, methods: tuple[str, ...]) -> None:
-    key = (stubs.original_class(type(module)), methods)
+    base = stubs.original_class(type(module))
+    key = (
+        base,
+        methods,
+        *(getattr(base, name) for name in methods),
+    )  # A method may since have been replaced.
     if key not in _classes:
-        _classes[key] = _subclass(*key)
+        _classes[key] = _subclass(base, methods)
     object.__setattr__(module, "__class__", _classes[key])
 
 
@@ -85,6 +90,8 @@ def _is_matrix(value: Any) -> bool:
 
 def _can_subclass(module: nn.Module) -> bool:
     kind = type(module)
+    if _breaks_in_a_subclass(kind):
+        return False
     if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule, nn.Linear)):
         return isinstance(module, nn.Linear) and any(module.children()) and not _is_parametrized(module)
     # These tools find their own class by position among the bases, or swap it again later.
@@ -95,6 +102,13 @@ def _can_subclass(module: nn.Module) -> bool:
     ):
         return False
     return not kind.__module__.startswith("torch.nn.modules.") or any(module.children())
+
+
+def _breaks_in_a_subclass(kind: type) -> bool:
+    methods = (member for name, member in vars(kind).items() if name != "__init__")
+    return any(
+        inspect.isfunction(each) and bytecode.finds_super_by_instance(each.__code__) for each in methods
+    )
 
 
 def _is_parametrized(module: nn.Module) -> bool:

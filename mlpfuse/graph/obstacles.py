@@ -137,6 +137,9 @@ def _descends(node: Node, own: set[Node], steps: int) -> bool:
 
 def _obstacle(first: _Layer, second: _Layer, path: list[Node]) -> tuple[str | None, str]:
     """The module to blame, if there is one, and what is wrong."""
+    for node in path:  # All that follows a hook is opaque because of it.
+        if node.meta.get("hooked") and node.meta.get("why") and "module" in node.meta:
+            return node.meta["name"], node.meta["why"]
     for layer in (first, second):
         if layer.why:
             return layer.name, layer.why

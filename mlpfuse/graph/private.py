@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as _base
 
+from mlpfuse.graph import bytecode
+
 #: A module's call is more than its forward once one of these has an entry.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 #: Where a module keeps the attributes that are not in its ``__dict__``.
@@ -26,7 +28,9 @@ encoder_fast_path: Any = getattr(torch, "_transformer_encoder_layer_fwd", None)
 
 
 def missing() -> str | None:
-    """Why this version of PyTorch cannot be traced; None if it can."""
+    """Why these versions of Python and PyTorch cannot be traced; None if they can."""
+    if not bytecode.is_understood():
+        return f"Python {sys.version.split()[0]} has changed its bytecode; update mlpfuse"
     state = vars(nn.Module())
     present = {
         "module hooks": all(name in state for name in HOOKS) and None not in GLOBAL_HOOKS,
@@ -37,6 +41,11 @@ def missing() -> str | None:
     }
     lost = [name for name, found in present.items() if not found]
     return f"PyTorch {torch.__version__} has changed its {lost[0]}; update mlpfuse" if lost else None
+
+
+def has_plain_call(kind: type) -> bool:
+    """Whether PyTorch's own code calls the instances. A tool may replace it even on ``Module``."""
+    return all(getattr(getattr(kind, name), "__globals__", None) is vars(_base) for name in CALL_METHODS)
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -46,6 +46,7 @@ class Reader:
         self._history = history
         self._standins: dict[Any, Any] = {}
         self._registries: set[int] = set()
+        self._generated: dict[type, type] = {}  # For each class that ``type(module)`` gave, the real answer.
         self.recorder.journals.append(self._standins)
 
     def call(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -170,15 +171,18 @@ class Reader:
 
     def _check_unchanged(self, owner: Any, name: str, value: Any) -> None:
         calls = self.recorder.opaque_calls
-        if not calls or isinstance(value, (Tensor, types.ModuleType)) or callable(value):
+        if not calls or isinstance(value, (Tensor, types.ModuleType, nn.Module)):
+            return
+        if callable(value) and not (isinstance(owner, nn.Module) and self.recorder.after_hook()):
             return
         if isinstance(owner, (types.ModuleType, type)) and is_from_torch_or_math(owner):
             return
-        if isinstance(owner, nn.Module):
+        if isinstance(owner, nn.Module) and name in private.REGISTRIES:
+            return
+        if isinstance(owner, nn.Module) and not self.recorder.after_hook():
             built_in = type(owner).__module__.startswith("torch.nn.modules.")
-            if built_in or name == "training" or name in private.REGISTRIES:
-                return
-            if not any(call.meta.get("hooked") or id(owner) in call.meta.get("reach", ()) for call in calls):
+            reached = any(id(owner) in call.meta.get("reach", ()) for call in calls)
+            if built_in or name == "training" or not reached:
                 return
         raise Untraceable(f"reads {name} after a call that may have changed it")
 
@@ -193,7 +197,7 @@ class Reader:
         member = _find(type(real), name)
         own = getattr(real, "__dict__", {})
         if isinstance(member, property) or (member is not _ABSENT and name not in own and _binds(member)):
-            if isinstance(real, nn.Module):
+            if isinstance(real, nn.Module) or (hasattr(real, "__dict__") and _binds(member)):
                 self.guards.require("{1} not in {0}", self.state(source), name, portable=False)
             return self.bind(mirror, type(real), name)
         if isinstance(real, nn.Module):
@@ -252,10 +256,14 @@ class Reader:
                 if isinstance(value, Tensor):
                     guards.require("{0} is not None", place)
                     return self.recorder.given("get_attr", place, value, name=join(path, name), tensor=True)
+                self._check_unchanged(module, name, value)
                 return self.wrap(value, place, join(path, name))
         return _ABSENT
 
     def _class_attribute(self, mirror: Mirror, kind: type, name: str) -> Any:
+        generated = self._generated.get(kind, kind)
+        if not name.startswith("__") and not callable(getattr(generated, name, None)):
+            kind = generated  # That is where ``type(module).name = value`` lands.
         member = _find(kind, name)
         if isinstance(member, classmethod):
             return types.MethodType(self._member(kind, name, member), mirror)
@@ -288,7 +296,9 @@ class Reader:
         return self.wrap(getattr(kind, name), source)
 
     def class_of(self, mirror: Mirror) -> Any:
-        kind = original_class(type(reflection(mirror).real))
+        actual = type(reflection(mirror).real)
+        kind = original_class(actual)
+        self._generated[kind] = actual
         return self.wrap(kind, self.guards.constant(kind))
 
     def special(self, mirror: Mirror, name: str, *args: Any) -> Any:

@@ -7,6 +7,7 @@ Keys of ``node.meta``:
 - ``unseen``: from code that was not traced, so it may even be None
 - ``name``: the qualified name of a parameter or module; ``why``: why a module is opaque
 - ``in_region``: made inside a ``with`` statement for a grad mode or autocast
+- ``hooked``: an opaque call that runs a user's hook; ``reach``: the ids of the modules that it is handed
 - ``callee``: the call of another optimized method within which the node was made
 """
 
@@ -29,6 +30,7 @@ from mlpfuse.graph.standins import Frozen, Mirror, Namespace, is_constant, is_si
 from mlpfuse.graph.symbols import Symbol
 
 MAX_NODES = 10_000
+MAX_KEYS = 16  # Tensors used as keys. Each pair of them costs a guard.
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _BRANCHES = ("not {0}", "{0}")
@@ -47,7 +49,8 @@ class Recorder:
         self.unsettled_nodes: list[Node] = []
         self.opaque_calls: list[Node] = []  # Those of foreign code, which may have changed anything.
         self.regions = 0
-        self.journals: list[dict[Any, Any]] = [self.guards.all]  # What an attempt takes back.
+        self._keys: dict[Source, int] = {}  # The tensors that were hashed.
+        self.journals: list[dict[Any, Any]] = [self.guards.all, self._keys]  # What an attempt takes back.
 
     # Making nodes
 
@@ -159,7 +162,10 @@ class Recorder:
             return value._node
         if kind is Mirror or isinstance(value, Frozen):
             seen = reflection(value)
-            return self.given("get_attr", seen.source, seen.real, name=seen.name)._node
+            node = self.given("get_attr", seen.source, seen.real, name=seen.name)._node
+            # Data is never read after a call that could replace it, so it is what was there at the start.
+            node.meta["late"] &= callable(seen.real)
+            return node
         if kind in (tuple, list):
             return kind(map(self._argument, value))
         if kind is dict and all(map(is_constant, value)):
@@ -198,6 +204,22 @@ class Recorder:
         self.guards.require(_BRANCHES[truth], source)
         return truth
 
+    def identity(self, symbol: Symbol) -> int:
+        """A tensor's hash. Tied weights share one, so a set compares them, and that ends the trace."""
+        if "known" not in symbol._node.meta:
+            return id(symbol._node)
+        source, tensor = self.foresee(symbol._node)
+        if source not in self._keys and len(self._keys) >= MAX_KEYS:
+            raise Untraceable(f"uses more than {MAX_KEYS} tensors as keys, as parameters() does")
+        for other, key in self._keys.items():
+            if key != id(tensor):
+                self.guards.require("{0} is not {1}", source, other)
+        return self._keys.setdefault(source, id(tensor))
+
+    def after_hook(self, since: int = 0) -> bool:
+        """Whether a user's hook has run, which may have changed any part of the model."""
+        return any(call.meta.get("hooked") for call in self.opaque_calls[since:])
+
     def _foresee_plain(self, symbol: Symbol) -> foresight.Known:
         if not symbol._node.meta.get("pure"):
             raise Untraceable("depends on the values of a tensor")
@@ -210,7 +232,8 @@ class Recorder:
         for test in bytecode.facts(code, nested).tests:
             if test.until > offset and (self.unseen_nodes or (self.unsettled_nodes and not test.for_none)):
                 value = variables.get(test.parameter or "")
-                sure = type(value) is not Symbol or (test.for_none and value._node.meta.get("tensor"))
+                meta = value._node.meta if type(value) is Symbol else None
+                sure = meta is None or (test.for_none and meta.get("tensor") and not meta.get("late"))
                 if test.parameter is None or not sure:
                     raise Untraceable("tests with `is` a value that only the real call can give")
 

@@ -24,6 +24,8 @@ ORIGINAL = object()  # Its answer where the method is best run as it is.
 
 _TEMPLATE = """\
 def stub({signature}):
+    if _m_base.{name} is not _m_function:
+        return _m_relay(_m_function, _m_base.{name}, ({self}, {values}))
     if _m_in_dynamo():
         _m_result = _m_compiled({self}, _m_name, ({values}))
     elif _m_jit_tracing() or _m_exporting():
@@ -109,6 +111,8 @@ def make_stub(base: type, name: str, compiled: Callable[..., Any]) -> Callable[.
         "_m_original": ORIGINAL,
         "_m_base": base,
         "_m_name": name,
+        "_m_function": function,
+        "_m_relay": _relay,
     }
     filename = f"<mlpfuse {base.__qualname__}.{name} {id(base):x}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
@@ -116,6 +120,25 @@ def make_stub(base: type, name: str, compiled: Callable[..., Any]) -> Callable[.
     stub: Any = variables["stub"]
     stub.__defaults__, stub.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return functools.update_wrapper(stub, function)
+
+
+def _relay(old: Any, new: Any, values: tuple[Any, ...]) -> Any:
+    """Call the method that has replaced the one a stub was made for, with its own defaults."""
+    bound = inspect.BoundArguments(
+        _signature(old), dict(zip(_signature(old).parameters, values, strict=True))
+    )  # type: ignore[arg-type]
+    if inspect.isfunction(new):
+        fresh = _defaults(new)
+        for name, default in _defaults(old).items():
+            if name in fresh and bound.arguments[name] is default:
+                bound.arguments[name] = fresh[name]
+    return new(*bound.args, **bound.kwargs)
+
+
+def _defaults(function: Any) -> dict[str, Any]:
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    given = zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
+    return dict(given) | (function.__kwdefaults__ or {})
 
 
 def _passed(parameter: inspect.Parameter) -> str:

@@ -91,7 +91,8 @@ class Symbol:
         return self._recorder.decide(self)
 
     def __hash__(self) -> int:
-        return hash(self._recorder.settle(self)) if self._node.meta.get("pure") else id(self)
+        recorder = self._recorder
+        return hash(recorder.settle(self)) if self._node.meta.get("pure") else recorder.identity(self)
 
     def __format__(self, spec: str) -> str:
         return format(self._recorder.settle(self), spec)

@@ -205,13 +205,15 @@ class Tracer(Reader):
             return self._inline(function, args, kwargs)  # If it fails, the call of the module is opaque.
         try:
             with self.recorder.attempt():
-                return self._inline(function, args, kwargs)
-        except AttributeError:
-            raise  # It may be the answer to hasattr.
+                try:
+                    return self._inline(function, args, kwargs)
+                except AttributeError as error:  # It may be the answer to hasattr, so its guards must stay.
+                    absent = error.args
         except (Untraceable, Exception) as error:
             if isinstance(error, SideEffect) or bytecode.facts(function.__code__).assigns_attributes:
                 raise
             return self._opaque(callee, args, kwargs, why=f"{function.__name__} {_describe(error)}")
+        raise AttributeError(*absent)
 
     def _inline(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         code, guards = function.__code__, self.guards
@@ -223,6 +225,8 @@ class Tracer(Reader):
         source = guards.constant(function)
         if not is_from_torch(function):  # Reloading a module in a notebook swaps the code in place.
             guards.require("{0}.__code__ is {1}", source, code, portable=False)
+            if function.__defaults__:
+                guards.require("{0}.__defaults__ is {1}", source, function.__defaults__, portable=False)
         cells = tuple(self._cell(cell, name) for cell, name in _closure(function))
         variables = Namespace(self, function, self._builtin_table)
         copy = types.FunctionType(code, variables, function.__name__, None, cells)
@@ -235,10 +239,15 @@ class Tracer(Reader):
         given = dict(zip(code.co_varnames, args, strict=False), **kwargs)
         self.recorder.check_identity_tests(code, given, -1)
         self._running.append(function)
+        calls = len(self.recorder.opaque_calls)
         try:
-            return copy(*args, **kwargs)
+            result = copy(*args, **kwargs)
         finally:
             self._running.pop()
+        # A closure is read on entry, so a hook that rebinds one of its variables would go unseen.
+        if self.recorder.after_hook(calls) and not all(map(_holds_code, function.__closure__ or ())):
+            raise Untraceable("reads an outer variable that a hook may have changed")
+        return result
 
     def _default(self, value: Any) -> Any:
         return value if is_constant(value) else self.wrap(value, self.guards.constant(value))
@@ -255,7 +264,7 @@ class Tracer(Reader):
     def _opaque(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
         handed = [reflection(v).real for v in (callee, *args, *kwargs.values()) if type(v) is Mirror]
         reached = [part for root in handed if isinstance(root, nn.Module) for part in root.modules()]
-        hooked = any(private.GLOBAL_HOOKS) or any(map(_has_hooks, reached))
+        hooked = any(private.GLOBAL_HOOKS) or any(map(_has_foreign_hooks, reached))
         target: Any = callee
         if reflection(callee).real is _APPLY:  # Dynamo knows it only as a method of the class.
             source = self.guards.attribute(reflection(args[0]).source, "apply")
@@ -287,7 +296,8 @@ class Tracer(Reader):
         guards, kind, state = self.guards, type(module), self.state(source)
         if self._skipped(name):
             return "matches a pattern in skip"
-        if any(getattr(kind, call) is not getattr(nn.Module, call) for call in private.CALL_METHODS):
+        guards.require("{0}.__call__ is {1}", kind, kind.__call__, portable=False)
+        if not private.has_plain_call(kind):
             return "has its own __call__"
         tables = [guards.item(state, hooks) for hooks in private.HOOKS]
         for table, hooks in zip(tables, private.HOOKS, strict=True):
@@ -298,7 +308,10 @@ class Tracer(Reader):
         ):
             guards.require(("" if hooked else "not ") + "({0} or {1} or {2} or {3})", *group)
             if hooked:
+                guards.require("len({0}) + len({1}) == {2}", *tables[:2], len(_forward_hooks(module)))
                 return why
+        if self.recorder.after_hook():
+            return "is called after a module with a hook, which could change it"
         if vars(module).get(private.COMPILED_CALL) is not None:
             return "is compiled on its own"
         if "forward" in vars(module):
@@ -320,6 +333,21 @@ def _is_activation_class(thing: Any) -> bool:
 
 def _has_hooks(module: nn.Module) -> bool:
     return any(vars(module).get(hooks) for hooks in private.HOOKS)
+
+
+def _forward_hooks(module: nn.Module) -> list[Any]:
+    return [hook for hooks in private.HOOKS[:2] for hook in vars(module)[hooks].values()]
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    """PyTorch's own, as for pruning or FSDP, change only tensors, and those are read when they are used."""
+    return not all(is_from_torch(getattr(hook, "func", hook)) for hook in _forward_hooks(module))
+
+
+def _holds_code(cell: types.CellType) -> bool:
+    with contextlib.suppress(ValueError):
+        return callable(cell.cell_contents) or inspect.ismodule(cell.cell_contents)
+    return False
 
 
 def _overrides_functions(kind: type) -> bool:
