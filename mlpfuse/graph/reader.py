@@ -103,12 +103,15 @@ class Reader:
         return [self.wrap(value, item(source, i), join(name, i), op=op) for i, value in enumerate(values)]
 
     def _standin(self, value: Any, source: Source, name: str) -> Any:
-        if isinstance(value, _CODE):
+        if _is_made_for_the_call(value, source):  # Holding it would keep the tensors of its closure alive.
+            test = "{0}.__code__ is {1} and {0}.__globals__ is {2}"
+            self.guards.require(test, source, value.__code__, value.__globals__)
+        elif isinstance(value, _CODE):
             if source.template:
                 owner = getattr(value, "__self__", None) if type(value) is types.BuiltinFunctionType else None
                 bound = owner is not None and not isinstance(owner, types.ModuleType)
                 test = "{0} == {1}" if bound else "{0} is {1}"  # A bound method is made anew at each read.
-                self.guards.require(test, source, value, portable=_is_per_instance(source))
+                self.guards.require(test, source, value, portable=bool(_root(source)))
             source = self.guards.constant(value)
         if id(value) in self._standins:
             known = self._standins[id(value)]
@@ -334,11 +337,20 @@ def _binds(member: Any) -> bool:
     return isinstance(member, (types.FunctionType, staticmethod, classmethod))
 
 
-def _is_per_instance(source: Source) -> bool:
-    """Whether the expression starts at an argument, and not at a class, a function or a global."""
+def _root(source: Source) -> str:
+    """The argument at which the expression starts. Empty for a class, a function or a global."""
     while source.parts:
         source = source.parts[0]
-    return bool(source.template)
+    return source.template
+
+
+def _is_made_for_the_call(value: Any, source: Source) -> bool:
+    """A lambda or an inner function that the caller passes."""
+    if type(value) is not types.FunctionType or _root(source) in ("", "self"):
+        return False
+    return "<" in value.__code__.co_qualname and not value.__globals__.get("__name__", "").startswith(
+        "torch."
+    )
 
 
 def _check_size(container: Any) -> None:

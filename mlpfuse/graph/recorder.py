@@ -34,6 +34,7 @@ MAX_KEYS = 16  # Tensors used as keys. Each pair of them costs a guard.
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _BRANCHES = ("not {0}", "{0}")
+_GIVES_TRUTH = {"item", "tolist", "equal", "allclose", "is_nonzero", "is_same_size"}
 _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
 
@@ -74,6 +75,9 @@ class Recorder:
         name = ops.op_name(node)
         if node.meta.get("pure") and (name in foresight.SINGLETONS or name == "device"):
             return self.singleton(symbol)
+        if name in _GIVES_TRUTH:
+            self.unsettled_nodes.append(node)
+            self._check_running_code()
         if name in ops.CASTS and self._casts_to_own_dtype(node):
             given = node.all_input_nodes[0]
             self.graph.erase_node(self.nodes.pop())

@@ -25,7 +25,7 @@ ORIGINAL = object()  # Its answer where the method is best run as it is.
 _TEMPLATE = """\
 def stub({signature}):
     if _m_base.{name} is not _m_function:
-        return _m_relay(_m_function, _m_base.{name}, ({self}, {values}))
+        return _m_relay(_m_function, _m_base.{name}, {arguments})
     if _m_in_dynamo():
         _m_result = _m_compiled({self}, _m_name, ({values}))
     elif _m_jit_tracing() or _m_exporting():
@@ -122,17 +122,16 @@ def make_stub(base: type, name: str, compiled: Callable[..., Any]) -> Callable[.
     return functools.update_wrapper(stub, function)
 
 
-def _relay(old: Any, new: Any, values: tuple[Any, ...]) -> Any:
+def _relay(old: Any, new: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call the method that has replaced the one a stub was made for, with its own defaults."""
-    bound = inspect.BoundArguments(
-        _signature(old), dict(zip(_signature(old).parameters, values, strict=True))
-    )  # type: ignore[arg-type]
-    if inspect.isfunction(new):
-        fresh = _defaults(new)
-        for name, default in _defaults(old).items():
-            if name in fresh and bound.arguments[name] is default:
-                bound.arguments[name] = fresh[name]
-    return new(*bound.args, **bound.kwargs)
+    stale, fresh = _defaults(old), _defaults(new) if isinstance(new, FunctionType) else {}
+
+    def current(name: str, value: Any) -> Any:
+        return fresh[name] if name in stale and name in fresh and value is stale[name] else value
+
+    names = old.__code__.co_varnames[: old.__code__.co_argcount]
+    named = [current(name, value) for name, value in zip(names, args, strict=False)]
+    return new(*named, *args[len(names) :], **{name: current(name, value) for name, value in kwargs.items()})
 
 
 def _defaults(function: Any) -> dict[str, Any]:

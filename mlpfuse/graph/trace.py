@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.fx import Graph
 
 from mlpfuse.graph import bytecode, foresight, natives, ops, private, stubs
-from mlpfuse.graph.guards import Guards, SideEffect, Untraceable
+from mlpfuse.graph.guards import Guards, SideEffect, Source, Untraceable
 from mlpfuse.graph.reader import History, Reader, is_from_torch
 from mlpfuse.graph.standins import Mirror, Namespace, is_constant, reflection
 from mlpfuse.graph.symbols import Symbol
@@ -100,7 +100,7 @@ class Tracer(Reader):
             else:
                 args.append(self._input(value, source, parameter.name))
         guards.require("{0} is {1}", guards.attribute(guards.constant(kind), name), function, portable=False)
-        self.recorder.output(self._inline(function, args, kwargs))
+        self.recorder.output(self._inline(function, guards.constant(function), args, kwargs))
 
     def _input(self, value: Any, source: Any, name: str) -> Any:
         if not isinstance(value, Tensor):
@@ -201,12 +201,15 @@ class Tracer(Reader):
 
     def _call_function(self, callee: Mirror, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         owner = reflection(args[0]).real if args and type(args[0]) is Mirror else None
+        source = reflection(callee).source
         if isinstance(owner, nn.Module) and (function.__name__ == "forward" or function.__name__[:2] == "__"):
-            return self._inline(function, args, kwargs)  # If it fails, the call of the module is opaque.
+            return self._inline(
+                function, source, args, kwargs
+            )  # If it fails, the call of the module is opaque.
         try:
             with self.recorder.attempt():
                 try:
-                    return self._inline(function, args, kwargs)
+                    return self._inline(function, source, args, kwargs)
                 except AttributeError as error:  # It may be the answer to hasattr, so its guards must stay.
                     absent = error.args
         except (Untraceable, Exception) as error:
@@ -215,27 +218,23 @@ class Tracer(Reader):
             return self._opaque(callee, args, kwargs, why=f"{function.__name__} {_describe(error)}")
         raise AttributeError(*absent)
 
-    def _inline(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _inline(self, function: Any, source: Source, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         code, guards = function.__code__, self.guards
         refusal = bytecode.facts(code).refusal
         if refusal:
             raise refusal[0](refusal[1])
         if len(self._running) >= MAX_DEPTH:
             raise Untraceable(f"nests calls more than {MAX_DEPTH} deep")
-        source = guards.constant(function)
-        if not is_from_torch(function):  # Reloading a module in a notebook swaps the code in place.
+        own = not is_from_torch(function)
+        if own:  # Reloading a module in a notebook swaps the code in place.
             guards.require("{0}.__code__ is {1}", source, code, portable=False)
-            if function.__defaults__:
-                guards.require("{0}.__defaults__ is {1}", source, function.__defaults__, portable=False)
-        cells = tuple(self._cell(cell, name) for cell, name in _closure(function))
+        cells = tuple(self._cell(function, source, index) for index in range(len(code.co_freevars)))
         variables = Namespace(self, function, self._builtin_table)
         copy = types.FunctionType(code, variables, function.__name__, None, cells)
         if function.__defaults__:
-            copy.__defaults__ = tuple(self._default(value) for value in function.__defaults__)
+            copy.__defaults__ = self._defaults(function, source, "__defaults__", own)
         if function.__kwdefaults__:
-            copy.__kwdefaults__ = {
-                key: self._default(value) for key, value in function.__kwdefaults__.items()
-            }
+            copy.__kwdefaults__ = self._defaults(function, source, "__kwdefaults__", own)
         given = dict(zip(code.co_varnames, args, strict=False), **kwargs)
         self.recorder.check_identity_tests(code, given, -1)
         self._running.append(function)
@@ -249,17 +248,31 @@ class Tracer(Reader):
             raise Untraceable("reads an outer variable that a hook may have changed")
         return result
 
-    def _default(self, value: Any) -> Any:
-        return value if is_constant(value) else self.wrap(value, self.guards.constant(value))
+    def _defaults(self, function: Any, source: Source, name: str, guarded: bool) -> Any:
+        values, place = getattr(function, name), self.guards.attribute(source, name)
+        if guarded and not source.template:
+            self.guards.require("{0} is {1}", place, values, portable=False)
 
-    def _cell(self, cell: types.CellType, name: str) -> types.CellType:
+        def default(key: Any) -> Any:
+            if source.template:
+                return self.wrap(values[key], self.guards.item(place, key))
+            value = values[key]
+            return value if is_constant(value) else self.wrap(value, self.guards.constant(value))
+
+        if isinstance(values, dict):
+            return {key: default(key) for key in values}
+        return tuple(map(default, range(len(values))))
+
+    def _cell(self, function: Any, source: Source, index: int) -> types.CellType:
+        guards, cell, name = self.guards, function.__closure__[index], function.__code__.co_freevars[index]
         try:
             value = cell.cell_contents
         except ValueError:
             return types.CellType()
         self._check_unchanged(None, name, value)
-        source = self.guards.attribute(self.guards.constant(cell), "cell_contents")
-        return types.CellType(self.wrap(value, source, name))
+        anew = guards.item(guards.attribute(source, "__closure__"), index)
+        place = guards.attribute(anew if source.template else guards.constant(cell), "cell_contents")
+        return types.CellType(self.wrap(value, place, name))
 
     def _opaque(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
         handed = [reflection(v).real for v in (callee, *args, *kwargs.values()) if type(v) is Mirror]
@@ -358,10 +371,6 @@ def _clones_region(function: Any, args: Sequence[Any]) -> bool:
     """``torch.no_grad()`` as a decorator makes a new instance for each call."""
     owner = reflection(args[0]).real if args and type(args[0]) is Mirror else None
     return function.__name__ == "clone" and isinstance(owner, natives.REGIONS)
-
-
-def _closure(function: Any) -> list[tuple[types.CellType, str]]:
-    return list(zip(function.__closure__ or (), function.__code__.co_freevars, strict=True))
 
 
 def _widths(module: nn.Module) -> tuple[int, int] | None:

@@ -1,8 +1,10 @@
 """Code that changes a model in the middle of a call, or changes its classes between calls."""
 
 import dis
+import gc
 import sys
 import types
+import weakref
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.nn.utils import prune
 
 import mlpfuse
 from mlpfuse.graph import bytecode
-from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons
+from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, traces
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -255,3 +257,27 @@ def test_unknown_bytecode_leaves_the_model_as_it_is(monkeypatch):
     finally:
         for cache in caches:
             cache.cache_clear()
+
+
+@pytest.mark.parametrize("test", [lambda x: x.any().item() is True, lambda x: torch.equal(x, x) is True])
+def test_is_on_a_truth_value_from_a_tensors_values_takes_the_real_branch(test):
+    _compare(lambda: Net(lambda m, x: _chain(m, x) * (2 if test(x) else 3)))
+
+
+def _callback(scale, shift):
+    return lambda y, shift=shift: y * scale + shift
+
+
+def test_a_new_lambda_at_each_call_is_traced_once_and_not_kept():
+    model = mlpfuse.optimize(Net(lambda m, x, then: then(_chain(m, x))), force=True)
+    kept = []
+    for _ in range(3):
+        x, scale, shift = torch.randn(3, 3, 8).unbind()
+        torch.testing.assert_close(model(x, _callback(scale, shift)), _chain(model, x) * scale + shift)
+        kept += [weakref.ref(scale), weakref.ref(shift)]
+    del scale, shift
+    gc.collect()
+    assert not any(ref() is not None for ref in kept)
+    assert (traces(model), fused_calls(model)) == (1, {("a", "b"): 3})
+    for then in (_callback(2, 3), _callback(2, 4), _callback(5, 4), lambda y: -y):
+        torch.testing.assert_close(model(x, then), then(_chain(model, x)))
