@@ -11,7 +11,7 @@ from typer import Option
 
 from mlpfuse.chain import MODES, Workload
 from mlpfuse.cli import terminal
-from mlpfuse.cost import cards, grid, notation, store, sweep
+from mlpfuse.cost import cards, grid, notation, shapes, store, sweep
 from mlpfuse.cost.local import worth_timing
 from mlpfuse.cost.menu import Menu
 from mlpfuse.cost.rig import Rig
@@ -36,7 +36,7 @@ def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[Wor
         for training in (False, True)
     ]
     # Under autocast, a chain's input may still be fp32.
-    return list(dict.fromkeys([*found, *(replace(one, input_dtype=one.param_dtype) for one in found)]))
+    return list(dict.fromkeys([*found, *map(shapes.with_fp32_input, found)]))
 
 
 def _run(rig: Rig, path: Path, wanted: list[Candidate], own: bool, deadline: float | None) -> bool:

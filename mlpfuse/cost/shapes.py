@@ -48,4 +48,9 @@ def draw_chain(random: Random, depth: int, widest_hidden: int = WIDEST) -> Chain
 def draw_workload(random: Random, chain: Chain, mode: str, training: bool) -> Workload:
     """Under autocast, a model's first chain gets fp32 and later ones get halves."""
     workload = Workload.of(chain, mode, training=training)
-    return replace(workload, input_dtype="fp32") if "autocast" in mode and random.random() < 0.4 else workload
+    return with_fp32_input(workload) if "autocast" in mode and random.random() < 0.4 else workload
+
+
+def with_fp32_input(workload: Workload) -> Workload:
+    """Training casts its input before any kernel sees it, so there the workload stays the same."""
+    return workload if workload.training else replace(workload, input_dtype=workload.param_dtype)

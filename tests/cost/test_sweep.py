@@ -4,8 +4,8 @@ import time
 import pytest
 
 from mlpfuse.backends.device import card_of
-from mlpfuse.chain import Chain, Workload
-from mlpfuse.cost import grid, store
+from mlpfuse.chain import Chain, Workload, storage
+from mlpfuse.cost import grid, regret, store
 from mlpfuse.cost.planner import available
 from mlpfuse.cost.rig import Rig
 from mlpfuse.cost.sweep import outstanding, sweep
@@ -80,6 +80,14 @@ def test_the_real_backends_are_checked_and_timed(tmp_path, device, mode, trainin
         assert series.rows == ROWS[: len(series.rows)] and series.host_us > 0
         assert (series.error is not None) == (key.backend != "torch")
         assert (series.gradient_error is not None) == (key.backend != "torch" and training)
+
+
+def test_every_workload_drawn_is_one_that_a_call_can_give():
+    """A training kernel built for fp32 input would read past the end of the halves that it is given."""
+    drawn = [one.workload for one in grid.candidates(toy.CARD, toy.TOY)]
+    drawn += [case.workload for case in regret.draw_cases(200, 0, toy.table_of([]))]
+    uncast = [one for one in drawn if one.input_dtype != storage(one.baseline)]
+    assert uncast and not any(one.training for one in uncast)
 
 
 def test_the_quick_grid_is_part_of_the_full_one():
