@@ -94,7 +94,7 @@ def call(
     if not workload.training:
         return runner.forward(x, params)
     # Where PyTorch would not keep the caller's own tensor for the backward, the caller may change it.
-    dtype = DTYPES[storage(workload.baseline)]
+    dtype = DTYPES[workload.input_dtype]
     if x.dtype != dtype or not params[0].requires_grad:
         x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
     return _Fused.apply((runner, on_unfused), dense(x), *params)

@@ -196,6 +196,16 @@ def test_a_backward_in_pieces(device, monkeypatch):
     assert all(map(torch.equal, gradients(runner, grad, x, params), runner.backward(grad, x, params, None)))
 
 
+def test_autograd_gives_a_runner_the_input_dtype_that_it_was_compiled_for(device):
+    workload = replace(Workload.of(SMALL, "fp16-autocast", training=True), input_dtype="fp32")
+    runner = prepare(workload, device)
+    x, params = check.sample(workload, 8, device)
+    seen, backward = [], runner.backward
+    runner.backward = lambda grad, x, *rest: seen.append(x.dtype) or backward(grad, x, *rest)
+    autograd.call(runner, x.requires_grad_(), [param.requires_grad_() for param in params]).sum().backward()
+    assert seen == [torch.float32]
+
+
 def test_wrong_numbers_are_caught(device):
     workload = Workload.of(SMALL, "fp16")
     runner = prepare(workload, device)
