@@ -14,10 +14,11 @@ _EFFORT = {"none": 0, "relu": 0, "leaky_relu": 0.2, "softplus": 2, "mish": 2.5, 
 
 
 class Features(NamedTuple):
-    latency: list[float]  # Device work that does not grow with the rows.
+    latency: list[float]  # Device work that does not grow with the rows, the most telling terms first.
     per_row: list[float]
     host: list[float]
     place: list[float]  # Workloads at a distance under 1 behave alike.
+    ragged: float = 0.0  # Weights in odd-length rows that are cast: up to 20 times slower in some kernels.
 
 
 def family(precision: str) -> str:
@@ -93,23 +94,24 @@ def of_fused(workload: Workload, padded: Sequence[int]) -> Features:
     """``padded`` are the widths that the backend computes with."""
     chain, widths = workload.chain, workload.chain.widths
     depth, size = len(chain.layers), BYTES[workload.precision]
-    flops = sum(a * b for a, b in pairwise(padded))
-    hidden = padded[1:-1] or padded[-1:]
-    effort = sum(
-        _effort(layer.activation) * width for layer, width in zip(chain.layers, padded[1:], strict=True)
-    )
+    count, casts = len(chain.param_shapes), workload.param_dtype != storage(workload.precision)
+    layers = [(layer, a, b) for layer, (a, b) in zip(chain.layers, pairwise(padded), strict=True)]
+    flops, outputs, hidden = sum(a * b for _, a, b in layers), sum(padded[1:]), padded[1:-1] or padded[-1:]
+    effort = sum(_effort(layer.activation) * b for layer, _, b in layers)
+    sines = sum(b for layer, _, b in layers if layer.activation.kind == "sin")
+    crowded = sum(a * b for _, a, b in layers if min(a, b) > 128)  # Such tiles fill the registers.
+    # Inference reads the model's own weights, slowly where their rows are misaligned or need a cast.
+    direct, param_size = not workload.training, BYTES[workload.param_dtype]
+    misaligned = direct * sum(_misalignment(layer.n_in, param_size) * a * b for layer, a, b in layers)
+    cast = direct and casts
+    ragged = cast * sum(a * b for layer, a, b in layers if layer.n_in % 2 and a * b >= 2**13)
     bytes_in, bytes_out = widths[0] * BYTES[workload.input_dtype], widths[-1] * BYTES[workload.output_dtype]
     odd_in, odd_out = _misalignment(widths[0], size), _misalignment(widths[-1], size)
-    odd_hidden = max((_misalignment(width, size) for width in widths[1:-1]), default=0)
-    count, casts = len(chain.param_shapes), workload.param_dtype != storage(workload.precision)
-    cast_in = workload.input_dtype != storage(workload.baseline)
-    return Features(
-        [1, depth, flops, sum(padded)],
-        [bytes_in, bytes_out, odd_in * bytes_in, odd_out * bytes_out, flops, sum(padded[1:]), effort],
-        [1, count, depth, cast_in, casts],
-        [
-            *(log2(padded[0]) / 4, log2(padded[-1]) / 4, log2(max(hidden)) / 2, log2(min(hidden)) / 4),
-            *(log2(flops) / 3, log2(depth) / 2, depth == 1, effort / sum(padded[1:]) / 3),
-            *(odd_in / 3, odd_out / 3, odd_hidden / 3, casts / 4, (count > depth) / 4),
-        ],
-    )
+    work = [flops, outputs, bytes_in, bytes_out, odd_in * bytes_in, odd_out * bytes_out, effort]
+    work += [crowded, misaligned, cast * flops]
+    place = [log2(padded[0]) / 8, log2(padded[-1]) / 8, log2(max(hidden)) / 4, log2(min(hidden)) / 8]
+    place += [log2(flops) / 6, log2(depth) / 4, (depth == 1) / 2, effort / outputs / 6, sines / outputs / 4]
+    place += [odd_in / 6, odd_out / 6, cast / 6, (count > depth) / 10]
+    place += [crowded / flops / 4, misaligned / flops / 3]
+    host = [1, count, depth, workload.input_dtype != storage(workload.baseline), casts]
+    return Features([1, depth, *work], work, [*map(float, host)], place, ragged)

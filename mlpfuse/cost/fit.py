@@ -15,7 +15,9 @@ Array = NDArray[np.float64]
 
 _ROWS = np.array(ROWS, dtype=float)
 #: The share of a residual that no neighbour explains.
-_NUGGET = 0.04
+_NUGGET = 0.1
+#: Spreads weight over terms that the table cannot tell apart.
+_RIDGE = 0.03
 _FAMILIES = ("half", "tf32", "fp32")
 
 
@@ -29,15 +31,15 @@ class Point(NamedTuple):
 
 class Prediction(NamedTuple):
     device_us: list[float]  # At each of ROWS.
-    doubts: list[float]  # The standard error of their logarithms.
+    doubts: list[float]  # Relative standard errors.
     host_us: float
 
 
-def nonnegative(terms: Array, weights: Array) -> Array:
+def nonnegative(terms: Array, weights: Array, ridge: float = 1e-4) -> Array:
     """The coefficients, none negative, that bring ``terms @ coefficients`` nearest to 1."""
     scale = np.linalg.norm(terms * weights[:, None], axis=0) + 1e-30
     design = terms * weights[:, None] / scale
-    gram, target = design.T @ design + 1e-4 * np.eye(len(scale)), design.T @ weights
+    gram, target = design.T @ design + ridge * np.eye(len(scale)), design.T @ weights
     found, free = np.zeros(len(scale)), np.zeros(len(scale), dtype=bool)
     for _ in range(3 * len(scale)):  # Lawson and Hanson's active sets; SciPy is too large to need for this.
         slope = np.where(free, 0, target - gram @ found)
@@ -55,19 +57,25 @@ def nonnegative(terms: Array, weights: Array) -> Array:
     return found / scale
 
 
-def _robust(terms: Array, times: Array) -> Array:
+def _robust(terms: Array, times: Array, ridge: float = 1e-4) -> Array:
     """In relative error, with less weight on outliers such as kernels that spill registers."""
     weights = np.ones(len(times))
     for _ in range(3):
-        coefficients = nonnegative(terms / times[:, None], weights)
+        coefficients = nonnegative(terms / times[:, None], weights, ridge)
         ratio = np.maximum(terms @ coefficients / times, 1e-3)
         weights = 1 / np.sqrt(ratio * np.maximum(1, np.abs(np.log(ratio)) / 0.2))
     return coefficients
 
 
+def _kernel(setting: str) -> str:
+    """Settings named ``kernel-variant`` differ in their tile sizes only."""
+    return setting.partition("-")[0]
+
+
 class Model:
     def __init__(self, points: Sequence[Point], series: Sequence[Series]) -> None:
         self.parts = sorted({part for point in points for part in point.setting.split("+")})
+        self.latency_terms = max(4, len(points) // 6)  # Few series cannot support many.
         self.seen = {(point.family, point.setting.rpartition("+")[2]) for point in points}
         times = np.array([[one.at(rows) for rows in ROWS] for one in series])
         hosts = np.array([max(one.host_us, 0.1) for one in series])
@@ -76,9 +84,16 @@ class Model:
 
         latency, per_row, host = self._terms(points, self.tags)
         flat = np.hstack([np.repeat(latency, len(ROWS), 0), np.kron(per_row, _ROWS[:, None])])
-        self.latency, self.per_row = np.split(_robust(flat, times.ravel()), [latency.shape[1]])
+        self.latency, self.per_row = np.split(_robust(flat, times.ravel(), _RIDGE), [latency.shape[1]])
         self.host = _robust(host, hosts)
         self.host_doubt = 1.25 * float(np.abs(np.log(hosts / self._positive(host @ self.host))).mean())
+
+        # Too few series have ragged weights for a fit, so each kernel's worst one sets a doubt.
+        self.ragged_us: dict[str, Array] = {}
+        for point, excess in zip(points, times - self._device(latency, per_row), strict=True):
+            if point.features.ragged:
+                worst = self.ragged_us.get(_kernel(point.setting), 0)
+                self.ragged_us[_kernel(point.setting)] = np.maximum(worst, excess / point.features.ragged)
 
         # A Gaussian process on what the terms leave unexplained, scaled by its own leave-one-out errors.
         residuals = np.log(times / self._device(latency, per_row))
@@ -98,8 +113,15 @@ class Model:
         near = self._likeness(tags, np.array([point.features.place for point in points], dtype=float))
         times = self._device(latency, per_row) * np.exp(near @ self.pull)
         unknown = np.sqrt(np.maximum(1 - ((near @ self.inverse) * near).sum(1), 0) + _NUGGET)
-        doubts, hosts = unknown[:, None] * self.scale, self._positive(host @ self.host)
+        risks = np.array([point.features.ragged * self._ragged_us(point.setting) for point in points])
+        doubts = unknown[:, None] * self.scale + risks / times
+        hosts = self._positive(host @ self.host)
         return list(map(Prediction, times.tolist(), doubts.tolist(), hosts.tolist()))
+
+    def _ragged_us(self, setting: str) -> Array:
+        if _kernel(setting) in self.ragged_us:
+            return self.ragged_us[_kernel(setting)]
+        return np.max([np.zeros(len(ROWS)), *self.ragged_us.values()], axis=0)
 
     @staticmethod
     def _positive(times: Array) -> Array:
@@ -125,7 +147,7 @@ class Model:
         def spread(terms: Array, flags: Array) -> Array:
             return np.hstack([terms, (flags[:, :, None] * terms[:, None, :]).reshape(len(terms), -1)])
 
-        return spread(latency, used), spread(per_row, used), np.hstack([host, tags])
+        return spread(latency[:, : self.latency_terms], used), spread(per_row, used), np.hstack([host, tags])
 
     def _likeness(self, tags: Array, places: Array) -> Array:
         """Between these points and the fitted ones, from 0 to 1."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ Excluded = frozenset[tuple[int, int, str, str]]
 LEAST_GAIN = 0.02
 #: Host time for each layer that no series holds: checking its modules and parameters at every call.
 GUARD_US = 3.0
+#: Guesses at a fused kernel's time have a long tail: about one in 25 is over this many times too low.
+TAIL = 2.0
 #: A model does other work as well, so the side that does not set the pace is not free.
 _HIDDEN_SHARE = 0.1
 #: Part-plans kept at each layer, which trade host time against device time.
@@ -115,6 +118,21 @@ class Prices:
         return Plan(join_torch(best.spans), price, best.measured)
 
 
-def gains(fused: Plan, eager: Plan, device_only: bool, doubts: float) -> bool:
-    """Whether fusing pays, with that many doubts counted against it. Negative doubts count for it."""
-    return fused.price.wall(device_only, doubts) < (1 - LEAST_GAIN) * eager.price.wall(device_only, -doubts)
+def _beats(fused: Price, eager: Price, device_only: bool) -> bool:
+    """Beyond both doubts, which add as independent errors do."""
+    ours, theirs = fused.wall(device_only), eager.wall(device_only)
+    doubt = math.hypot(fused.wall(device_only, 1) - ours, theirs - eager.wall(device_only, -1))
+    return ours + doubt < (1 - LEAST_GAIN) * theirs
+
+
+def is_safe(fused: Plan, eager: Plan, device_only: bool) -> bool:
+    """Whether the plan is measured, or gains even if its guessed device time is far too low."""
+    worst = max(TAIL * fused.price.device, fused.price.wall(True, 2))
+    return fused.measured or worst < eager.price.wall(device_only)
+
+
+def gains(fused: Plan, eager: Plan, device_only: bool) -> bool:
+    """Whether fusing pays. A gain that only PyTorch's host time provides must also be safe."""
+    if not _beats(fused.price, eager.price, device_only):
+        return False
+    return _beats(fused.price, eager.price, True) or is_safe(fused, eager, device_only)

@@ -19,7 +19,7 @@ from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.estimate import Estimator
 from mlpfuse.cost.forced import forced_spans
 from mlpfuse.cost.menu import Menu
-from mlpfuse.cost.plan import Excluded, Plan, Prices, gains
+from mlpfuse.cost.plan import Excluded, Plan, Prices, gains, is_safe
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.options import Options
 
@@ -119,9 +119,9 @@ class Planner:
         borrowed = prices.estimator is self._borrowed
         if borrowed:
             words += f", by the table of {prices.estimator.table.card.name}"
-        if gains(fused, eager, device_only, 1) and (not borrowed or times[0] > BORROWED_GAIN * times[1]):
+        if gains(fused, eager, device_only) and (not borrowed or times[0] > BORROWED_GAIN * times[1]):
             words += f"; {reasons.split(fused.spans)}" if len(fused.spans) > 1 else ""
-            return Decision(fused.spans, words, *times), False
+            return Decision(fused.spans, words, *times), not is_safe(fused, eager, device_only)
         verdict = "too close to call" if times[1] < times[0] else "slower fused"
         notes = "; ".join(filter(None, [f"{verdict}: {words}", reasons.causes(self.absent)]))
         hope = eager.price.wall(device_only, 1) - fused.price.wall(device_only, -1)

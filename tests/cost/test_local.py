@@ -76,6 +76,17 @@ def test_a_close_call_is_settled_by_timing(timed):
     assert toy.wall_of(close, decision.spans, 2**20) <= toy.wall_of(close, (), 2**20)
 
 
+def test_a_guessed_gain_under_twofold_is_timed_before_it_is_trusted(timed):
+    planner = toy.planner(toy.full_table(), toy.CPU)
+    guesses = {
+        one: planner.decide(one, 2**20)
+        for one in (Workload.of(Chain.of((n, 60, 60, 9))) for n in range(5, 200, 3))
+    }
+    modest = [one for one, guess in guesses.items() if guess.spans and guess.speedup < 2]
+    assert modest and all(guesses[one].provisional for one in modest)
+    assert "measured" in planner.decide(modest[0], 2**20, may_measure=True).reason
+
+
 def test_splits_are_found_without_a_table(timed):
     deep = Workload.of(Chain.of([64] * 6 + [3]), training=True)
     planner = fresh_planner()
