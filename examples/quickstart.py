@@ -57,7 +57,7 @@ def tinycudann_or_linear():
     forced = mlpfuse.optimize(copy.deepcopy(original), backends=["tcnn"], force=True)
     print('\nbackends=["tcnn"], bias-free 64-128-128-128-16:')
     lines = []
-    for rows in (256, ROWS):
+    for rows in (256, 4 * ROWS):
         x = torch.randn(rows, 64, device="cuda", dtype=torch.half)
         model(x)
         choice = mlpfuse.activity(model).chains[0].backend
