@@ -165,7 +165,10 @@ def test_a_deep_copy_is_optimized_and_a_pickle_is_plain(reference):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("convert", [lambda model, x: torch.jit.script(model), torch.jit.trace])
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize(
+    "convert", [lambda model, x: torch.jit.script(model), lambda model, x: torch.jit.trace(model, x)]
+)
 def test_torchscript_takes_the_original_and_leaves_the_model_optimized(convert, reference):
     model, plain = twins(nn.Sequential(mlp(), nn.LayerNorm(4)))
     x, file = torch.randn(3, 8), io.BytesIO()

@@ -81,6 +81,24 @@ def test_a_tile_that_is_read_through_two_descriptors(device):
     assert check.verify(TRITON, TRITON.prepare(workload, device, "streamed+block"), device).gradient > 0
 
 
+@pytest.mark.parametrize(
+    ("widths", "mode", "setting"),
+    [
+        ([16, 134, 134, 134, 6], "fp16-autocast", "streamed+saved"),
+        ([128, 48, 48, 16], "fp16", "resident+saved"),
+    ],
+)
+def test_a_saved_backward_from_few_rows_to_many(device, widths, mode, setting):
+    """The H200 table lists these two as failed, with an illegal instruction."""
+    workload = Workload.of(Chain.of(widths), mode, training=True)
+    runner = TRITON.prepare(workload, device, setting)
+    check.verify(TRITON, runner, device)
+    for rows in (8, 512, 4096, 2**14, 2**16, 2**18, 2**20) if ON_GPU else (8,):
+        x, params = check.sample(workload, rows, device)
+        grad = runner.forward(x, params)
+        assert all(one.isfinite().all() for one in gradients(runner, grad / rows, x, params))
+
+
 def test_twelve_layers(device):
     workload = Workload.of(Chain.of([20] * 13, "tanh"), "fp16", training=True)
     assert check.verify(TRITON, prepare(workload, device), device).gradient > 0

@@ -104,8 +104,11 @@ def test_onnx(device, tmp_path, dynamo):
     assert_same(torch.from_numpy(out), infer(twins.plain, twins.x + 1).cpu())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.parametrize(
-    "convert", [torch.jit.trace, lambda model, _: torch.jit.script(model)], ids=["trace", "script"]
+    "convert",
+    [lambda model, x: torch.jit.trace(model, x), lambda model, _: torch.jit.script(model)],
+    ids=["trace", "script"],
 )
 def test_torchscript(either, convert):
     def run(model, x):
