@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+
+from mlpfuse.backends.device import on_device
 
 Result = TypeVar("Result")
 
@@ -16,9 +17,8 @@ def aside(work: Callable[[], Result], device: torch.device) -> Result:
     """Call ``work`` in a new thread, where no autocast, grad mode, dispatch mode or tensor hook is active."""
 
     def isolated() -> Result:
-        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         # The caller may be autograd's own thread for this device, and it is waiting for us.
-        with on_device, torch.autograd.set_multithreading_enabled(False):
+        with on_device(device), torch.autograd.set_multithreading_enabled(False):
             if device.type == "cuda":
                 torch.cuda.current_stream().query()  # Gives the new thread its CUDA context.
             return work()

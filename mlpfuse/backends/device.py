@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+from typing import Any
 
 import torch
 
@@ -15,6 +17,11 @@ INTERPRETER = Card("Triton interpreter", (9, 0), 2, 0, 232448)
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make a CUDA device the current one. The CPU needs nothing."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def card_of(device: torch.device) -> Card:

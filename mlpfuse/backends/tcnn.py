@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import card_of, on_device
 from mlpfuse.backends.tcnn_packing import HIDDEN, Shape, chain_refusal, pad16
 from mlpfuse.backends.tcnn_runner import GRANULARITY, LOCK, TcnnRunner
 from mlpfuse.backends.torch import DTYPES
@@ -121,7 +120,7 @@ class TcnnBackend:
         if setting not in (settings := self.settings(workload, card)):
             raise ValueError(f"tinycudann runs this chain with {' or '.join(settings)}, not {setting!r}")
         shape, jit = Shape.of(workload.chain), setting == "jit"
-        with LOCK, torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with LOCK, on_device(device):
             device = torch.empty(0, device=device).device  # With its index, as JIT loads code for one card.
             native, plain = _native(library, shape, device, jit), _native(library, shape, device, False)
             runner = TcnnRunner(workload, device, layout, native, plain)

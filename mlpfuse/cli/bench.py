@@ -28,6 +28,7 @@ from mlpfuse.cli.bench_peers import PEERS, contestant_names
 from mlpfuse.cli.factory import one_line
 from mlpfuse.cli.regret import regret as run_regret
 from mlpfuse.cli.terminal import cuda_device
+from mlpfuse.cost.workers import cores
 from mlpfuse.options import FUSED_BACKENDS
 
 LARGE, SMALL = 1 << 20, 4096
@@ -117,10 +118,9 @@ def _row_counts(text: str | None, mode: str) -> Sequence[int]:
 def _worker_count(jobs: list[Job], device: torch.device) -> int:
     if device.type != "cuda":
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     each = WORKER_BYTES + sum(job.eager_bytes for job in jobs) // len(jobs)
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (4 << 30) if os.name == "posix" else 1
-    return max(1, min(MAX_WORKERS, cores, host, torch.cuda.mem_get_info(device)[0] // each))
+    return max(1, min(MAX_WORKERS, cores(), host, torch.cuda.mem_get_info(device)[0] // each))
 
 
 def _start_worker() -> None:

@@ -13,6 +13,7 @@ import torch
 
 from mlpfuse import backends
 from mlpfuse.backends import check
+from mlpfuse.backends.device import on_device
 from mlpfuse.chain import Card, Workload
 from mlpfuse.cost.clock import Clock
 from mlpfuse.cost.decision import Span
@@ -75,7 +76,7 @@ class Rig:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+        with on_device(self.device):
             yield
 
     def wait(self) -> None:
