@@ -45,6 +45,8 @@ class TritonRunner:
     def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
         if self._method:
             return self.forward_saving(x, params)[0]
+        if "pack" in self._kernels:
+            params = (self._pack(params),)
         y = x.new_empty((*x.shape[:-1], self._n_out), dtype=self._output_dtype)
         if self._dense:
             self._pass("forward", x, y, y, y, params, x.numel() // self._n_in)

@@ -116,7 +116,9 @@ class Estimator:
             return Point(features.of_torch_layer(workload), features.family(workload.baseline), "")
         padded = self.backends[candidate.backend].padded_widths(workload)
         return Point(
-            features.of_fused(workload, padded), features.family(workload.precision), candidate.setting
+            features.of_fused(workload, padded, candidate.setting),
+            features.family(workload.precision),
+            candidate.setting,
         )
 
     def model(self, candidate: Candidate) -> Model | None:

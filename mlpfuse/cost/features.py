@@ -18,7 +18,6 @@ class Features(NamedTuple):
     per_row: list[float]
     host: list[float]
     place: list[float]  # Workloads at a distance under 1 behave alike.
-    ragged: float = 0.0  # Weights in odd-length rows that are cast: up to 20 times slower in some kernels.
 
 
 def family(precision: str) -> str:
@@ -90,7 +89,7 @@ def of_torch_layer(workload: Workload) -> Features:
     )
 
 
-def of_fused(workload: Workload, padded: Sequence[int]) -> Features:
+def of_fused(workload: Workload, padded: Sequence[int], setting: str) -> Features:
     """``padded`` are the widths that the backend computes with."""
     chain, widths = workload.chain, workload.chain.widths
     depth, size = len(chain.layers), BYTES[workload.precision]
@@ -100,11 +99,11 @@ def of_fused(workload: Workload, padded: Sequence[int]) -> Features:
     effort = sum(_effort(layer.activation) * b for layer, _, b in layers)
     sines = sum(b for layer, _, b in layers if layer.activation.kind == "sin")
     crowded = sum(a * b for _, a, b in layers if min(a, b) > 128)  # Such tiles fill the registers.
-    # Inference reads the model's own weights, slowly where their rows are misaligned or need a cast.
-    direct, param_size = not workload.training, BYTES[workload.param_dtype]
+    # The model's own weights stream slowly where their rows are misaligned or need a cast.
+    direct = not workload.training and not setting.startswith("packed")
+    param_size = BYTES[workload.param_dtype]
     misaligned = direct * sum(_misalignment(layer.n_in, param_size) * a * b for layer, a, b in layers)
     cast = direct and casts
-    ragged = cast * sum(a * b for layer, a, b in layers if layer.n_in % 2 and a * b >= 2**13)
     bytes_in, bytes_out = widths[0] * BYTES[workload.input_dtype], widths[-1] * BYTES[workload.output_dtype]
     odd_in, odd_out = _misalignment(widths[0], size), _misalignment(widths[-1], size)
     work = [flops, outputs, bytes_in, bytes_out, odd_in * bytes_in, odd_out * bytes_out, effort]
@@ -114,4 +113,4 @@ def of_fused(workload: Workload, padded: Sequence[int]) -> Features:
     place += [odd_in / 6, odd_out / 6, cast / 6, (count > depth) / 10]
     place += [crowded / flops / 4, misaligned / flops / 3]
     host = [1, count, depth, workload.input_dtype != storage(workload.baseline), casts]
-    return Features([1, depth, *work], work, [*map(float, host)], place, ragged)
+    return Features([1, depth, *work], work, [*map(float, host)], place)

@@ -67,11 +67,6 @@ def _robust(terms: Array, times: Array, ridge: float = 1e-4) -> Array:
     return coefficients
 
 
-def _kernel(setting: str) -> str:
-    """Settings named ``kernel-variant`` differ in their tile sizes only."""
-    return setting.partition("-")[0]
-
-
 class Model:
     def __init__(self, points: Sequence[Point], series: Sequence[Series]) -> None:
         self.parts = sorted({part for point in points for part in point.setting.split("+")})
@@ -87,13 +82,6 @@ class Model:
         self.latency, self.per_row = np.split(_robust(flat, times.ravel(), _RIDGE), [latency.shape[1]])
         self.host = _robust(host, hosts)
         self.host_doubt = 1.25 * float(np.abs(np.log(hosts / self._positive(host @ self.host))).mean())
-
-        # Too few series have ragged weights for a fit, so each kernel's worst one sets a doubt.
-        self.ragged_us: dict[str, Array] = {}
-        for point, excess in zip(points, times - self._device(latency, per_row), strict=True):
-            if point.features.ragged:
-                worst = self.ragged_us.get(_kernel(point.setting), 0)
-                self.ragged_us[_kernel(point.setting)] = np.maximum(worst, excess / point.features.ragged)
 
         # A Gaussian process on what the terms leave unexplained, scaled by its own leave-one-out errors.
         residuals = np.log(times / self._device(latency, per_row))
@@ -113,15 +101,9 @@ class Model:
         near = self._likeness(tags, np.array([point.features.place for point in points], dtype=float))
         times = self._device(latency, per_row) * np.exp(near @ self.pull)
         unknown = np.sqrt(np.maximum(1 - ((near @ self.inverse) * near).sum(1), 0) + _NUGGET)
-        risks = np.array([point.features.ragged * self._ragged_us(point.setting) for point in points])
-        doubts = unknown[:, None] * self.scale + risks / times
+        doubts = unknown[:, None] * self.scale
         hosts = self._positive(host @ self.host)
         return list(map(Prediction, times.tolist(), doubts.tolist(), hosts.tolist()))
-
-    def _ragged_us(self, setting: str) -> Array:
-        if _kernel(setting) in self.ragged_us:
-            return self.ragged_us[_kernel(setting)]
-        return np.max([np.zeros(len(ROWS)), *self.ragged_us.values()], axis=0)
 
     @staticmethod
     def _positive(times: Array) -> Array:

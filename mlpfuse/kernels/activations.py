@@ -121,14 +121,26 @@ def _mish(z: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _sin_pi(t: tl.tensor) -> tl.tensor:
+    """``sin(pi t)`` for ``|t| <= 1/2``, within 1e-8."""
+    square = t * t
+    fit = 2.55008645168264 + square * (-0.5983426541417315 + square * 0.07775357931186999)
+    return t * (3.1415926475012887 + square * (-5.167710625605775 + square * fit))
+
+
+@triton.jit
 def _sin(z: tl.tensor, OMEGA: tl.constexpr, FAST: tl.constexpr) -> tl.tuple:
     angle = z * OMEGA
     if FAST and COMPILED:
         value = tl.where(tl.abs(angle) < 2.0**-6, angle, _instruction("sin.approx.ftz.f32", angle))
         cos = _instruction("cos.approx.ftz.f32", angle)
     else:
-        value = tl.sin(angle)
-        cos = tl.cos(angle)
+        # In half turns, reduced in float64. The library's sine takes ten times as long to compile.
+        turns = angle.to(tl.float64) * tl.full((), 0.3183098861837907, tl.float64)
+        turns = (turns - 2.0 * tl.floor(0.5 * turns + 0.5)).to(tl.float32)
+        size = tl.abs(turns)
+        value = _sin_pi(tl.where(size > 0.5, 1.0 - size, size))
+        value, cos = tl.where(turns < 0, -value, value), _sin_pi(0.5 - size)
     return value, cos * OMEGA
 
 

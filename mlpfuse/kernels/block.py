@@ -22,6 +22,7 @@ from mlpfuse.kernels.tiles import (
     store_rows,
     tile_count,
     tile_span,
+    trips,
     without_padding,
 )
 
@@ -42,7 +43,8 @@ def block_input_kernel(
     span = tile_span(tl.program_id(0), rows, P)
     x_tile, grad_tile = _load_ends(x, grad, span, P)
     total = tl.zeros(x_tile.shape, tl.float32)
-    for column in range(0, HIDDEN.width, HIDDEN.tile):
+    for part in dynamic_range(trips(HIDDEN.slices, P)):
+        column = part * HIDDEN.tile
         first, second = load_weight(params, 0, column, 0, P), load_weight(params, column, 0, 1, P)
         z = multiply(x_tile, first, in_every_row(load_bias(params, column, 0, P), P), P)
         carried = multiply(grad_tile, tl.trans(second), tl.zeros(z.shape, tl.float32), P)

@@ -25,14 +25,15 @@ def needed_grads(workload: Workload, layout: Layout) -> tuple[bool, ...]:
 
 
 def builds(workload: Workload, setting: Setting, layout: Layout) -> dict[str, Build]:
-    """Inference has the role ``forward`` alone. Training adds ``pack``, and those of the rest it needs."""
+    """Inference has the role ``forward``, and perhaps ``pack``. Training adds those of the rest it needs."""
     given = (Pointer(workload.param_dtype, layout.params_aligned),) * len(workload.chain.param_shapes)
     x = Pointer(workload.input_dtype, layout.input != "strided")
     y = Pointer(workload.output_dtype)
     inner = Pointer(storage(workload.precision))
     packing = cut.packing(workload, layout)
-    matrices = packing.targets if workload.training else packing.sources
-    params = (inner,) if workload.training else given
+    packs = workload.training or setting.packs
+    matrices = packing.targets if packs else packing.sources
+    params = (inner,) if packs else given
     widths = workload.chain.widths
 
     def program(tiling: Tiling, tiles: list[int]) -> Program:
@@ -47,13 +48,14 @@ def builds(workload: Workload, setting: Setting, layout: Layout) -> dict[str, Bu
         program(tiling, cut.tile_widths(widths, workload.precision, tiling)), input=layout.input
     )
     found = {"forward": chain_build(x, y, forward, tiling)}
+    if packs:
+        found["pack"] = Build(pack_kernel, (inner, given), packing)
     if not workload.training:
         return found
 
     needs = needed_grads(workload, layout)
     needs_input, needs_params = needs[0], needs[1:]
     sums = cut.reduction(workload, needs_params)
-    found["pack"] = Build(pack_kernel, (inner, given), packing)
     if sums.sizes:
         grads = (Pointer(workload.param_dtype),) * len(sums.sizes)
         found["reduce"] = Build(reduce_kernel, (SUMS, grads, "i32"), sums)

@@ -23,6 +23,7 @@ from mlpfuse.kernels.tiles import (
     store_saved,
     tile_count,
     tile_span,
+    trips,
     without_padding,
 )
 
@@ -107,7 +108,7 @@ def _two_layers(
             piece = _cross(z, buffers, span, part * HIDDEN.tile, LAYER + 1, P)
             total = multiply(piece, held[0][LAYER + 1][part], total, P)
     else:
-        for part in range(HIDDEN.slices):
+        for part in dynamic_range(trips(HIDDEN.slices, P)):
             z = _sums(h, source, params, held, buffers, span, part, LAYER, P)
             piece = _cross(z, buffers, span, part * HIDDEN.tile, LAYER + 1, P)
             total = multiply(piece, load_weight(params, part * HIDDEN.tile, 0, LAYER + 1, P), total, P)

@@ -91,6 +91,7 @@ class Program:
     precision: str
     rows: int  # In a tile.
     resident: bool = False  # Weights are loaded once, before a loop over tiles.
+    rolled: bool = False  # Loops over slices are not unrolled.
     input: str = "dense"  # As in Layout.
     backward: bool = False  # Edges multiply by their activation's slope instead of applying it.
     stores_output: bool = True

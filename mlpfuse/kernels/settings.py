@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from mlpfuse.chain import BYTES, IDENTITY, Activation, Card, Workload
+from mlpfuse.chain import BYTES, IDENTITY, Activation, Card, Workload, storage
 from mlpfuse.kernels.tiling import MAX_WHOLE_WIDTH, Tiling, padded, tile_widths
 
 MAX_LAYERS = 12
@@ -27,6 +27,9 @@ class Setting:
     method: str = ""
     input: Tiling = UNUSED
     weights: Tiling = UNUSED
+    packs: bool = (
+        False  # The parameters are first copied into one padded buffer, as they are in all training.
+    )
 
 
 def refusal(workload: Workload, card: Card) -> str | None:
@@ -78,24 +81,26 @@ def _live_registers(widths: tuple[int, ...], tiles: list[int]) -> int:
     return most
 
 
-def _streamed(workload: Workload, widths: tuple[int, ...]) -> Tiling:
+def _streamed(workload: Workload, widths: tuple[int, ...], packs: bool) -> Tiling:
     if len(widths) == 2 and _is_half(workload):
         return Tiling(128, 8, 3, whole_width=128, slice=128)
     tiling = Tiling(128, 8, 3 if _is_half(workload) else 2, whole_width=128)
-    casts = workload.param_dtype == "fp32" and not workload.training
+    casts = workload.param_dtype == "fp32" and not packs
     tiles = tile_widths(widths, workload.precision, tiling)
     if _is_half(workload) and not casts and tiles[0] <= 128 and _live_registers(widths, tiles) <= 112:
         # A second program fits, and its activations overlap the first one's products (612 against 820).
         return replace(tiling, stages=2, registers=128)
-    return tiling
+    # Between two layers of 256, an unrolled loop spills registers (2020 against 1434).
+    crowded = any(min(before, after) > 128 for before, after in zip(tiles, tiles[2:], strict=False))
+    return replace(tiling, rolled=crowded)
 
 
 def _forward(workload: Workload, card: Card, name: str, widths: tuple[int, ...]) -> Tiling:
     if name == "resident":
         return _resident(workload, card)
-    if name == "streamed":
-        return _streamed(workload, widths)
-    if name == "streamed-64":
+    if name in ("streamed", "packed"):
+        return _streamed(workload, widths, workload.training or name == "packed")
+    if name in ("streamed-64", "packed-64"):
         # The least shared memory, and twice the programs for a small batch.
         return Tiling(64, 4, 2, whole_bytes=2**14, whole_width=128, slice=32)
     raise ValueError(f"the Triton backend has no setting {name!r}")
@@ -116,13 +121,24 @@ def _methods(workload: Workload) -> list[str]:
     return methods
 
 
+def _streaming(workload: Workload) -> list[str]:
+    """Weights stream well only if they need no cast and their rows are aligned. Packing sees to both."""
+    casts = workload.param_dtype != storage(workload.precision)
+    large = [layer for layer in workload.chain.layers if layer.n_in * layer.n_out >= 2**12]
+    misaligned = any(layer.n_in * BYTES[workload.param_dtype] % 16 for layer in large)
+    if casts and misaligned:
+        return ["packed"]  # Streamed as they are, such weights take up to 20 times as long.
+    return ["streamed"] + ["packed"] * bool(large and (casts or misaligned))
+
+
 def candidates(workload: Workload, card: Card) -> tuple[str, ...]:
     programs = _resident_programs(workload, card)
     # Small tiles are the way out where large ones may not fit.
     tight = card.shared_memory < 2**17 or (not _is_half(workload) and max(workload.chain.widths) > 128)
     if not workload.training:
-        names = ["resident"] * (programs > 0) + ["streamed"]
-        return (*names, "streamed-64") if tight or not programs else tuple(names)
+        streaming = _streaming(workload)
+        small = [f"{streaming[-1]}-64"] * (tight or not programs)
+        return (*["resident"] * (programs > 0), *streaming, *small)
     forward = "resident" if programs > 1 else "streamed"
     return (*(f"{forward}+{method}" for method in _methods(workload)), *["streamed-64+saved"] * tight)
 
@@ -150,6 +166,9 @@ def resolve(workload: Workload, card: Card, name: str) -> Setting:
         # Saved values other than ReLU's pass through registers, and want small tiles (1053 against 1328).
         as_saved = all(layer.activation in (IDENTITY, Activation("relu")) for layer in workload.chain.layers)
         if _is_half(workload) and as_saved and max(widths) > 64:
-            return Setting(forward, method, backward, Tiling(64, 8, 3, slice=128))
-        return Setting(forward, method, backward, Tiling(64, 4, 3 if _is_half(workload) else 2))
-    return Setting(forward)
+            return Setting(forward, method, backward, Tiling(64, 8, 4, slice=128))
+        rows = 128 if _is_half(workload) and not as_saved else 64
+        return Setting(
+            forward, method, backward, Tiling(rows, 4, 3 if _is_half(workload) and as_saved else 2)
+        )
+    return Setting(forward, packs=name.startswith("packed"))

@@ -19,6 +19,12 @@ dynamic_range = tl.range if COMPILED else _interpreted_range
 
 
 @triton.jit
+def trips(COUNT: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """A loop's bound. The compiler unrolls a short loop whose bound it knows, and then spills registers."""
+    return COUNT * tl.num_programs(2) if P.rolled else COUNT  # Grids are one deep.
+
+
+@triton.jit
 def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == "fp16":
         result = x.to(tl.float16)

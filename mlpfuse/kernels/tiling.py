@@ -25,6 +25,7 @@ class Tiling:
     whole_width: int = MAX_WHOLE_WIDTH
     slice: int = 64
     registers: int | None = None  # A cap that lets a second program share the multiprocessor.
+    rolled: bool = False  # Loops over slices are not unrolled.
 
     @property
     def launch(self) -> tuple[int, int, int | None]:
@@ -108,7 +109,15 @@ def program(
         edges.append(edge)
     flat = iter(matrices)
     steps = tuple(Step(next(flat), next(flat) if layer.bias else NO_BIAS) for layer in chain.layers)
-    return Program(tuple(edges), steps, workload.precision, tiling.rows, tiling.resident, saved_pitch=pitch)
+    return Program(
+        tuple(edges),
+        steps,
+        workload.precision,
+        tiling.rows,
+        tiling.resident,
+        tiling.rolled,
+        saved_pitch=pitch,
+    )
 
 
 def ending_in(program: Program, dtype: str) -> Program:

@@ -147,20 +147,6 @@ def test_the_same_padded_shape_answers_for_its_twins(profiled):
     assert estimate.series.at(2**20) == pytest.approx(toy.series_of(twin).at(2**20), rel=0.05)
 
 
-def test_one_very_slow_series_with_ragged_cast_weights_warns_off_its_kind():
-    def ragged(*widths):
-        return Workload.of(Chain.of(widths), "fp16-autocast")
-
-    table, usable = toy.full_table(), {"triton": toy.ToyBackend(offered=("narrow",))}
-    unseen, even = ragged(9, 101, 101, 3), ragged(8, 100, 100, 4)
-    assert toy.planner(table, usable=usable).decide(unseen, 2**14).spans
-    slow = Candidate(ragged(71, 99, 6), "triton", "narrow")
-    series = toy.series_of(slow)
-    table.series[slow] = replace(series, device_us=tuple(15 * time for time in series.device_us))
-    planner = toy.planner(table, usable=usable)
-    assert not planner.decide(unseen, 2**14).spans and planner.decide(even, 2**14).spans
-
-
 def test_choices_off_the_grid_have_little_regret(profiled):
     cases, raw = regret.draw_cases(150, 0, profiled.estimator.table), toy.table_of([])
     for case in cases:
