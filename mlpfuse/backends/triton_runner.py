@@ -71,8 +71,8 @@ class TritonRunner:
         x_grad = x.new_empty(x.shape) if self._needs[0] else x  # Never written unless it is needed.
         if self._method == "recompute":
             sums = self._by_recomputing(grad, x, x_grad, packed, rows)
-        elif self._method == "block":
-            sums = self._by_block(grad, x, x_grad, packed, rows)
+        elif self._method == "pair":
+            sums = self._by_pair(grad, x, x_grad, packed, rows)
         else:
             sums = self._by_saved(grad, x, x_grad, packed, rows, saved[-1] if saved else None)
         grads = [
@@ -124,7 +124,7 @@ class TritonRunner:
         kernel.launch(count, 1, at(x), at(grad), at(x_grad), at(sums), (at(packed),), rows)
         return sums
 
-    def _by_block(self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int) -> Tensor:
+    def _by_pair(self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int) -> Tensor:
         at = self._address
         if kernel := self._kernels.get("input"):
             tiles = -(-rows // self._programs["input"].rows)

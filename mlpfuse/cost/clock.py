@@ -96,8 +96,9 @@ class Clock:
             step()
         guesses = [loop(step, 1) for step in steps]
         times: list[list[float]] = [[] for _ in steps]
-        for turn in range(6):
+        for turn in range(10):
             for step, guess, own in zip(steps, guesses, times, strict=True):
-                if turn < 2 or guess < 3000 or (turn < 3 and guess < 2 * min(guesses)):
+                if turn < 2 or (guess < 2 * min(guesses) and (turn < 4 or guess < 3000)):
+                    step()  # The step before has left the processor's caches cold.
                     own.append(loop(step, max(2, min(40, int(2500 / guess)))))
         return [_low(own) for own in times]

@@ -17,8 +17,9 @@ Excluded = frozenset[tuple[int, int, str, str]]
 LEAST_GAIN = 0.02
 #: Host time for each layer that no series holds: checking its modules and parameters at every call.
 GUARD_US = 3.0
-#: Guesses at a fused kernel's time have a long tail: about one in 25 is over this many times too low.
-TAIL = 2.0
+#: Guesses at a fused kernel's time have a long tail. A plan must gain at the first of these multiples of
+#: its guess, and is timed, where that is allowed, unless it gains at the second.
+LIKELY_TAIL, FAR_TAIL = 1.6, 2.0
 #: A model does other work as well, so the side that does not set the pace is not free.
 _HIDDEN_SHARE = 0.1
 #: Part-plans kept at each layer, which trade host time against device time.
@@ -125,9 +126,9 @@ def _beats(fused: Price, eager: Price, device_only: bool) -> bool:
     return ours + doubt < (1 - LEAST_GAIN) * theirs
 
 
-def is_safe(fused: Plan, eager: Plan, device_only: bool) -> bool:
+def is_safe(fused: Plan, eager: Plan, device_only: bool, tail: float = FAR_TAIL) -> bool:
     """Whether the plan is measured, or gains even if its guessed device time is far too low."""
-    worst = max(TAIL * fused.price.device, fused.price.wall(True, 2))
+    worst = max(tail * fused.price.device, fused.price.wall(True, 2))
     return fused.measured or worst < eager.price.wall(device_only)
 
 
@@ -135,4 +136,4 @@ def gains(fused: Plan, eager: Plan, device_only: bool) -> bool:
     """Whether fusing pays. A gain that only PyTorch's host time provides must also be safe."""
     if not _beats(fused.price, eager.price, device_only):
         return False
-    return _beats(fused.price, eager.price, True) or is_safe(fused, eager, device_only)
+    return _beats(fused.price, eager.price, True) or is_safe(fused, eager, device_only, LIKELY_TAIL)

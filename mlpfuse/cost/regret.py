@@ -164,7 +164,7 @@ def measure(
             if not case.problem and set(plans := plans_for(planner, case, raw)) - set(case.walls)
         ]
         left = len(jobs)
-        with contextlib.closing(run_jobs(jobs, rig, deadline)) as results:
+        with contextlib.closing(run_jobs(jobs, rig, deadline, quiet=True)) as results:
             for job, result in results:
                 case, left = cases[job.index], left - 1
                 if isinstance(result, Failed):

@@ -149,8 +149,8 @@ class _Worker:
 class _Schedule:
     """Hands out compiles in the jobs' order, and the earliest job whose compiles are done."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs = jobs
+    def __init__(self, jobs: Sequence[Job], quiet: bool) -> None:
+        self.jobs, self.quiet = jobs, quiet
         self.waiting = [set(job.needs) for job in jobs]
         self.users: dict[Candidate, list[int]] = {}
         self.compiles: queue.SimpleQueue[Candidate] = queue.SimpleQueue()
@@ -188,6 +188,8 @@ class _Schedule:
                     self.ready.put(index)
 
     def _time(self, worker: _Worker) -> None:
+        if self.quiet and any(self.waiting):
+            return time.sleep(0.2)
         try:
             job = self.jobs[self.ready.get(timeout=0.2)]
         except queue.Empty:
@@ -202,10 +204,18 @@ class _Schedule:
 
 
 def run_jobs(
-    jobs: Sequence[Job], rig: Rig, deadline: float | None = None, timeout: float = TIMEOUT_SECONDS
+    jobs: Sequence[Job],
+    rig: Rig,
+    deadline: float | None = None,
+    timeout: float = TIMEOUT_SECONDS,
+    *,
+    quiet: bool = False,
 ) -> Generator[tuple[Any, Any], None, None]:
-    """Each job with its result or ``Failed``, until all are done or the monotonic ``deadline`` passes."""
-    schedule, timers = _Schedule(jobs), timer_count(rig.card.memory)
+    """Each job with its result or ``Failed``, until all are done or the monotonic ``deadline`` passes.
+
+    With ``quiet``, nothing is timed until all is compiled. Compilers can double the host time beside them.
+    """
+    schedule, timers = _Schedule(jobs, quiet), timer_count(rig.card.memory)
     compilers = min(max(1, cores() - max(1, timers - 1)), 32, len(schedule.users))
     workers = [_Worker(rig, timer, timeout) for timer in [True] * timers + [False] * compilers]
     try:

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 
 from mlpfuse.graph import ops, private
 from mlpfuse.graph.guards import Guard, Source, is_name
-from mlpfuse.graph.rewrite import Block
+from mlpfuse.graph.rewrite import Isolated
 from mlpfuse.graph.stubs import MISS, ORIGINAL
 
 
@@ -33,7 +33,7 @@ class Tally:
 
 
 class Route(NamedTuple):
-    block: Block
+    block: Isolated
     router: Any
     shapes: list[Guard]  # Of the weights.
 
@@ -197,7 +197,7 @@ class _Body:
             elif node not in done:
                 self._statement(node)
 
-    def _block(self, block: Block, router: Any, guards: list[Guard]) -> None:
+    def _block(self, block: Isolated, router: Any, guards: list[Guard]) -> None:
         writer, x, result = self.writer, self.names[block.match.x], self.names[block.nodes[-1]]
         params = [
             self.names[node] + (".t()" if transposed else "") for node, transposed in block.match.params

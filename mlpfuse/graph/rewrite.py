@@ -15,7 +15,7 @@ from mlpfuse.graph.match import Match, reads_shape
 
 
 @dataclass(frozen=True)
-class Block:
+class Isolated:
     """A chain whose ops stand together, and of which others use only the result."""
 
     match: Match
@@ -28,7 +28,7 @@ def outline(x: Tensor, width: int) -> Tensor:
     return torch.empty((*x.shape[:-1], width), device="meta")
 
 
-def isolate(graph: Graph, match: Match) -> Block:
+def isolate(graph: Graph, match: Match) -> Isolated:
     nodes = match.nodes
     last = nodes[-1]
     outlines = _Outlines(graph, match)
@@ -43,7 +43,7 @@ def isolate(graph: Graph, match: Match) -> Block:
                 user.replace_input_with(node, last)
     for node in nodes[:-1]:
         last.prepend(node)
-    return Block(match, tuple(nodes), shape)
+    return Isolated(match, tuple(nodes), shape)
 
 
 class _Outlines:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from mlpfuse.chain import Layout, Workload, storage
 from mlpfuse.kernels import tiling as cut
-from mlpfuse.kernels.block import block_input_kernel, block_weights_kernel
 from mlpfuse.kernels.forward import chain_kernel
 from mlpfuse.kernels.launch import Build, Pointer
 from mlpfuse.kernels.pack import pack_kernel
+from mlpfuse.kernels.pair import pair_input_kernel, pair_weights_kernel
 from mlpfuse.kernels.program import Program
 from mlpfuse.kernels.recompute import recompute_kernel
 from mlpfuse.kernels.saved import saved_weights_kernel
@@ -71,13 +71,13 @@ def builds(workload: Workload, setting: Setting, layout: Layout) -> dict[str, Bu
     tiling = setting.input
     if setting.method == "recompute":
         found["both"] = summing(recompute_kernel, (x, y, x, SUMS, params), whole)
-    elif setting.method == "block":
+    elif setting.method == "pair":
         if needs_input:
             passed = program(tiling, [whole[0], min(whole[1], tiling.slice), whole[2]])
-            found["input"] = Build(block_input_kernel, (x, y, x, params, "i64"), passed, *tiling.launch)
+            found["input"] = Build(pair_input_kernel, (x, y, x, params, "i64"), passed, *tiling.launch)
         if sums.sizes:
             tiles = [whole[0], setting.weights.slice, whole[2]]
-            found["weights"] = summing(block_weights_kernel, (x, y, SUMS, params), tiles)
+            found["weights"] = summing(pair_weights_kernel, (x, y, SUMS, params), tiles)
     else:
         tiles = cut.tile_widths(widths[::-1], workload.precision, tiling)[::-1]
         passed = replace(cut.reversed_program(program(tiling, tiles)), stores_output=needs_input)

@@ -114,7 +114,7 @@ def _methods(workload: Workload) -> list[str]:
         # Operands twice or thrice the size leave registers for the sums of only the smallest chains.
         return ["recompute", *methods] if weights <= 2**12 else methods
     if len(widths) == 3 and max(widths[::2]) <= 128 and workload.chain.layers[1].activation == IDENTITY:
-        methods.insert(0, "block")
+        methods.insert(0, "pair")
     if max(widths) <= 128 and weights <= 6 * 2**12:
         # Registers spill from about three 64 x 64 layers on, and at five that still beats saving.
         methods.insert(0 if max(widths) <= 64 or weights <= 3 * 2**12 else len(methods), "recompute")
@@ -152,7 +152,7 @@ def resolve(workload: Workload, card: Card, name: str) -> Setting:
         rows = 64 if max(widths) <= 64 or weights <= 3 * 2**12 else 128
         stages = 3 if weights <= 2**13 and _is_half(workload) else 2
         return Setting(forward, method, weights=Tiling(rows, rows // 16, stages, resident=True))
-    if method == "block":
+    if method == "pair":
         if max(widths[::2]) <= 64:
             return Setting(forward, method, Tiling(64, 4, 2), Tiling(64, 4, 3))
         return Setting(

@@ -17,7 +17,7 @@ from mlpfuse.kernels.launch import DoesNotFit
 from tests.chains import ALL_MODES, ON_GPU, assert_within_contract, chains, exact_output
 
 TRITON = backends.get("triton")
-METHODS = ["recompute", "block", "saved"]
+METHODS = ["recompute", "pair", "saved"]
 SMALL = Chain.of([24, 100, 7], "relu")  # Every backward method takes it.
 ROWS = 1000 if ON_GPU else 70
 
@@ -78,7 +78,7 @@ def test_every_backward_method_in_every_mode(device, mode, method):
 def test_a_tile_that_is_read_through_two_descriptors(device):
     """The ptxas of Triton 3.6 turns this kernel into one that faults, unless its PTX is mended."""
     workload = Workload.of(SMALL, "fp32", training=True)
-    assert check.verify(TRITON, TRITON.prepare(workload, device, "streamed+block"), device).gradient > 0
+    assert check.verify(TRITON, TRITON.prepare(workload, device, "streamed+pair"), device).gradient > 0
 
 
 @pytest.mark.parametrize(

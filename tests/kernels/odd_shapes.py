@@ -9,7 +9,7 @@ from mlpfuse.chain import Chain, Layout, Workload
 CASES = [
     ([3, 33, 5], "fp16", "resident+recompute", Layout()),
     ([24, 64, 64, 7], "fp16", "resident+recompute", Layout(needs_grad=(False,) + (True,) * 6)),
-    ([17, 300, 9], "fp16-autocast", "streamed+block", Layout()),
+    ([17, 300, 9], "fp16-autocast", "streamed+pair", Layout()),
     ([259, 40, 300, 20, 261], "bf16", "streamed+saved", Layout()),
     ([259, 100, 1], "tf32", "streamed-64", Layout("strided")),
     ([7, 130, 31], "fp32", "resident", Layout()),

@@ -35,7 +35,7 @@ def _load_ends(x: tl.tensor, grad: tl.tensor, span: tl.tuple, P: tl.constexpr) -
 
 
 @triton.jit
-def block_input_kernel(
+def pair_input_kernel(
     x: tl.tensor, grad: tl.tensor, x_grad: tl.tensor, params: tl.tuple, rows: tl.tensor, P: tl.constexpr
 ) -> None:
     """The input gradient of one tile, taking the hidden layer slice by slice."""
@@ -54,7 +54,7 @@ def block_input_kernel(
 
 
 @triton.jit
-def block_weights_kernel(
+def pair_weights_kernel(
     x: tl.tensor, grad: tl.tensor, sums: tl.tensor, params: tl.tuple, rows: tl.tensor, P: tl.constexpr
 ) -> None:
     """The parameter gradients of one slice of the hidden layer, over a share of the rows.
