@@ -11,7 +11,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ChainReport:
-    """One chain, or one run of layers that something keeps from being a chain."""
+    """One chain or block, or one run of layers that something keeps from being a chain."""
 
     layers: tuple[str, ...]  # Qualified names.
     widths: tuple[int, ...]
@@ -20,6 +20,7 @@ class ChainReport:
     speedup: float | None  # Predicted. None where no table says.
     setting: str = ""  # The backend's launch setting.
     calls: dict[str, int] = field(default_factory=dict)  # For each backend. Only ``activity`` counts.
+    extras: tuple[str, ...] = ()  # What a block has besides layers, such as "residual" or "LayerNorm".
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Report:
                 "layers": list(chain.layers),
                 "widths": list(chain.widths),
                 "calls": dict(chain.calls),
+                "extras": list(chain.extras),
             }
             for chain in self.chains
         ]
@@ -56,7 +58,8 @@ class Report:
         for chain in self.chains:
             speedup = f"{chain.speedup:.2f}x" if chain.speedup and chain.backend != "torch" else "-"
             calls = ", ".join(f"{name} {count}" for name, count in chain.calls.items())
-            cells = (_shorten(chain.layers), "-".join(map(str, chain.widths)), chain.backend, speedup)
+            shape = " + ".join(["-".join(map(str, chain.widths)), *chain.extras])
+            cells = (_shorten(chain.layers), shape, chain.backend, speedup)
             table.add_row(*(Text(_printable(cell)) for cell in (*cells, *[calls] * counted, chain.reason)))
         return Group(title, table)
 

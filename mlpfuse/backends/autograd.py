@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +13,13 @@ from torch import Tensor
 from mlpfuse.backends.private import has_storage, interception, versions
 from mlpfuse.backends.protocol import Runner
 from mlpfuse.backends.torch import DTYPES, run_workload
+from mlpfuse.block import AnyWorkload
 from mlpfuse.chain import Workload, storage
+
+STALE_WEIGHT = (
+    "mlpfuse: a weight or an input was changed in place between a fused forward and a backward that needs it "
+    "again (create_graph, batched gradients or an unused output); make the change after the backward"
+)
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -22,16 +30,23 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def range_scale(workload: AnyWorkload, grads: Sequence[Tensor]) -> Tensor | None:
+    """A power of two that brings gradients into fp16's range, for a model that has more and so no scaler."""
+    if workload.precision != "fp16" or workload.baseline == "fp16":
+        return None
+    size = functools.reduce(
+        torch.maximum, (torch.linalg.vector_norm(grad, math.inf).float() for grad in grads)
+    )
+    return torch.exp2(-size.nan_to_num(1.0, 1.0).clamp(min=1e-30).log2().ceil())
+
+
 def gradients(
     runner: Runner, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
 ) -> list[Tensor | None]:
     """The runner's backward, on an output gradient of any layout and scale."""
-    workload = runner.workload
-    if workload.precision != "fp16" or workload.baseline == "fp16":
+    scale = range_scale(runner.workload, [grad])
+    if scale is None:
         return runner.backward(dense(grad), x, params, saved)
-    # The model has more range than fp16 and so no loss scaling. A power of two scales without rounding.
-    size = torch.linalg.vector_norm(grad, float("inf")).float().nan_to_num(1.0, 1.0).clamp(min=1e-30)
-    scale = torch.exp2(-size.log2().ceil())
     grads = runner.backward(dense(grad * scale), x, params, saved)
     return [None if one is None else one.div_(scale) for one in grads]
 
@@ -75,10 +90,7 @@ class _Fused(torch.autograd.Function):
         saved, params = rest[: ctx.count], rest[ctx.count :] or ctx.params
         if torch.is_grad_enabled() or not has_storage(grad) or interception():
             if len(rest) == ctx.count and versions(params) != ctx.versions:
-                raise RuntimeError(
-                    "mlpfuse: a weight was changed in place between a fused forward and a backward that "
-                    "needs it again (create_graph or batched gradients); step the optimizer after it"
-                )
+                raise RuntimeError(STALE_WEIGHT)
             if on_unfused:
                 on_unfused()
             return None, *gradients_by_torch(runner.workload, grad, (x, *params), ctx.needs_input_grad[1:])

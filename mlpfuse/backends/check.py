@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,14 +34,17 @@ class Errors:
     torch_gradient: float | None = None
 
 
+def steepness(activation: Activation) -> float:
+    """The layer before a steep sine is started small, as its users do; otherwise the chain is chaotic."""
+    return max(1.0, abs(activation.param)) if activation.kind == "sin" else 1.0
+
+
 def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -> tuple[Tensor, list[Tensor]]:
     """An input and parameters as ``nn.Linear`` starts them, drawn without touching torch's generators."""
     generator = torch.Generator(device).manual_seed(seed)
     params = []
     for layer in workload.chain.layers:
-        # A steep sine is started small, as its users do; otherwise the chain is chaotic.
-        steepness = max(1.0, abs(layer.activation.param)) if layer.activation.kind == "sin" else 1.0
-        bound = 1 / math.sqrt(layer.n_in) / steepness
+        bound = 1 / math.sqrt(layer.n_in) / steepness(layer.activation)
         for shape in [(layer.n_out, layer.n_in), (layer.n_out,)][: 1 + layer.bias]:
             param = torch.empty(shape, device=device, dtype=DTYPES[workload.param_dtype])
             params.append(param.uniform_(-bound, bound, generator=generator))
@@ -68,7 +71,31 @@ class _Tf32Linear(torch.autograd.Function):
         return grad @ weight, grad.T @ x
 
 
-def _has_kink(activation: Activation) -> bool:
+def linear_in(precision: str) -> Callable[..., Tensor]:
+    if precision != "tf32":
+        return F.linear
+    return lambda x, weight, bias: _Tf32Linear.apply(x, weight) + (0 if bias is None else bias)
+
+
+def kink_distance(z: Tensor) -> Tensor:
+    """For each row, how near a value comes to zero, in standard deviations."""
+    size = z.detach().abs()
+    return torch.where(size > 0, size / size.square().mean().sqrt(), math.inf).amin(1)
+
+
+def off_kinks(grad: Tensor, nearest: Tensor, precision: str) -> Tensor:
+    """Rows that sit on a kink get no gradient. With so many kinks that too few remain, errors average out."""
+    clear = nearest > KINK_MARGIN[precision]
+    return grad * clear[:, None] if clear.float().mean() > 0.1 else grad
+
+
+def squares_of(ours: Tensor, theirs: Tensor, exact: Tensor) -> Tensor:
+    exact = exact.detach()
+    parts = (ours.double() - exact, theirs.detach().to(ours.dtype).double() - exact, exact)
+    return torch.stack([part.square().sum() for part in parts])
+
+
+def has_kink(activation: Activation) -> bool:
     return activation.kind in ("relu", "leaky_relu") or (activation.kind == "elu" and activation.param != 1)
 
 
@@ -80,14 +107,9 @@ def _reference(workload: Workload, inputs: Sequence[Tensor], precision: str) -> 
     for layer, (weight, bias) in zip(
         workload.chain.layers, layer_params(workload.chain, params), strict=True
     ):
-        if precision == "tf32":
-            z = _Tf32Linear.apply(h, weight) + (0 if bias is None else bias)
-        else:
-            z = F.linear(h, weight, bias)
-        if precision == "fp64" and _has_kink(layer.activation):
-            size = z.detach().abs()
-            distance = torch.where(size > 0, size / size.square().mean().sqrt(), math.inf)
-            nearest = torch.minimum(nearest, distance.amin(1))
+        z = linear_in(precision)(h, weight, bias)
+        if precision == "fp64" and has_kink(layer.activation):
+            nearest = torch.minimum(nearest, kink_distance(z))
         h = activate(z, layer.activation)
     return h, nearest
 
@@ -95,21 +117,24 @@ def _reference(workload: Workload, inputs: Sequence[Tensor], precision: str) -> 
 def _laid_out(x: Tensor, params: Sequence[Tensor], layout: Layout) -> tuple[Tensor, list[Tensor]]:
     if layout.input != "dense":
         x = F.pad(x, (0, -x.shape[1] % 8 + 8))[:, : x.shape[1]]
+    return x, with_strides(params, layout)
+
+
+def with_strides(params: Sequence[Tensor], layout: Layout) -> list[Tensor]:
     if not layout.param_strides:
-        return x, list(params)
+        return list(params)
     strided = []
     for param, strides in zip(params, layout.param_strides, strict=True):
         extent = 1 + sum((size - 1) * stride for size, stride in zip(param.shape, strides, strict=True))
         # Repeating the values fills any strides, those of an expanded tensor too.
         strided.append(param.flatten().repeat(-(-extent // param.numel())).as_strided(param.shape, strides))
-    return x, strided
+    return strided
 
 
 def squared_errors(runner: Runner, x: Tensor, params: Sequence[Tensor], grad: Tensor | None = None) -> Tensor:
     """Rows: the output, the input's gradient, then each layer's. Columns: ours, PyTorch's, the true norm's.
 
-    ``grad`` is the output's gradient, in training. Rows of ``x`` that sit on a kink get none, where enough
-    others remain; with so many kinks that too few do, their errors average out.
+    ``grad`` is the output's gradient, in training.
     """
     workload = runner.workload
     inputs = [x, *params]
@@ -118,8 +143,7 @@ def squared_errors(runner: Runner, x: Tensor, params: Sequence[Tensor], grad: Te
     squares = torch.zeros(2 + len(workload.chain.layers), 3, dtype=torch.float64, device=x.device)
 
     def add(row: int, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
-        parts = (ours.double() - exact, theirs.detach().to(ours.dtype).double() - exact, exact)
-        squares[row] += torch.stack([part.square().sum() for part in parts])
+        squares[row] += squares_of(ours, theirs, exact)
 
     with torch.enable_grad(), matmul_precision("fp32" if workload.baseline == "fp32" else "fp16"):
         exact, nearest = _reference(workload, exact_inputs, "fp64")
@@ -127,9 +151,7 @@ def squared_errors(runner: Runner, x: Tensor, params: Sequence[Tensor], grad: Te
         if grad is None:
             add(0, runner.forward(x, params), theirs, exact)
             return squares
-        clear = nearest > KINK_MARGIN[workload.precision]
-        if clear.float().mean() > 0.1:
-            grad = grad * clear[:, None]
+        grad = off_kinks(grad, nearest, workload.precision)
         exact_grads = torch.autograd.grad(exact, exact_inputs, grad.double())
         torch_grads = torch.autograd.grad(theirs, torch_inputs, grad.to(DTYPES[storage(workload.precision)]))
     with torch.no_grad():
@@ -170,7 +192,7 @@ def errors(runner: Runner, device: torch.device, layout: Layout = PLAIN, rows: i
     return relative(total, workload.training)
 
 
-def enforce(backend: Backend, workload: Workload, found: Errors) -> None:
+def enforce(backend: Backend, workload: Any, found: Errors) -> None:
     """Raise ``WrongNumbers`` where an error is over the backend's limit."""
     pairs = {"output": (found.output, found.torch_output), "gradient": (found.gradient, found.torch_gradient)}
     for what, (ours, theirs) in pairs.items():
@@ -183,7 +205,10 @@ def enforce(backend: Backend, workload: Workload, found: Errors) -> None:
             )
 
 
-def verify(backend: Backend, runner: Runner, device: torch.device, layout: Layout = PLAIN) -> Errors:
-    found = errors(runner, device, layout)
+def verify(backend: Backend, runner: Any, device: torch.device, layout: Layout = PLAIN) -> Errors:
+    """For the runner of a chain or of a block."""
+    from mlpfuse.backends.blocks import check as of_blocks  # It builds on this module.
+
+    found = (errors if isinstance(runner.workload, Workload) else of_blocks.errors)(runner, device, layout)
     enforce(backend, runner.workload, found)
     return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ _function_mode_at = _find("_C._get_function_stack_at")
 _tracing = _find("_C._is_tracing")
 _has_storage = _find("_C._has_storage")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _set_excluded = _find("_C._SetExcludeDispatchKeyGuard")
 _AUTOGRAD_KEYS = [_find("_C.DispatchKey.AutogradFunctionality"), _find("_C.DispatchKey.ADInplaceOrView")]
 _find("autograd.forward_ad._current_level")
@@ -65,7 +66,7 @@ def has_storage(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and _has_storage(tensor)
 
 
-def versions(tensors: Sequence[Tensor]) -> list[int]:
+def versions(tensors: Iterable[Tensor]) -> list[int]:
     """Counters that most changes in place raise."""
     return [tensor._version for tensor in tensors]
 

@@ -38,7 +38,10 @@ class Runner(Protocol):
 
 
 class Backend(Protocol):
-    """A way to run chains. All but ``missing``, ``version`` and ``prepare`` work without a GPU."""
+    """A way to run chains. All but ``missing``, ``version`` and ``prepare`` work without a GPU.
+
+    One that sets ``runs_blocks = True`` is asked about a ``BlockWorkload`` too, and prepares a ``BlockRunner``.
+    """
 
     name: str
     revision: int  # Raised by a change that alters speed, so that older timings are seen to be stale.

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+from typing import Any
 
 import torch
 
 from mlpfuse.backends.device import card_of
-from mlpfuse.backends.protocol import Runner
+from mlpfuse.block import AnyWorkload, BlockWorkload
 from mlpfuse.chain import PLAIN, Card, Layout, Workload
 from mlpfuse.kernels import settings, tiling
+from mlpfuse.kernels.blocks import settings as block_settings
 
 OLDEST_TRITON = (3, 6)
 
@@ -30,6 +32,7 @@ def _installed() -> tuple[str | None, str | None]:
 class TritonBackend:
     name = "triton"
     revision = 1
+    runs_blocks = True
 
     def missing(self) -> str | None:
         return _installed()[1]
@@ -37,10 +40,16 @@ class TritonBackend:
     def version(self) -> str | None:
         return _installed()[0]
 
-    def refusal(self, workload: Workload, card: Card) -> str | None:
-        return settings.refusal(workload, card)
+    def refusal(self, workload: AnyWorkload, card: Card) -> str | None:
+        if card.capability < (8, 0):
+            return "the Triton kernels need compute capability 8.0 or higher"
+        if isinstance(workload, BlockWorkload):
+            return block_settings.refusal(workload.chain, workload.training)
+        return settings.refusal(workload)
 
-    def settings(self, workload: Workload, card: Card) -> tuple[str, ...]:
+    def settings(self, workload: AnyWorkload, card: Card) -> tuple[str, ...]:
+        if isinstance(workload, BlockWorkload):
+            return block_settings.SETTINGS
         return settings.candidates(workload, card)
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:
@@ -52,18 +61,26 @@ class TritonBackend:
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
         return 2 * torch_error + 1e-6
 
-    def precompile(self, workload: Workload, card: Card, setting: str) -> None:
+    def precompile(self, workload: AnyWorkload, card: Card, setting: str) -> None:
+        from mlpfuse.kernels.blocks.builds import builds as block_builds
         from mlpfuse.kernels.builds import builds
         from mlpfuse.kernels.launch import precompile
 
-        for build in builds(workload, settings.resolve(workload, card, setting), PLAIN).values():
+        if isinstance(workload, BlockWorkload):
+            found, _ = block_builds(workload, block_settings.tiling(workload, setting), PLAIN)
+        else:
+            found = builds(workload, settings.resolve(workload, card, setting), PLAIN)
+        for build in found.values():
             precompile(build, card)
 
     def prepare(
-        self, workload: Workload, device: torch.device, setting: str, layout: Layout = PLAIN
-    ) -> Runner:
+        self, workload: AnyWorkload, device: torch.device, setting: str, layout: Layout = PLAIN
+    ) -> Any:
+        from mlpfuse.backends.blocks.runner import BlockRunner
         from mlpfuse.backends.triton_runner import TritonRunner
 
+        if isinstance(workload, BlockWorkload):
+            return BlockRunner(workload, device, block_settings.tiling(workload, setting), layout)
         return TritonRunner(workload, device, settings.resolve(workload, card_of(device), setting), layout)
 
 

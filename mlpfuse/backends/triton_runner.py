@@ -11,7 +11,7 @@ from mlpfuse.backends.device import card_of, interpreting
 from mlpfuse.backends.torch import DTYPES
 from mlpfuse.chain import BYTES, Layout, Workload, storage
 from mlpfuse.kernels.builds import builds, needed_grads
-from mlpfuse.kernels.launch import Compiled, Interpreted, Kernel
+from mlpfuse.kernels.launch import Build, Compiled, Interpreted, Kernel
 from mlpfuse.kernels.settings import Setting
 from mlpfuse.kernels.tiling import round_up
 
@@ -19,6 +19,21 @@ from mlpfuse.kernels.tiling import round_up
 SMALL_SCRATCH_BYTES = 2**26
 #: A program's partial sums are written once and read once, which fewer rows would not repay.
 LEAST_ROWS_SUMMED = 256
+
+
+def load_kernels(found: dict[str, Build], device: torch.device) -> dict[str, Kernel]:
+    return {
+        role: Interpreted(build) if interpreting() else Compiled(build, card_of(device), device)
+        for role, build in found.items()
+    }
+
+
+def piece_rows(rows: int, pitch: int, widest: int, size: int) -> int:
+    """Rows taken at once, so that their gradients fill no more memory than PyTorch's for one layer."""
+    if rows * pitch * size <= SMALL_SCRATCH_BYTES:
+        return rows
+    pieces = -(-pitch // widest)
+    return min(rows, round_up(max(-(-rows // pieces), SMALL_SCRATCH_BYTES // (pitch * size)), 256))
 
 
 class TritonRunner:
@@ -29,10 +44,7 @@ class TritonRunner:
         self._method = setting.method
         found = builds(workload, setting, layout)
         self._programs = {role: build.constant for role, build in found.items()}
-        self._kernels: dict[str, Kernel] = {
-            role: Interpreted(build) if interpreting() else Compiled(build, card_of(device), device)
-            for role, build in found.items()
-        }
+        self._kernels = load_kernels(found, device)
         self._forward = self._kernels["forward"]
         self._address = self._forward.address
         self._dense = layout.input == "dense"
@@ -169,9 +181,5 @@ class TritonRunner:
         return sums
 
     def _piece_rows(self, rows: int) -> int:
-        """Rows taken at once, so that their gradients fill no more memory than PyTorch's for one layer."""
-        row_bytes = self._saved_pitch * BYTES[self.workload.precision]
-        if rows * row_bytes <= SMALL_SCRATCH_BYTES:
-            return rows
-        pieces = -(-self._saved_pitch // max(self.workload.chain.widths[1:]))
-        return min(rows, round_up(max(-(-rows // pieces), SMALL_SCRATCH_BYTES // row_bytes), 256))
+        widest = max(self.workload.chain.widths[1:])
+        return piece_rows(rows, self._saved_pitch, widest, BYTES[self.workload.precision])

@@ -9,7 +9,8 @@ from typing import Annotated
 
 from typer import Option
 
-from mlpfuse.chain import MODES, Workload
+from mlpfuse.block import AnyWorkload, BlockWorkload
+from mlpfuse.chain import MODES, Chain, Workload
 from mlpfuse.cli import terminal
 from mlpfuse.cost import cards, grid, notation, shapes, store, sweep
 from mlpfuse.cost.local import worth_timing
@@ -22,7 +23,7 @@ QUICK_SECONDS = 100.0
 _FAILURES_SHOWN = 10
 
 
-def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[Workload]:
+def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[AnyWorkload]:
     from mlpfuse.cli.factory import DTYPES, load_example
     from mlpfuse.graph.find import workloads
 
@@ -31,6 +32,8 @@ def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[Wor
     modes = modes or [mode for mode in ("fp16", "bf16", "fp32") if DTYPES[mode] in dtypes]
     found = [
         Workload.of(chain, mode, training=training)
+        if isinstance(chain, Chain)
+        else BlockWorkload.of(chain, mode, training=training)
         for chain in workloads(model, args)
         for mode in modes
         for training in (False, True)

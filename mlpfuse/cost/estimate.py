@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlpfuse.backends.protocol import Backend
+from mlpfuse.block import BlockWorkload
+from mlpfuse.chain import Chain
 from mlpfuse.cost import features
 from mlpfuse.cost.fit import Model, Point, Prediction
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
@@ -95,6 +97,8 @@ class Estimator:
     @staticmethod
     def _group(candidate: Candidate) -> Hashable:
         workload = candidate.workload
+        if isinstance(workload, BlockWorkload):
+            return "block", candidate.backend, workload.training
         if candidate.backend == "torch":
             single = len(workload.chain.layers) == 1
             return "torch", workload.training, features.family(workload.baseline), single
@@ -112,6 +116,12 @@ class Estimator:
 
     def _point(self, candidate: Candidate) -> Point:
         workload = candidate.workload
+        if isinstance(workload, BlockWorkload):
+            fused = candidate.backend != "torch"
+            precision = workload.precision if fused else workload.baseline
+            return Point(
+                features.of_block(workload, fused=fused), features.family(precision), candidate.setting
+            )
         if candidate.backend == "torch":
             return Point(features.of_torch_layer(workload), features.family(workload.baseline), "")
         padded = self.backends[candidate.backend].padded_widths(workload)
@@ -122,11 +132,14 @@ class Estimator:
         )
 
     def model(self, candidate: Candidate) -> Model | None:
-        """That of the candidate's backend. PyTorch has models of single layers only."""
+        """That of the candidate's backend. PyTorch has models of single layers and of blocks only."""
         group = self._group(candidate)
         if group not in self._models:
             series = {key: one for key, one in self._members(group).items() if not one.own}
-            chain_in_torch = candidate.backend == "torch" and len(candidate.workload.chain.layers) > 1
+            chain = candidate.workload.chain
+            chain_in_torch = (
+                candidate.backend == "torch" and isinstance(chain, Chain) and len(chain.layers) > 1
+            )
             enough = not chain_in_torch and len({key.workload for key in series}) >= FEWEST_WORKLOADS
             self._models[group] = (
                 Model(list(map(self._point, series)), list(series.values())) if enough else None
@@ -166,7 +179,8 @@ class Estimator:
         if guess is None or model is None:
             return None
         times, doubts = guess.device_us, [DEVICE_NOISE + doubt for doubt in guess.doubts]
-        if candidate.backend != "torch" and (twin := self._twin(candidate)):
+        is_chain = isinstance(candidate.workload.chain, Chain)
+        if is_chain and candidate.backend != "torch" and (twin := self._twin(candidate)):
             # The model says only how the ends differ: their bytes, alignment and casts.
             (theirs,), series = model.predict([self._point(twin)]), self.table.series[twin]
             times = [

@@ -7,6 +7,7 @@ from itertools import pairwise
 from math import log2
 from typing import NamedTuple
 
+from mlpfuse.block import DROPOUTS, ROW_NORMS, BlockWorkload
 from mlpfuse.chain import BYTES, Activation, Workload, storage
 
 #: Arithmetic for each element inside a fused kernel, on a scale where 1 is one special function.
@@ -114,3 +115,32 @@ def of_fused(workload: Workload, padded: Sequence[int], setting: str) -> Feature
     place += [crowded / flops / 4, misaligned / flops / 3]
     host = [1, count, depth, workload.input_dtype != storage(workload.baseline), casts]
     return Features([1, depth, *work], work, [*map(float, host)], place)
+
+
+def of_block(workload: BlockWorkload, *, fused: bool) -> Features:
+    """For the whole block, in PyTorch or in its kernels. Columns stand for the memory traffic of each kind."""
+    block, size = workload.chain, BYTES[workload.precision]
+    depth, ends = len(block.layers), [*range(block.input_count), *block.outputs]
+
+    def traffic(*kinds: str) -> int:
+        return sum(block.sizes[at] * BYTES[workload.dtypes[at]] for at in block.where(*kinds))
+
+    shapes = [(layer.n_in, layer.n_out) for layer in block.layers]
+    flops = sum(_round_up(a, 64 if a > 32 else 16) * _round_up(b, 64 if b > 32 else 16) for a, b in shapes)
+    ends_bytes = sum(block.sizes[at] * BYTES[workload.dtypes[at]] for at in ends)
+    effort = sum(_effort(block.ops[at].activation) * block.sizes[at] for at in block.where("activate"))
+    norms, outputs = len(block.where(*ROW_NORMS)), traffic("linear")
+    work: list[float] = [flops, outputs, ends_bytes, traffic(*ROW_NORMS), traffic(*DROPOUTS), effort]
+    if fused:
+        odd = sum(_misalignment(block.sizes[at], size) * block.sizes[at] for at in ends) * (not block.planar)
+        work += [odd, sum(a * b for a, b in shapes if min(a, b) > 128)]
+    else:
+        odd = sum(_misalignment(a, size) * a + _misalignment(b, size) * b for a, b in shapes)
+        work += [odd, norms, traffic("activate", "add", "mul", "scale", "shift"), traffic("concat")]
+        work += [traffic("batch_norm"), block.planar * outputs]
+    count, casts = len(block.param_shapes), workload.param_dtype != storage(workload.precision)
+    steps = len(block.where(*DROPOUTS)) if fused else len(block.ops) - block.input_count
+    place = [log2(flops) / 6, log2(depth) / 4, log2(max(map(min, shapes))) / 3, min(norms, 1) / 3]
+    place += [block.planar / 2, bool(block.where(*DROPOUTS)) / 4, odd / outputs / 2, casts / 6]
+    host = [1, count, steps, casts, casts * count, block.planar * depth]
+    return Features([1, steps, flops, depth, *work[1:]], work, [*map(float, host)], place)

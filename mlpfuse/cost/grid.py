@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from random import Random
 from typing import TYPE_CHECKING
 
+from mlpfuse.block import BlockWorkload
 from mlpfuse.chain import Activation, Card, Chain, Layer, Workload
-from mlpfuse.cost import shapes
+from mlpfuse.cost import block_shapes, shapes
 from mlpfuse.cost.menu import Menu
 from mlpfuse.cost.table import Candidate
 
@@ -49,6 +50,7 @@ _ROUND = (
     (("tf32",), True, 2, 4),
 )
 _ROUNDS, _QUICK_ROUNDS = 9, 3
+_BLOCKS, _QUICK_BLOCKS = 28, 3
 
 
 def _parts(workload: Workload) -> Iterator[Workload]:
@@ -100,6 +102,17 @@ def _workloads(quick: bool) -> Iterator[tuple[Workload, bool]]:
             yield from ((workload, True) for workload in later[index])
 
 
+def _blocks(quick: bool) -> Iterator[BlockWorkload]:
+    for block in block_shapes.COMMON:
+        yield BlockWorkload.of(block)
+        yield BlockWorkload.of(block, "fp16-autocast", training=True)
+    random = Random("grid of blocks")
+    for style in range(_QUICK_BLOCKS if quick else _BLOCKS):
+        for training in (False, True):
+            mode = ("fp32", "tf32")[style % 2] if style % 3 == 2 else random.choice(_HALF_MODES[training])
+            yield BlockWorkload.of(block_shapes.draw_block(random, style), mode, training=training)
+
+
 def candidates(card: Card, backends: Mapping[str, Backend], *, quick: bool = False) -> list[Candidate]:
     found: list[Candidate] = []
     tcnn_left = {training: count // (2 if quick else 1) for training, count in _TCNN_CHAINS.items()}
@@ -109,4 +122,7 @@ def candidates(card: Card, backends: Mapping[str, Backend], *, quick: bool = Fal
             ways = Menu(workload, card, backends).candidates(0, len(workload.chain.layers))
             tcnn_left[workload.training] -= any(way.backend == "tcnn" for way in ways)
             found += [way for way in ways if way.backend != "tcnn" or tcnn_left[workload.training] >= 0]
+    for block in _blocks(quick):
+        if ways := Menu(block, card, backends).candidates(0, len(block.chain.layers)):
+            found += [Candidate(block, "torch"), *ways]
     return found

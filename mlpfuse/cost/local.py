@@ -55,9 +55,9 @@ def worth_timing(menu: Menu, hints: Sequence[tuple[int, int]] = ()) -> list[Cand
     fused = [way for start, stop in spans if stop - start > 1 for way in menu.candidates(start, stop)]
     if not fused:
         return []
-    layers = [Candidate(workload.span(i, i + 1), "torch") for i in range(depth)]
     split = any(way.workload != workload for way in fused)
-    return list(dict.fromkeys([Candidate(workload, "torch"), *layers * split, *fused]))
+    layers = [Candidate(workload.span(i, i + 1), "torch") for i in range(depth * split)]
+    return list(dict.fromkeys([Candidate(workload, "torch"), *layers, *fused]))
 
 
 def _compile_ahead(

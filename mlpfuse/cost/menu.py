@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from mlpfuse.block import BlockWorkload
 from mlpfuse.chain import Card, Workload
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.table import Candidate
@@ -17,9 +18,12 @@ LONGEST_PART = 12
 
 
 class Menu:
-    """Asks the backends about each span once."""
+    """Asks the backends about each span once. A block is run whole or not at all."""
 
-    def __init__(self, workload: Workload, card: Card, backends: Mapping[str, Backend]) -> None:
+    def __init__(self, workload: Any, card: Card, backends: Mapping[str, Backend]) -> None:
+        self.is_block = isinstance(workload, BlockWorkload)
+        if self.is_block:
+            backends = {name: one for name, one in backends.items() if getattr(one, "runs_blocks", False)}
         self.workload, self.card, self.backends = workload, card, backends
         self.depth = len(workload.chain.layers)
         self._candidates: dict[tuple[int, int], tuple[Candidate, ...]] = {}
@@ -31,8 +35,10 @@ class Menu:
 
     def candidates(self, start: int, stop: int) -> tuple[Candidate, ...]:
         """The fused ones, in the order of the backends and of their settings."""
+        if self.is_block and stop - start < self.depth:
+            return ()
         if (start, stop) not in self._candidates:
-            span = self.workload.span(start, stop)
+            span = self.workload if self.is_block else self.workload.span(start, stop)
             self._candidates[start, stop] = tuple(
                 Candidate(span, name, setting)
                 for name, backend in self.backends.items()

@@ -6,11 +6,12 @@ import functools
 import re
 from typing import Any, get_args
 
+from mlpfuse.block import AnyWorkload
 from mlpfuse.chain import IDENTITY, MODES, Activation, Chain, DType, Layer, Precision, Workload, storage
 
 MAX_WIDTH = 2**31
 
-_LAYER = re.compile(r"([0-9]{1,10})(b?)(?::([a-z_]+)(?:\(([^()]*)\))?)?")
+_LAYER = re.compile(r"([0-9]{1,10})(b?)(?::([a-z_]+(?:\([^()]*\))?))?")
 _MODE_NAMES = {
     (precision, precision, storage(precision), params, storage(precision)): mode
     for mode, (precision, params) in MODES.items()
@@ -24,13 +25,15 @@ def chain_text(chain: Chain) -> str:
 
 
 def _layer_text(layer: Layer) -> str:
-    text, act = f"{layer.n_out}{'b' if layer.bias else ''}", layer.activation
-    if act == IDENTITY:
-        return text
+    text = f"{layer.n_out}{'b' if layer.bias else ''}"
+    return text if layer.activation == IDENTITY else f"{text}:{activation_text(layer.activation)}"
+
+
+def activation_text(act: Activation) -> str:
     if act == Activation.of(act.kind):
-        return f"{text}:{act.kind}"
+        return act.kind
     numbers = ",".join(repr(float(value)) for value in (act.param, act.threshold, act.gain, act.shift))
-    return f"{text}:{act.kind}({numbers})"
+    return f"{act.kind}({numbers})"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,8 +46,8 @@ def parse_chain(text: str) -> Chain:
         match = _LAYER.fullmatch(word)
         if not match:
             raise ValueError(f"expected a layer such as '64b:relu', found {word[:40]!r}")
-        width, bias, kind, numbers = match.groups()
-        layers.append(Layer(n_in, int(width), bool(bias), _parse_activation(kind or "none", numbers)))
+        width, bias, activation = match.groups()
+        layers.append(Layer(n_in, int(width), bool(bias), parse_activation(activation or "none")))
         n_in = int(width)
     chain = Chain(tuple(layers))
     if max(chain.widths) > MAX_WIDTH:
@@ -52,8 +55,9 @@ def parse_chain(text: str) -> Chain:
     return chain
 
 
-def _parse_activation(kind: str, numbers: str | None) -> Activation:
-    if numbers is None:
+def parse_activation(text: str) -> Activation:
+    kind, opens, numbers = text.removesuffix(")").partition("(")
+    if not opens:
         return Activation.of(kind)
     values = [float(number) for number in numbers.split(",")]
     if len(values) != 4:
@@ -79,9 +83,12 @@ def parse_mode(text: str) -> tuple[Any, ...]:
     return tuple(formats)
 
 
-def describe(workload: Workload) -> str:
+def describe(workload: AnyWorkload) -> str:
     """For people: ``32-64-3 relu, fp16, training``."""
-    chain = workload.chain
-    kinds = dict.fromkeys(layer.activation.kind for layer in chain.layers if layer.activation.kind != "none")
-    shape = f"{'-'.join(map(str, chain.widths))} {'/'.join(kinds)}".strip()
-    return f"{shape}, {mode_text(workload)}, {'training' if workload.training else 'inference'}"
+    if isinstance(workload, Workload):
+        kinds = [layer.activation.kind for layer in workload.chain.layers if layer.activation.kind != "none"]
+        mode = mode_text(workload)
+    else:
+        kinds, mode = list(workload.chain.extras), workload.precision + "-autocast" * workload.autocast
+    shape = f"{'-'.join(map(str, workload.chain.widths))} {'/'.join(dict.fromkeys(kinds))}".strip()
+    return f"{shape}, {mode}, {'training' if workload.training else 'inference'}"

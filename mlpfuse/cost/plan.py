@@ -72,8 +72,11 @@ class Prices:
         for (span, _), estimate in zip(ways, estimator.estimates([way for _, way in ways]), strict=True):
             if estimate:
                 self.fused.setdefault(span.stop, []).append((span, estimate))
-        layers = [Candidate(workload.span(i, i + 1), "torch") for i in range(menu.depth)]
-        *self.layers, self.whole = estimator.estimates([*layers, Candidate(workload, "torch")])
+        layers = (
+            [] if menu.is_block else [Candidate(workload.span(i, i + 1), "torch") for i in range(menu.depth)]
+        )
+        *priced, self.whole = estimator.estimates([*layers, Candidate(workload, "torch")])
+        self.layers = priced or [None] * menu.depth
 
     @staticmethod
     def _plan(span: Span, estimate: Estimate, rows: int) -> Plan:
@@ -117,6 +120,15 @@ class Prices:
             return None
         price = best.price._replace(fixed=best.price.fixed + GUARD_US * self.menu.depth)
         return Plan(join_torch(best.spans), price, best.measured)
+
+
+def with_chains_fused(eager: Price, chains: Iterable[tuple[Price, Price]]) -> Price:
+    """A block's price where only the chains inside it are fused. Each comes unfused, then fused."""
+    unfused = fused = Price()
+    for before, after in chains:
+        unfused, fused = unfused.plus(before), fused.plus(after)
+    rest = Price(max(eager.host - unfused.host, 0), max(eager.device - unfused.device, 0), fixed=eager.fixed)
+    return rest.plus(fused)
 
 
 def _beats(fused: Price, eager: Price, device_only: bool) -> bool:

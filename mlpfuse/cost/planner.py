@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 from collections.abc import Mapping
@@ -13,13 +14,14 @@ import torch
 
 from mlpfuse import backends
 from mlpfuse.backends.device import INTERPRETER, card_of
-from mlpfuse.chain import Card, Workload
+from mlpfuse.block import AnyWorkload, BlockWorkload
+from mlpfuse.chain import Card
 from mlpfuse.cost import cards, reasons, store
 from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.estimate import Estimator
 from mlpfuse.cost.forced import forced_spans
 from mlpfuse.cost.menu import Menu
-from mlpfuse.cost.plan import Excluded, Plan, Prices, gains, is_safe
+from mlpfuse.cost.plan import Excluded, Plan, Prices, gains, is_safe, with_chains_fused
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.options import Options
 
@@ -53,16 +55,16 @@ class Planner:
         self.backends, self.absent = usable, absent or {}
         self.estimator = Estimator(table, usable)
         self._borrowed = borrowed and Estimator(borrowed, usable)
-        self._menus: dict[Workload, Menu] = {}
-        self._prices: dict[Workload, Prices] = {}
-        self._untimable: dict[Workload, str] = {}
+        self._menus: dict[AnyWorkload, Menu] = {}
+        self._prices: dict[AnyWorkload, Prices] = {}
+        self._untimable: dict[AnyWorkload, str] = {}
 
-    def menu(self, workload: Workload) -> Menu:
+    def menu(self, workload: AnyWorkload) -> Menu:
         if workload not in self._menus:
             self._menus[workload] = Menu(workload, self.card, self.backends)
         return self._menus[workload]
 
-    def prices(self, workload: Workload) -> Prices:
+    def prices(self, workload: AnyWorkload) -> Prices:
         known = self._prices  # Replaced when a timing ends, and that must not inherit older prices.
         if workload not in known:
             estimator = self._borrowed if self._borrowed and not self._timed(workload) else self.estimator
@@ -71,7 +73,7 @@ class Planner:
 
     def decide(
         self,
-        workload: Workload,
+        workload: AnyWorkload,
         rows: int,
         *,
         device_only: bool = False,
@@ -98,11 +100,11 @@ class Planner:
                 self._time(workload)
         return self._judge(workload, max(rows, 1), device_only, exclude)[0]
 
-    def _obstacles(self, workload: Workload) -> str:
+    def _obstacles(self, workload: AnyWorkload) -> str:
         return reasons.causes({**self.menu(workload).refusals(), **self.absent})
 
     def _judge(
-        self, workload: Workload, rows: int, device_only: bool, exclude: Excluded
+        self, workload: AnyWorkload, rows: int, device_only: bool, exclude: Excluded
     ) -> tuple[Decision, bool]:
         """The decision, and whether timing the chain might change it."""
         if len(workload.chain.layers) < 2:
@@ -120,6 +122,12 @@ class Planner:
         if borrowed:
             words += f", by the table of {prices.estimator.table.card.name}"
         if gains(fused, eager, device_only) and (not borrowed or times[0] > BORROWED_GAIN * times[1]):
+            rival = self._rival(workload, eager, rows, device_only)
+            if rival < fused.price.wall(device_only, 0 if fused.measured else 1):
+                why = f"fusing only the chains inside is about as fast or faster: {words}"
+                return Decision((), why, *times), not fused.measured and fused.price.wall(
+                    device_only, -1
+                ) < rival
             words += f"; {reasons.split(fused.spans)}" if len(fused.spans) > 1 else ""
             return Decision(fused.spans, words, *times), not is_safe(fused, eager, device_only)
         verdict = "too close to call" if times[1] < times[0] else "slower fused"
@@ -127,6 +135,18 @@ class Planner:
         hope = eager.price.wall(device_only, 1) - fused.price.wall(device_only, -1)
         guessed = borrowed or not (fused.measured and eager.measured)
         return Decision((), notes, *times), guessed and hope > max(_WORTH_TIMING_US, 0.1 * times[0])
+
+    def _rival(self, workload: AnyWorkload, eager: Plan, rows: int, device_only: bool) -> float:
+        """A block's time with only its chains fused; infinite where none would be."""
+        pairs = []
+        for inner in (
+            map(workload.inner, workload.chain.chains) if isinstance(workload, BlockWorkload) else ()
+        ):
+            prices = self.prices(inner)
+            before, after = prices.eager(rows), prices.best(rows, device_only)
+            if before and after and gains(after, before, device_only):
+                pairs.append((before.price, after.price))
+        return with_chains_fused(eager.price, pairs).wall(device_only) if pairs else math.inf
 
     def _unfusable(self, prices: Prices, eager: Plan | None, rows: int, device_only: bool) -> Decision:
         why = self._obstacles(prices.menu.workload) or "no backend is allowed"
@@ -148,10 +168,10 @@ class Planner:
         allow = "" if self.options.measure or self.device is None else ", or pass measure=True"
         return f"{lack} for {self.card.name}; run `mlpfuse profile`{allow}"
 
-    def _timed(self, workload: Workload) -> bool:
+    def _timed(self, workload: AnyWorkload) -> bool:
         return all(Candidate(workload, name) in self.estimator.table.timed for name in self.backends)
 
-    def _can_time(self, workload: Workload) -> bool:
+    def _can_time(self, workload: AnyWorkload) -> bool:
         allowed = self.options.measure and self.device is not None
         return allowed and workload not in self._untimable and not self._timed(workload)
 
@@ -166,7 +186,7 @@ class Planner:
         self.estimator.add(news)
         self._prices = {}
 
-    def _time(self, workload: Workload) -> None:
+    def _time(self, workload: AnyWorkload) -> None:
         from mlpfuse.cost.local import time_candidates, worth_timing  # Most processes never time anything.
         from mlpfuse.cost.rig import summary
 

@@ -7,7 +7,7 @@ import platform
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,10 +15,11 @@ from mlpfuse import backends
 from mlpfuse.backends import check
 from mlpfuse.backends.device import on_device
 from mlpfuse.chain import Card, Workload
+from mlpfuse.cost.block_steps import BlockStage
 from mlpfuse.cost.clock import Clock
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.menu import candidate_of
-from mlpfuse.cost.steps import ROUTER_US, Forward, Stage, rows_that_fit
+from mlpfuse.cost.steps import ROUTER_US, Stage, rows_that_fit
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
 
 if TYPE_CHECKING:
@@ -91,10 +92,10 @@ class Rig:
             return None
         return self.backend(candidate.backend).prepare(candidate.workload, self.device, candidate.setting)
 
-    def _staged(self, candidate: Candidate, runner: Runner | None) -> tuple[Stage, Forward]:
-        stage = Stage(candidate.workload, self.device)
-        whole = Span(0, len(candidate.workload.chain.layers), candidate.backend)
-        return stage, stage.plan([whole], [runner]) if runner else stage.eager(hooks=not self.guest)
+    def _staged(self, candidate: Candidate, runner: Runner | None) -> tuple[Stage | BlockStage, Any]:
+        kind: Any = Stage if isinstance(candidate.workload, Workload) else BlockStage
+        stage = kind(candidate.workload, self.device)
+        return stage, stage.whole(runner, hooks=not self.guest)
 
     def host(self, candidate: Candidate, runner: Runner | None) -> tuple[float, float]:
         """A series' ``host_us`` and ``fixed_us`` alone."""

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from mlpfuse.block import AnyWorkload, BlockWorkload
 from mlpfuse.chain import Card, Workload
-from mlpfuse.cost import notation
+from mlpfuse.cost import block_notation, notation
 from mlpfuse.cost.table import Candidate, Series, Table, TableError
 
 VERSION = 1
@@ -167,6 +168,12 @@ def read_workload(entry: Fields) -> Workload:
     return Workload(chain, precision, baseline, x, params, y, entry.get("training", _flag, False))
 
 
+def _read_block(entry: Fields) -> BlockWorkload:
+    block = entry.get("block", lambda value: block_notation.parse_block(_text(value)))
+    training = entry.get("training", _flag, False)
+    return entry.get("mode", lambda value: block_notation.parse_workload(block, _text(value), training))
+
+
 def _read_series(entry: Fields) -> Series:
     rows, times = entry.get("rows", _rows), entry.get("device_us", _times)
     if len(rows) != len(times):
@@ -193,7 +200,8 @@ def read_table(fields: Fields) -> Table:
         backend = entry.get("backend", _text)
         if backend != "torch" and backend not in table.revisions:
             raise entry.error("backend", f"{_shown(backend)} is neither torch nor listed under revisions")
-        return Candidate(read_workload(entry), backend, entry.get("setting", _text, ""))
+        workload = _read_block(entry) if "block" in entry.values else read_workload(entry)
+        return Candidate(workload, backend, entry.get("setting", _text, ""))
 
     for entry in fields.children("series"):
         series = _read_series(entry)
@@ -210,8 +218,14 @@ def loads(data: bytes, source: str) -> Table:
     return read_table(document(data, source))
 
 
-def workload_fields(workload: Workload) -> dict[str, Any]:
-    fields = {"chain": notation.chain_text(workload.chain), "mode": notation.mode_text(workload)}
+def workload_fields(workload: AnyWorkload) -> dict[str, Any]:
+    if isinstance(workload, Workload):
+        fields = {"chain": notation.chain_text(workload.chain), "mode": notation.mode_text(workload)}
+    else:
+        fields = {
+            "block": block_notation.block_text(workload.chain),
+            "mode": block_notation.mode_text(workload),
+        }
     return {**fields, "training": True} if workload.training else fields
 
 
@@ -222,8 +236,15 @@ def _entry(candidate: Candidate, **fields: Any) -> dict[str, Any]:
 
 def _order(candidate: Candidate) -> tuple[Any, ...]:
     workload, chain = candidate.workload, candidate.workload.chain
-    texts = notation.chain_text(chain), notation.mode_text(workload)
-    return len(chain.layers) == 1, chain.widths, texts, workload.training, candidate[1:]
+    texts = tuple(workload_fields(workload).values())[:2]
+    return (
+        isinstance(workload, BlockWorkload),
+        len(chain.layers) == 1,
+        chain.widths,
+        texts,
+        workload.training,
+        candidate[1:],
+    )
 
 
 def _lines(entries: Iterable[dict[str, Any]]) -> str:

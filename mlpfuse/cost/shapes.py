@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from random import Random
+from typing import Any
 
+from mlpfuse.block import BlockWorkload
 from mlpfuse.chain import ACTIVATIONS, Chain, Workload
 
 NARROWEST, WIDEST = 3, 4096
@@ -51,6 +53,8 @@ def draw_workload(random: Random, chain: Chain, mode: str, training: bool) -> Wo
     return with_fp32_input(workload) if "autocast" in mode and random.random() < 0.4 else workload
 
 
-def with_fp32_input(workload: Workload) -> Workload:
-    """Training casts its input before any kernel sees it, so there the workload stays the same."""
+def with_fp32_input(workload: Any) -> Any:
+    """A chain in training casts its input before any kernel sees it, so there the workload stays the same."""
+    if isinstance(workload, BlockWorkload):
+        return replace(workload, input_dtypes=(workload.param_dtype,) * workload.chain.input_count)
     return workload if workload.training else replace(workload, input_dtype=workload.param_dtype)

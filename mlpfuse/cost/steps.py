@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mlpfuse.backends import autograd
 from mlpfuse.backends.torch import DTYPES, activate, layer_params, matmul_precision
+from mlpfuse.block import AnyWorkload
 from mlpfuse.chain import BYTES, IDENTITY, Activation, Chain, Workload, storage
 from mlpfuse.cost.clock import Step
 from mlpfuse.cost.decision import Span
@@ -25,10 +26,13 @@ ROUTER_US = 8.0
 Forward = Callable[[Tensor], Tensor]
 
 
-def rows_that_fit(workload: Workload, budget: int) -> int:
+def rows_that_fit(workload: AnyWorkload, budget: int) -> int:
     """The most rows for which even eager PyTorch should stay within ``budget`` bytes."""
-    widths = workload.chain.widths
+    widths = workload.chain.widths if isinstance(workload, Workload) else workload.chain.sizes
     held = 2 * sum(widths) + 3 * max(widths) if workload.training else 2 * widths[0] + 3 * max(widths)
+    held = (
+        held if isinstance(workload, Workload) else held + sum(widths)
+    )  # Its torch form frees nothing early.
     weights = sum(layer.n_in * layer.n_out for layer in workload.chain.layers)
     return (budget - weights * (16 if workload.training else 8)) // (held * BYTES[workload.baseline])
 
@@ -67,18 +71,21 @@ def _fused(runner: Runner, params: Sequence[Tensor]) -> Forward:
     return lambda x: autograd.call(runner, x, params)
 
 
-class Stage:
+def pause_for_router() -> None:
+    until = time.perf_counter() + ROUTER_US * 1e-6
+    while time.perf_counter() < until:
+        pass
+
+
+class BaseStage:
     """Parameters and inputs for one workload, drawn from a generator of its own."""
 
-    def __init__(self, workload: Workload, device: torch.device) -> None:
+    def __init__(self, workload: AnyWorkload, device: torch.device) -> None:
         self.workload, self.device = workload, device
         self._generator = torch.Generator(device).manual_seed(0)
-        self._inputs: tuple[Tensor, Tensor] | None = None
-        self.params: list[Tensor] = []
-        for layer in workload.chain.layers:
-            for shape in [(layer.n_out, layer.n_in), (layer.n_out,)][: 1 + layer.bias]:
-                values = self._random(shape, workload.param_dtype, layer.n_in**-0.5)
-                self.params.append(nn.Parameter(values))
+
+    def _in_its_mode(self, forward: Forward) -> Forward:
+        return forward
 
     def _random(self, shape: tuple[int, ...], dtype: str, bound: float) -> Tensor:
         values = torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
@@ -95,6 +102,50 @@ class Stage:
         ):
             yield
 
+    def empty_step(self) -> Step:
+        """Autocast and the autograd engine alone: a call pays for them once, however many spans it has."""
+        x = self._random((1, 1), "fp32", 1).requires_grad_(self.workload.training)
+        return self._step(lambda x: x.view(1, 1), x, torch.ones_like(x), (x,))
+
+    def _step(self, forward: Forward, x: Tensor, grad: Tensor, leaves: tuple[Tensor, ...]) -> Step:
+        forward = self._in_its_mode(forward)
+        if not self.workload.training:
+            return lambda: forward(x)
+        grads = {grad.dtype: grad}
+
+        def step() -> object:
+            y = forward(x)
+            if y.dtype not in grads:
+                grads[y.dtype] = grad.to(y.dtype)
+            return torch.autograd.grad(y, leaves, grads[y.dtype])
+
+        return step
+
+
+class Stage(BaseStage):
+    workload: Workload
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        super().__init__(workload, device)
+        self._inputs: tuple[Tensor, Tensor] | None = None
+        self.params: list[Tensor] = []
+        for layer in workload.chain.layers:
+            for shape in [(layer.n_out, layer.n_in), (layer.n_out,)][: 1 + layer.bias]:
+                values = self._random(shape, workload.param_dtype, layer.n_in**-0.5)
+                self.params.append(nn.Parameter(values))
+
+    def _in_its_mode(self, forward: Forward) -> Forward:
+        workload, dtype = self.workload, storage(self.workload.baseline)
+        casts = dtype != "fp32" and not workload.input_dtype == workload.param_dtype == dtype
+        return _under_autocast(forward, self.device, DTYPES[dtype]) if casts else forward
+
+    def whole(self, runner: Runner | None, hooks: bool) -> Forward:
+        return (
+            self.plan([Span(0, len(self.workload.chain.layers), "")], [runner])
+            if runner
+            else self.eager(hooks)
+        )
+
     def eager(self, hooks: bool = True) -> Forward:
         modules = _modules(self.workload.chain, self.params)
         return modules if hooks else _without_hooks(modules)
@@ -110,9 +161,7 @@ class Stage:
         between = DTYPES[storage(self.workload.baseline)]
 
         def forward(x: Tensor) -> Tensor:
-            until = time.perf_counter() + ROUTER_US * 1e-6
-            while time.perf_counter() < until:
-                pass
+            pause_for_router()
             x = parts[0](x)
             for part in parts[1:]:
                 x = part(x if x.dtype is between else x.to(between))  # Autocast widens some activations.
@@ -131,28 +180,6 @@ class Stage:
             )
         x, grad = self._inputs
         return self._step(forward, x, grad, (x, *self.params))
-
-    def empty_step(self) -> Step:
-        """Autocast and the autograd engine alone: a call pays for them once, however many spans it has."""
-        x = self._random((1, 1), "fp32", 1).requires_grad_(self.workload.training)
-        return self._step(lambda x: x.view(1, 1), x, torch.ones_like(x), (x,))
-
-    def _step(self, forward: Forward, x: Tensor, grad: Tensor, leaves: tuple[Tensor, ...]) -> Step:
-        workload = self.workload
-        dtype = storage(workload.baseline)
-        if dtype != "fp32" and not workload.input_dtype == workload.param_dtype == dtype:
-            forward = _under_autocast(forward, self.device, DTYPES[dtype])
-        if not workload.training:
-            return lambda: forward(x)
-        grads = {grad.dtype: grad}
-
-        def step() -> object:
-            y = forward(x)
-            if y.dtype not in grads:
-                grads[y.dtype] = grad.to(y.dtype)
-            return torch.autograd.grad(y, leaves, grads[y.dtype])
-
-        return step
 
 
 def _under_autocast(forward: Forward, device: torch.device, dtype: torch.dtype) -> Forward:

@@ -6,9 +6,9 @@ import bisect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from mlpfuse.chain import Card, Workload
+from mlpfuse.chain import Card
 
 #: The row counts at which series are timed. A series ends early where calls get long or large.
 ROWS = (8, 512, 4096, 16384, 65536, 2**18, 2**20)
@@ -21,7 +21,7 @@ class TableError(ValueError):
 class Candidate(NamedTuple):
     """One way to run a workload as a single span."""
 
-    workload: Workload
+    workload: Any  # A Workload or a BlockWorkload.
     backend: str
     setting: str = ""
 

@@ -16,6 +16,7 @@ import torch
 from torch.fx import Graph, Node
 
 from mlpfuse.graph import ops, private
+from mlpfuse.graph.blocks.match import BlockMatch
 from mlpfuse.graph.guards import Guard, Source, is_name
 from mlpfuse.graph.rewrite import Isolated
 from mlpfuse.graph.stubs import MISS, ORIGINAL
@@ -33,9 +34,14 @@ class Tally:
 
 
 class Route(NamedTuple):
-    block: Isolated
+    chain: Isolated
     router: Any
     shapes: list[Guard]  # Of the weights.
+
+
+class BlockRoute(NamedTuple):
+    match: BlockMatch
+    router: Any
 
 
 def rewritten(
@@ -43,6 +49,7 @@ def rewritten(
     guards: Iterable[Guard],
     graph: Graph,
     routes: Sequence[Route],
+    blocks: Sequence[BlockRoute],
     tally: Tally,
     *,
     portable: bool,
@@ -50,12 +57,12 @@ def rewritten(
     """A function of ``self`` and the arguments that gives the method's result, or ``MISS``."""
     writer = _Writer(portable)
     early = [node for node in graph.nodes if "known" in node.meta and not node.meta["late"] and node.users]
-    body = _Body(writer, graph, routes)
+    body = _Body(writer, graph, routes, blocks)
     wanted = [node.meta["known"].source for node in early]
     writer.check([guard for guard in guards if guard not in body.deferred], wanted)
     if not portable:
         writer.count(tally)
-    body.write()
+    body.write(body.nodes)
     return writer.function(arity)
 
 
@@ -175,54 +182,87 @@ def _compile(text: str) -> Callable[..., Any]:
 
 
 class _Body:
-    def __init__(self, writer: _Writer, graph: Graph, routes: Sequence[Route]) -> None:
+    def __init__(
+        self, writer: _Writer, graph: Graph, routes: Sequence[Route], blocks: Sequence[BlockRoute]
+    ) -> None:
         self.writer, self.nodes = writer, list(graph.nodes)
-        self.starts = {route.block.nodes[0]: route for route in routes}
+        self.starts = {route.chain.nodes[0]: route for route in routes}
+        self.blocks = {route.match.nodes[0]: route for route in blocks}
         # A router declines weights of the wrong shape. If nothing has run before it, the test can wait.
         first = next(node for node in self.nodes if "known" not in node.meta)
         self.deferred = self.starts[first].shapes if first in self.starts and not writer.portable else []
         self.names = {node: f"v{index}" for index, node in enumerate(self.nodes)}
         # The router takes a weight as it is stored, where the graph may use only its transpose.
-        stored = {route.block.nodes[-1]: [node for node, _ in route.block.match.params] for route in routes}
+        stored = {route.chain.nodes[-1]: [node for node, _ in route.chain.match.params] for route in routes}
         self.inputs = {node: [*node.all_input_nodes, *stored.get(node, ())] for node in self.nodes}
+        for match, _ in blocks:
+            self.inputs[match.nodes[-1]] += [node for node, _ in match.params]
         self.last_user = {arg: node for node in self.nodes for arg in self.inputs[node]}
 
-    def write(self) -> None:
+    def write(self, nodes: Sequence[Node]) -> None:
         done: set[Node] = set()
-        for node in self.nodes:
-            if node in self.starts:
-                block, router, shapes = self.starts[node]
-                self._block(block, router, shapes if shapes is self.deferred else [])
-                done.update(block.nodes)
-            elif node not in done:
+        for node in nodes:
+            if node in done:
+                continue
+            if node in self.blocks:
+                match, router = self.blocks.pop(node)
+                self._block(match, router)
+                done.update(match.nodes)
+            elif node in self.starts:
+                chain, router, shapes = self.starts[node]
+                self._chain(chain, router, shapes if shapes is self.deferred else [])
+                done.update(chain.nodes)
+            else:
                 self._statement(node)
 
-    def _block(self, block: Isolated, router: Any, guards: list[Guard]) -> None:
-        writer, x, result = self.writer, self.names[block.match.x], self.names[block.nodes[-1]]
-        params = [
-            self.names[node] + (".t()" if transposed else "") for node, transposed in block.match.params
-        ]
-        call = f"{writer.constant(router)}({', '.join([x, *params])})"
+    def _router_call(self, router: Any, inputs: Sequence[Node], params: Sequence[tuple[Node, bool]]) -> str:
+        writer = self.writer
+        tensors = [self.names[node] for node in inputs]
+        tensors += [self.names[node] + ".t()" * transposed for node, transposed in params]
         if writer.portable:
             writer.line(
-                f"{writer.constant(_note_decision)}({', '.join([writer.constant(router), x, *params])})"
+                f"{writer.constant(_note_decision)}({', '.join([writer.constant(router), *tensors])})"
             )
-        if not block.match.suits_autocast:
+        return f"{writer.constant(router)}({', '.join(tensors)})"
+
+    def _release_inputs(self, nodes: Sequence[Node]) -> None:
+        inputs = (arg for node in nodes for arg in self.inputs[node] if arg not in nodes)
+        self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in nodes)
+
+    def _block(self, match: BlockMatch, router: Any) -> None:
+        """Where the router declines, the chains inside still get their turn."""
+        writer = self.writer
+        writer.line(f"fused = {self._router_call(router, match.inputs, match.params)}")
+        writer.line("if fused is None:")
+        writer.indent += 1
+        self.write(match.nodes)
+        writer.indent -= 1
+        writer.line("else:")
+        writer.indent += 1
+        for node, index in match.results.items():
+            writer.line(f"{self.names[node]} = fused[{index}]")
+        writer.line("fused = None")
+        writer.indent -= 1
+        self._release_inputs(match.nodes)
+
+    def _chain(self, chain: Isolated, router: Any, guards: list[Guard]) -> None:
+        writer, x, result = self.writer, self.names[chain.match.x], self.names[chain.nodes[-1]]
+        call = self._router_call(router, [chain.match.x], chain.match.params)
+        if not chain.match.suits_autocast:
             call = f"None if {writer.constant(private.any_autocast)}() else {call}"
-        if ops.op_name(block.nodes[0]) in ("addmm", "mm"):
+        if ops.op_name(chain.nodes[0]) in ("addmm", "mm"):
             call = f"None if {x}.dim() != 2 else {call}"
         writer.line(f"{result} = {call}")
         writer.line(f"if {result} is None:")
         writer.indent += 1
         for guard in guards:
             writer.test(guard)
-        for node in block.nodes:
+        for node in chain.nodes:
             self._statement(node)
         writer.indent -= 1
-        if block.shape is not None:
-            writer.line(f"else: {result} = {result}.view({self.names[block.shape]}.shape)")
-        inputs = (arg for node in block.nodes for arg in self.inputs[node] if arg not in block.nodes)
-        self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in block.nodes)
+        if chain.shape is not None:
+            writer.line(f"else: {result} = {result}.view({self.names[chain.shape]}.shape)")
+        self._release_inputs(chain.nodes)
 
     def _statement(self, node: Node) -> None:
         writer = self.writer

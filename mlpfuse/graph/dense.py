@@ -12,7 +12,8 @@ from torch.fx import Node
 
 from mlpfuse.graph import ops
 
-_KEEPS_SHAPE = ops.POINTWISE | ops.CASTS | {"data", "_weight_norm", "normalize", "softmax", "triu", "tril"}
+_KEEPS_SHAPE = ops.POINTWISE | ops.CASTS | {"data", "normalize", "softmax", "triu", "tril"}
+_KEEPS_SHAPE |= {"_weight_norm", "renormed"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Dense:
     @property
     def out(self) -> Node:
         return self.nodes[-1]
+
+
+def is_matrix(shape: tuple[int, ...]) -> bool:
+    """Whether a weight could be a dense layer's or a 1x1 convolution's."""
+    return len(shape) > 1 and all(size == 1 for size in shape[2:])
 
 
 def as_dense(node: Node) -> Dense | None:
@@ -54,6 +60,26 @@ def as_dense(node: Node) -> Dense | None:
     elif fixed_shape(bias, inputs=True) != (n_out,):
         return None
     return Dense(nodes, x, weight, transposed, bias, n_in, n_out, _layer_name(weight))
+
+
+def as_convolution(node: Node) -> Dense | None:
+    """One with a kernel of size 1, which is a dense layer over the channels."""
+    if ops.op_name(node) not in ops.CONVOLUTIONS:
+        return None
+    x, weight, bias = (ops.argument(node, i, key) for i, key in enumerate(("input", "weight", "bias")))
+    shape = fixed_shape(weight)
+    if not isinstance(x, Node) or not shape or set(shape[2:]) != {1} or 0 in shape:
+        return None
+    for position, keyword, plain in ((3, "stride", 1), (4, "padding", 0), (6, "groups", 1)):
+        given = ops.argument(node, position, keyword, plain)
+        same = (
+            set(given) == {plain} if isinstance(given, (tuple, list)) else given in (plain, "valid", "same")
+        )
+        if not same:
+            return None
+    if len(shape) != 2 + int(ops.op_name(node)[4]) or (bias is not None and fixed_shape(bias) != shape[:1]):
+        return None
+    return Dense((node,), x, weight, False, bias, shape[1], shape[0], _layer_name(weight))
 
 
 def input_of(product: Node) -> Node:
@@ -118,4 +144,4 @@ def _is_transpose(node: Node) -> bool:
 def _layer_name(weight: Node) -> str:
     matrices = sorted(origins(weight), key=lambda origin: not isinstance(example(origin), nn.Parameter))
     name = matrices[0].meta.get("name", "") if matrices else ""
-    return re.sub(r"(^|\.)(weight|parametrizations\.weight\.original\d*)$", "", name)
+    return re.sub(r"(^|\.)(weight|weight_v|parametrizations\.weight\.original\d*)$", "", name)

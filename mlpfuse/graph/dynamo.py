@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from mlpfuse.api import check_available, check_options
 from mlpfuse.graph import formula, private
+from mlpfuse.graph.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
 from mlpfuse.graph.dense import example
-from mlpfuse.graph.match import Match, find_chains
-from mlpfuse.graph.rewrite import isolate
+from mlpfuse.graph.match import find_chains
+from mlpfuse.graph.rewrite import Isolated, isolate
 from mlpfuse.graph.state import disabled
 from mlpfuse.options import Options
+from mlpfuse.runtime.block_router import BlockRouter
 from mlpfuse.runtime.router import Router, never_gains
 
 _OWN_OPTIONS = ("precision", "backends", "force", "profile", "measure")
@@ -44,12 +46,56 @@ def fuse(root: GraphModule, options: Options) -> None:
             for node in module.graph.nodes:
                 node.meta["owned"] = isinstance(example(node), nn.Parameter)
                 node.meta["pure"] = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.Size))
-            for match in find_chains(module.graph):
-                _replace(module, match, options)
+            chains = [isolate(module.graph, match) for match in find_chains(module.graph)]
+            for block in find_blocks(module.graph, [one.match for one in chains], options, compiling=True):
+                _replace_block(module.graph, block, options)
+            for chain in chains:
+                _replace(module.graph, chain, options)
             module.recompile()
 
 
-def _replace(module: GraphModule, match: Match, options: Options) -> None:
+def _gains(router: Any, match: AnyMatch, inputs: Sequence[Node], training: bool) -> bool:
+    tensors = [example(node) for node in inputs]
+    tensors += [example(node).t() if flip else example(node) for node, flip in match.params]
+    x, product = tensors[0], example(match.denses[-1].nodes[0])
+    # The region's own autocast, if any, shows in the dtypes.
+    casts = any(tensor.dtype != product.dtype for tensor in tensors)
+    with torch.autocast(x.device.type, product.dtype if casts else None, enabled=casts):
+        decision = router.predict(x, tensors[1:], training=training)
+    return bool(decision.spans) or decision.provisional
+
+
+def _traced(graph: Graph, router: Any, match: AnyMatch, inputs: Sequence[Node]) -> Any:
+    """Tracing the router itself puts its registered op into the graph."""
+    for node in match.nodes:
+        for number in formula.symbolic_floats(node):
+            float(number)  # Makes Dynamo guard on the value that the kernel is built for.
+    flat = [graph.call_method("t", (node,)) if flip else node for node, flip in match.params]
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    return router.traced(*(torch.fx.Proxy(node, tracer) for node in (*inputs, *flat)))
+
+
+def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
+    # An earlier block's results have been replaced since this one was matched.
+    inputs = [node.meta.get("replaced_by", node) for node in match.inputs]
+    used = [*inputs, *(node for node, _ in match.params), *match.results]
+    if not all(private.is_plain_fake(example(node)) for node in used):
+        return
+    router = BlockRouter(match.chain, options, match.ranks)
+    if not _gains(router, match, inputs, any(example(node).requires_grad for node in match.results)):
+        return
+    with graph.inserting_before(gather(match).nodes[0]):
+        fused = _traced(graph, router, match, inputs)
+        outputs = {node: fused[index].node for node, index in match.results.items()}
+    for node, out in outputs.items():
+        out.meta["example_value"], node.meta["replaced_by"] = example(node), out
+        node.replace_all_uses_with(out, lambda user: user not in match.nodes)
+    for node in reversed(match.nodes):
+        graph.erase_node(node)
+
+
+def _replace(graph: Graph, chain: Isolated, options: Options) -> None:
+    match = chain.match
     x, result = example(match.x), example(match.nodes[-1])
     values = [example(node) for node, _ in match.params]
     if never_gains(match.chain, options) or not all(map(private.is_plain_fake, (x, result, *values))):
@@ -59,29 +105,15 @@ def _replace(module: GraphModule, match: Match, options: Options) -> None:
     if widens and not (match.widens and match.suits_autocast):
         return
     router = Router(match.chain, options, widens=widens)
-    params = [value.t() if flip else value for value, (_, flip) in zip(values, match.params, strict=True)]
-    # The region's own autocast, if any, shows in the dtypes.
-    casts = product.dtype != params[0].dtype or x.dtype != params[0].dtype
-    with torch.autocast(x.device.type, product.dtype if casts else None, enabled=casts):
-        decision = router.predict(x, params, training=result.requires_grad)
-    if not decision.spans and not decision.provisional:
+    if not _gains(router, match, [match.x], result.requires_grad):
         return
-    for node in match.nodes:
-        for number in formula.symbolic_floats(node):
-            float(number)  # Makes Dynamo guard on the value that the kernel is built for.
-    graph, block = module.graph, isolate(module.graph, match)
-    with graph.inserting_before(block.nodes[0]):
-        flat = [graph.call_method("t", (node,)) if flip else node for node, flip in match.params]
-        # Tracing the router itself puts its registered op into the graph.
-        tracer = torch.fx.proxy.GraphAppendingTracer(graph)
-        proxies: Any = [torch.fx.Proxy(node, tracer) for node in (match.x, *flat)]
-        fused: Any = router.traced(*proxies)
-        out = fused.node
-        if block.shape is not None:
-            out = graph.call_method("view", (out, graph.call_method("size", (block.shape,))))
+    with graph.inserting_before(chain.nodes[0]):
+        out = _traced(graph, router, match, [match.x]).node
+        if chain.shape is not None:
+            out = graph.call_method("view", (out, graph.call_method("size", (chain.shape,))))
     out.meta["example_value"] = result
-    block.nodes[-1].replace_all_uses_with(out)
-    for node in reversed(block.nodes):
+    chain.nodes[-1].replace_all_uses_with(out)
+    for node in reversed(chain.nodes):
         graph.erase_node(node)
 
 

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from mlpfuse.backends.private import interception, transforms_active
+from mlpfuse.block import Block
 from mlpfuse.chain import Chain
 from mlpfuse.cost.decision import Decision
 from mlpfuse.graph import install, stubs
+from mlpfuse.graph.blocks.match import AnyMatch
 from mlpfuse.graph.copying import copy_call
-from mlpfuse.graph.match import Match
 from mlpfuse.graph.observe import Observer
 from mlpfuse.graph.obstacles import blame
 from mlpfuse.graph.reader import join
@@ -29,7 +30,6 @@ from mlpfuse.graph.state import Finding, State, is_skipped
 from mlpfuse.graph.variant import Policy
 from mlpfuse.options import Options
 from mlpfuse.report import ChainReport
-from mlpfuse.runtime import router as routing
 
 Result = TypeVar("Result")
 
@@ -42,15 +42,20 @@ _NEVER_ASKED = "under autocast, its last bias or in-place op gives a dtype that 
 class _Probe:
     """Stands in for a router: it asks what the router would do, and has the original ops run."""
 
-    def __init__(self, router: routing.Router, policy: _Rehearsal) -> None:
+    def __init__(self, router: Any, policy: _Rehearsal) -> None:
         self.router, self.policy = router, policy
         self.calls: Counter[str] = Counter()
         self.last: Decision | None = None
+        self.chain: Chain | Block = router.chain
 
     def __call__(self, x: Tensor, *params: Tensor) -> None:
+        if not all(isinstance(tensor, Tensor) for tensor in (x, *params)):
+            return
+        if isinstance(self.chain, Block):  # Only a call tells the widths of its inputs.
+            self.chain = self.router.sized((x, *params)) or self.chain
         if transforms_active():
             self.last = Decision((), interception() or "")
-        elif self.policy.predicts and isinstance(x, Tensor):
+        elif self.policy.predicts:
             training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *params))
             self.last = self.router.predict(x, params, self.policy.gpu, training=training)
 
@@ -60,13 +65,13 @@ class _Rehearsal(Policy):
     gpu: str | None = None
     predicts: bool = True
 
-    def reason_to_leave(self, chain: Chain, device: str) -> None:
+    def reason_to_leave(self, chain: Chain | Block, device: str) -> None:
         return None  # The router's own reason is the fuller one.
 
     def is_hopeless(self, module: nn.Module) -> bool:
         return False
 
-    def router(self, match: Match, device: str) -> _Probe:
+    def router(self, match: AnyMatch, device: str) -> _Probe:
         return _Probe(super().router(match, "cuda" if self.gpu else device), self)
 
 
@@ -81,13 +86,13 @@ def predictions(
     return _rehearse(model, args, kwargs, _Rehearsal(options, gpu), report)
 
 
-def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Chain]:
-    """The distinct chains that this call runs."""
+def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Chain | Block]:
+    """The distinct chains and blocks that this call runs."""
 
-    def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Chain]:
+    def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Chain | Block]:
         call()
         probes = (found.router for _, state in _states(replica) for found in state.findings if found.router)
-        return list(dict.fromkeys(probe.router.chain for probe in probes))
+        return list(dict.fromkeys(probe.chain for probe in probes))
 
     return _rehearse(model, args, kwargs, _Rehearsal(Options(), predicts=False), chains)
 
@@ -95,17 +100,35 @@ def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = No
 def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
     """One for each run of layers. Where variants disagree, the one that ran last speaks."""
     findings = [(owner, found) for owner, state in _states(model) for found in state.findings]
-    latest: dict[tuple[str, ...], ChainReport] = {}
-    counters: dict[tuple[str, ...], dict[int, Counter[str]]] = defaultdict(dict)
+    latest: dict[Any, ChainReport] = {}
+    counters: dict[Any, dict[int, Counter[str]]] = defaultdict(dict)
     for owner, found in sorted(findings, key=lambda pair: pair[1].tally.moment):
         entry = _entry(owner, found)
-        latest[entry.layers] = entry
+        key = entry.layers, entry.extras
+        latest.pop(key, None)
+        latest[key] = entry
         calls = found.router.calls if found.router else Counter(torch=found.tally.calls * found.tally.counts)
-        counters[entry.layers][id(found.router or found)] = calls  # Variants share their routers.
+        counters[key][id(found.router or found)] = calls  # Variants share their routers.
     if counted:
-        for layers, parts in counters.items():
-            latest[layers] = replace(latest[layers], calls=dict(sum(parts.values(), Counter())))
-    return _in_order(model, list(latest.values()))
+        for key, parts in counters.items():
+            latest[key] = replace(latest[key], calls=dict(sum(parts.values(), Counter())))
+    return _in_order(model, _without_overlaps(list(latest.values())))
+
+
+def _without_overlaps(entries: list[ChainReport]) -> list[ChainReport]:
+    """A block that runs fused speaks for the chains inside it, and they speak for one that does not."""
+
+    def is_fused(entry: ChainReport) -> bool:
+        return bool(entry.calls.keys() - {"torch"} if entry.calls else entry.backend != "torch")
+
+    hidden = set()
+    for block in (entry for entry in entries if entry.extras):
+        inside = [one for one in entries if not one.extras and set(one.layers) <= set(block.layers)]
+        if is_fused(block):
+            hidden |= {id(one) for one in inside if not (one.calls and is_fused(one))}
+        elif inside:
+            hidden.add(id(block))
+    return [entry for entry in entries if id(entry) not in hidden]
 
 
 def _states(model: nn.Module) -> list[tuple[str, State]]:
@@ -115,10 +138,19 @@ def _states(model: nn.Module) -> list[tuple[str, State]]:
 def _entry(owner: str, finding: Finding) -> ChainReport:
     layers = tuple(join(owner, name) for name in finding.names)
     if finding.reason is not None:
-        return ChainReport(layers, finding.widths, "torch", finding.reason(partial(join, owner)), 1.0)
+        reason = finding.reason(partial(join, owner))
+        return ChainReport(layers, finding.widths, "torch", reason, 1.0, extras=finding.extras)
     decision = finding.router.last or Decision((), _NEVER_ASKED)
     setting = "+".join(span.setting for span in decision.spans if span.backend != "torch")
-    return ChainReport(layers, finding.widths, decision.backend, decision.reason, decision.speedup, setting)
+    return ChainReport(
+        layers,
+        finding.widths,
+        decision.backend,
+        decision.reason,
+        decision.speedup,
+        setting,
+        extras=finding.extras,
+    )
 
 
 def _in_order(model: nn.Module, chains: list[ChainReport]) -> list[ChainReport]:

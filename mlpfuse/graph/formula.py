@@ -40,7 +40,7 @@ def passes_through(node: Node) -> bool:
         return name in PASSES
     default = "alpha" not in name
     training = ops.argument(node, 2, "training", node.kwargs.get("train", default))
-    rate = _number(ops.argument(node, 1, "p", 0.5))
+    rate = number(ops.argument(node, 1, "p", 0.5))
     return training is False or rate == 0
 
 
@@ -85,15 +85,15 @@ def symbolic_floats(node: Node) -> list[torch.SymFloat]:
     return [value for value in values if isinstance(value, torch.SymFloat)]
 
 
-def _number(value: Any) -> float | None:
+def number(value: Any) -> float | None:
     if isinstance(value, Node):
         value = private.float_hint(value.meta.get("example_value"))
     return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
 
 
 def _constant(value: Any) -> Formula | None:
-    number = _number(value)
-    return None if number is None else {_ONE: number}
+    known = number(value)
+    return None if known is None else {_ONE: known}
 
 
 def _close(a: Formula, b: Formula) -> bool:
@@ -172,10 +172,10 @@ def _named(node: Node, name: str) -> Activation | None:
     if name == "selu":
         return Activation("elu", _SELU_ALPHA, gain=_SELU_SCALE)
     if name == "leaky_relu":
-        slope = _number(ops.argument(node, 1, "negative_slope", 0.01))
+        slope = number(ops.argument(node, 1, "negative_slope", 0.01))
         return None if slope is None else Activation(name, slope)
     if name in ("elu", "celu"):
-        alpha = _number(ops.argument(node, 1, "alpha", 1.0))
+        alpha = number(ops.argument(node, 1, "alpha", 1.0))
         scaled = any(not isinstance(arg, bool) for arg in node.args[2:]) or node.kwargs.keys() - {
             "alpha",
             "inplace",
@@ -184,7 +184,7 @@ def _named(node: Node, name: str) -> Activation | None:
             None if alpha is None or scaled or (name == "celu" and alpha != 1) else Activation("elu", alpha)
         )
     if name == "softplus":
-        beta = _number(ops.argument(node, 1, "beta", 1.0))
-        threshold = _number(ops.argument(node, 2, "threshold", 20.0))
+        beta = number(ops.argument(node, 1, "beta", 1.0))
+        threshold = number(ops.argument(node, 2, "threshold", 20.0))
         return Activation(name, beta, threshold) if beta and beta > 0 and threshold is not None else None
     return None

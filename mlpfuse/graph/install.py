@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mlpfuse.graph import bytecode, compiled, stubs
+from mlpfuse.graph.dense import is_matrix
 from mlpfuse.graph.state import State, is_skipped
 from mlpfuse.graph.stubs import BASE, STATE
 from mlpfuse.graph.variant import Policy
@@ -85,7 +86,7 @@ def _count_matrices(module: nn.Module, counts: dict[int, int]) -> int:
 
 
 def _is_matrix(value: Any) -> bool:
-    return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.dim() == 2)
+    return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or is_matrix(value.shape))
 
 
 def _can_subclass(module: nn.Module) -> bool:

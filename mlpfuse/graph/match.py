@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from mlpfuse.chain import IDENTITY, Activation, Chain, Layer
+from mlpfuse.chain import Activation, Chain, Layer
 from mlpfuse.graph import formula, ops
 from mlpfuse.graph.dense import Dense, as_dense, input_of
-
-MAX_FORMULA = 32  # Ops between two layers.
+from mlpfuse.graph.readings import Readings, reads_shape
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,10 @@ class Match:
     def chain(self) -> Chain:
         denses = ((stage.dense, stage.activation) for stage in self.stages)
         return Chain(tuple(Layer(d.n_in, d.n_out, d.bias is not None, act) for d, act in denses))
+
+    @property
+    def denses(self) -> list[Dense]:
+        return [stage.dense for stage in self.stages]
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -77,17 +79,16 @@ def find_chains(graph: Graph, skipped: Callable[[str], bool] = lambda name: Fals
     return _Matcher(graph, skipped).chains()
 
 
-def reads_shape(user: Node, node: Node) -> bool:
-    return ops.op_name(user) in ops.SHAPE_READS and user.args[:1] == (node,)
-
-
 class _Matcher:
     def __init__(self, graph: Graph, skipped: Callable[[str], bool]) -> None:
-        self.nodes = list(graph.nodes)
-        self.place = {node: index for index, node in enumerate(self.nodes)}
+        readings = Readings(graph)
+        self.nodes, self.place = readings.nodes, readings.place
         found = filter(None, map(as_dense, self.nodes))
         self.denses = {dense.nodes[0]: dense for dense in found if not skipped(dense.name)}
-        self.stages = {start: self._readings(dense) for start, dense in self.denses.items()}
+        self.stages = {
+            start: [Stage(dense, *one) for one in readings.of(dense.out)]
+            for start, dense in self.denses.items()
+        }
         # An in-place activation on a layer's fresh output touches nothing that another chain reads.
         self.contained = {node for readings in self.stages.values() for node in readings[-1].nodes}
 
@@ -133,45 +134,3 @@ class _Matcher:
     def _outside_users(self, nodes: tuple[Node, ...]) -> list[Node]:
         users = (user for node in nodes for user in node.users if not reads_shape(user, node))
         return list(dict.fromkeys(user for user in users if user not in nodes))
-
-    def _readings(self, dense: Dense) -> list[Stage]:
-        """Each way to read the ops after a layer as its activation, shortest first."""
-        values = {dense.out: formula.Z}
-        storage = {dense.out: dense.out}  # An in-place op changes every node that shares one.
-        shaped_as = {dense.out: dense.out}
-        readings = [Stage(dense, IDENTITY, (), (dense.out,))]
-        waiting = sorted(self.place[user] for user in dense.out.users)
-        after: list[Node] = []
-        while waiting and len(after) < MAX_FORMULA:
-            node = self.nodes[heapq.heappop(waiting)]
-            inputs = [arg for arg in node.all_input_nodes if arg in values]
-            if node in values or reads_shape(node, inputs[0]):
-                continue
-            source, reshape = inputs[0], ops.is_reshape(node)
-            if len({shaped_as[arg] for arg in inputs}) > 1:
-                break
-            leads = bool(node.args) and node.args[0] is source
-            aliases = leads and (reshape or formula.passes_through(node))
-            value = values[source] if aliases else formula.evaluate(node, values)
-            if value is None:
-                break
-            storage[node] = storage[source] if aliases or (leads and ops.is_in_place(node)) else node
-            shaped_as[node] = node if reshape else shaped_as[source]
-            values |= {other: value for other in storage if storage[other] is storage[node]}
-            after.append(node)
-            for user in node.users:
-                heapq.heappush(waiting, self.place[user])
-            same = [n for n in values if storage[n] is storage[node] and shaped_as[n] is shaped_as[node]]
-            activation = formula.recognise(value)
-            if activation and self._is_closed((dense.out, *after), same):
-                readings.append(Stage(dense, activation, tuple(after), tuple(same)))
-        return readings
-
-    def _is_closed(self, nodes: tuple[Node, ...], results: list[Node]) -> bool:
-        """Whether others use only the result, and only once it is complete."""
-        end = self.place[nodes[-1]]
-        return all(
-            user in nodes or reads_shape(user, node) or (node in results and self.place[user] > end)
-            for node in nodes
-            for user in node.users
-        )

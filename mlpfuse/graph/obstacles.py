@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
 from mlpfuse.graph import formula, ops, private
+from mlpfuse.graph.blocks.match import BlockMatch
 from mlpfuse.graph.dense import as_dense, fixed_shape
-from mlpfuse.graph.match import Match, reads_shape
+from mlpfuse.graph.match import Match
+from mlpfuse.graph.readings import reads_shape
 
 MAX_DISTANCE = 12  # Layers further apart than this many ops were never meant as one MLP.
 _PASSABLE = (
@@ -31,6 +33,11 @@ _KNOWN = {
     "sin",
 }
 _KNOWN |= ops.RESHAPES | ops.ARITHMETIC | {"contiguous", "clone", "neg", "erf", "square"}
+
+_FUSED_NORMS = "LayerNorm and RMSNorm of up to 256 features are, and BatchNorm in eval mode"
+_IN_BLOCKS = (
+    "only by Triton, where each layer has a side of 256 or less and no other op uses what lies between"
+)
 
 Namer = Callable[[str], str]
 
@@ -72,6 +79,12 @@ def find_broken(graph: Graph, matches: list[Match], skipped: Callable[[str], boo
             run.nodes += [*path, *second.nodes]
             runs[second.nodes[0]] = (run, why)
     return found
+
+
+def outside(broken: list[Broken], blocks: Sequence[BlockMatch]) -> list[Broken]:
+    """Without the runs whose layers are all in blocks."""
+    held = {name for block in blocks for name in block.names}
+    return [run for run in broken if not held.issuperset(run.names)]
 
 
 def sentence(subject: str | None, why: str) -> Callable[[Namer], str]:
@@ -165,7 +178,7 @@ def _op_obstacle(node: Node, own: set[Node]) -> str | None:
         return None
     if node.meta.get("norm") or name in ops.NORMS:
         what = "is" if "module" in node.meta else f"{name} is"
-        return f"{what} a normalisation between the layers, which is not fused"
+        return f"{what} a normalisation between the layers that is not fused; {_FUSED_NORMS}"
     if node.target is ops.invoke:
         if "module" in node.meta:
             return node.meta.get("why") or f"is a {node.meta['module']}, which is not fused"
@@ -177,9 +190,11 @@ def _op_obstacle(node: Node, own: set[Node]) -> str | None:
             None if formula.passes_through(node) else "dropout between the layers is active; eval() ends that"
         )
     if name in ("chunk", "split", "glu") or (name == "mul" and _foreign_inputs(node, own)):
-        return "gating between the layers is not fused"
-    if name in ("cat", "getitem"):
-        return f"a {'concatenation' if name == 'cat' else 'slice'} between the layers is not fused"
+        return f"gating between the layers is fused {_IN_BLOCKS}"
+    if name == "cat":
+        return f"a concatenation between the layers is fused {_IN_BLOCKS}"
+    if name == "getitem":
+        return "a slice between the layers is not fused"
     if name in ops.ARITHMETIC | {"addcmul"} and any("known" in arg.meta for arg in node.all_input_nodes):
         return "a tensor, or a number that keeps changing, scales or shifts the result between the layers"
     if name in ops.CASTS:

@@ -30,7 +30,8 @@ _INPLACE_FLAG |= dict.fromkeys(DROPOUTS, 3)
 
 RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze")
 SHAPE_READS = _words("shape size dim ndim ndimension numel len")
-NORMS = _words("layer_norm rms_norm batch_norm group_norm instance_norm normalize")
+NORMS = _words("layer_norm rms_norm batch_norm frozen_norm group_norm instance_norm normalize")
+CONVOLUTIONS = _words("conv1d conv2d conv3d")
 CASTS = _words("to float half bfloat16 double type_as")
 ARITHMETIC = _words("add sub mul div pow")
 POINTWISE = DROPOUTS | _words(
@@ -66,7 +67,7 @@ def _spelling(node: Node) -> str:
     name = getattr(target, "__name__", "")
     if getattr(operator, name, None) is target:
         return _OPERATORS.get(name, name)
-    return name if target is len or is_torch_op(target) else ""
+    return name if target in (len, frozen_norm, renormed) or is_torch_op(target) else ""
 
 
 def op_name(node: Node) -> str:
@@ -91,6 +92,8 @@ def is_barrier(node: Node) -> bool:
     if node.op in ("placeholder", "get_attr") or node.meta.get("pure") or node.target is unpack:
         return False
     name = op_name(node)
+    if name == "_weight_norm" or (name == "batch_norm" and argument(node, 5, "training", False) is False):
+        return False
     return not name or name[0] == "_" or name in _WRITERS or "out" in node.kwargs or is_in_place(node)
 
 
@@ -100,11 +103,22 @@ def is_reshape(node: Node) -> bool:
     return op_name(node) in RESHAPES and not retypes and not is_in_place(node)
 
 
-# The targets of nodes that stand for Python's own syntax.
+# The targets of nodes that stand for Python's own syntax, or for a module's doings.
 
 
 def invoke(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     return callee(*args, **kwargs)
+
+
+def frozen_norm(x: Any, module: Any, *statistics: Any) -> Any:
+    """Calls a BatchNorm that is in eval mode. Its mean, variance, weight, bias and epsilon come along."""
+    return module(x)
+
+
+def renormed(direction: Any, module: Any, hook: Any) -> Any:
+    """Runs the hook of ``nn.utils.weight_norm``, which leaves a fresh weight on the module."""
+    hook(module, None)
+    return module.weight
 
 
 def enter(manager: Any) -> None:

@@ -24,6 +24,7 @@ CALL_METHODS = ("__call__", "_call_impl")
 GLOBAL_HOOKS = tuple(getattr(_base, "_global" + name, None) for name in HOOKS)
 jit_tracing: Any = getattr(torch._C, "_get_tracing_state", None)
 any_autocast: Any = getattr(torch._C, "_is_any_autocast_enabled", None)
+has_kernel: Any = getattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", None)
 encoder_fast_path: Any = getattr(torch, "_transformer_encoder_layer_fwd", None)
 
 
@@ -37,7 +38,7 @@ def missing() -> str | None:
         "module registries": all(name in state for name in REGISTRIES),
         "module call": all(hasattr(nn.Module, name) for name in CALL_METHODS),
         "tracing state": jit_tracing is not None,
-        "autocast state": any_autocast is not None,
+        "autocast state": any_autocast is not None and has_kernel is not None,
     }
     lost = [name for name, found in present.items() if not found]
     return f"PyTorch {torch.__version__} has changed its {lost[0]}; update mlpfuse" if lost else None
@@ -98,3 +99,8 @@ def is_plain_fake(value: Any) -> bool:
 def float_hint(value: Any) -> float | None:
     """The present value of a symbolic float, without a guard on it."""
     return value.node.hint if isinstance(value, torch.SymFloat) else None
+
+
+def autocast_widens(name: str) -> bool:
+    """Whether CUDA autocast has a rule for this op. For a norm, that is to run it in fp32."""
+    return has_kernel(f"aten::{name}", "AutocastCUDA")

@@ -47,7 +47,8 @@ class Reader:
         self._standins: dict[Any, Any] = {}
         self._registries: set[int] = set()
         self._generated: dict[type, type] = {}  # For each class that ``type(module)`` gave, the real answer.
-        self.recorder.journals.append(self._standins)
+        self.renormed: dict[int, Any] = {}  # By module, the weight that its hook has just made.
+        self.recorder.journals += [self._standins, self.renormed]
 
     def call(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise NotImplementedError
@@ -231,6 +232,8 @@ class Reader:
         guards, own = self.guards, vars(module)
         if type(module).__getattribute__ is not object.__getattribute__:
             raise Untraceable("uses a module that defines __getattribute__")
+        if name == "weight" and id(module) in self.renormed:
+            return self.renormed[id(module)]
         if name in own:
             value, place = own[name], guards.item(self.state(source), name)
             if name in private.REGISTRIES:

@@ -36,6 +36,7 @@ _DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bflo
 _BRANCHES = ("not {0}", "{0}")
 _GIVES_TRUTH = {"item", "tolist", "equal", "allclose", "is_nonzero", "is_same_size"}
 _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
+_GIVES_TENSOR |= ops.CONVOLUTIONS | {"renormed"}
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
 
 

@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 
 from mlpfuse.graph import ops
 from mlpfuse.graph.dense import input_of
-from mlpfuse.graph.match import Match, reads_shape
+from mlpfuse.graph.match import Match
+from mlpfuse.graph.readings import reads_shape
 
 
 @dataclass(frozen=True)

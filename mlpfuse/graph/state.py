@@ -43,6 +43,7 @@ class Finding:
     widths: tuple[int, ...]
     router: Any
     reason: Callable[[Namer], str] | None
+    extras: tuple[str, ...]
     tally: codegen.Tally = field(repr=False)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
-from mlpfuse.graph import bytecode, foresight, natives, ops, private, stubs
+from mlpfuse.graph import bytecode, foresight, layers, natives, ops, private, stubs
 from mlpfuse.graph.guards import Guards, SideEffect, Source, Untraceable
 from mlpfuse.graph.reader import History, Reader, is_from_torch
 from mlpfuse.graph.standins import Mirror, Namespace, is_constant, reflection
@@ -21,7 +21,7 @@ from mlpfuse.graph.symbols import Symbol
 
 MAX_DEPTH = 48  # Nested calls. Each takes about ten of Python's own thousand frames.
 
-# PyTorch's own layers of these families are called, not traced into: they hold no chain or surprise.
+# PyTorch's own layers of these families hold no surprise. They are called, unless a block could use them.
 _NORMS = ("normalization", "batchnorm", "instancenorm")
 _TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelshuffle", "fold")
 # The parts of PyTorch whose Python is plain enough to trace into.
@@ -49,9 +49,10 @@ def trace(
     skipped: Callable[[str], bool],
     history: History,
     force: bool,
+    portable: bool,
 ) -> Iterator[Trace]:
     """``values`` has an entry for each parameter after ``self``: a tuple for ``*``, a dict for ``**``."""
-    tracer = Tracer(history, skipped, force)
+    tracer = Tracer(history, skipped, force, portable)
     failure, raised = None, False
     try:
         tracer.run(module, kind, name, values)
@@ -72,9 +73,9 @@ def _describe(error: BaseException) -> str:
 
 
 class Tracer(Reader):
-    def __init__(self, history: History, skipped: Callable[[str], bool], force: bool) -> None:
+    def __init__(self, history: History, skipped: Callable[[str], bool], force: bool, portable: bool) -> None:
         super().__init__(history)
-        self._skipped, self._force = skipped, force
+        self._skipped, self._force, self._portable = skipped, force, portable
         self._builtins = natives.Builtins(self)
         self._builtin_table = self._builtins.table()
         self._running: list[Any] = []
@@ -289,7 +290,10 @@ class Tracer(Reader):
         meta: dict[str, Any] = {"name": name, "module": kind.__name__, "widths": _widths(module)}
         why = self._call_obstacle(callee, module)
         family = kind.__module__.removeprefix("torch.nn.modules.")
+        renorms = why is None and _has_hooks(module)
         if why is None and family in _TAME:
+            with contextlib.suppress(Untraceable, Exception), self.recorder.attempt():
+                return layers.trace_into(self, callee, args, kwargs, renorms=renorms)
             norm = family in _NORMS
             meta |= {"tensor": family != "pooling", "same_shape": norm, "norm": norm}
             return self.recorder.function(ops.invoke, (callee, *args), kwargs, **meta)
@@ -298,7 +302,7 @@ class Tracer(Reader):
         if why is None:
             try:
                 with self.recorder.attempt():
-                    return self.attribute(callee, "forward")(*args, **kwargs)
+                    return layers.forward(self, callee, args, kwargs, renorms=renorms)
             except (Untraceable, Exception) as error:
                 why = _describe(error)
         return self._opaque(callee, args, kwargs, why=why, **meta)
@@ -315,10 +319,11 @@ class Tracer(Reader):
         tables = [guards.item(state, hooks) for hooks in private.HOOKS]
         for table, hooks in zip(tables, private.HOOKS, strict=True):
             table.portable = guards.attribute(source, hooks)
+        renorms = not self._portable and layers.has_weight_norm_alone(module)
         for group, hooked, why in (
             (private.GLOBAL_HOOKS, any(private.GLOBAL_HOOKS), "runs under a global module hook"),
-            (tables, _has_hooks(module), "has a hook (pruning and weight_norm add one too)"),
-        ):
+            (tables, _has_hooks(module), "has a hook (pruning and spectral_norm add one too)"),
+        )[: 2 - renorms]:
             guards.require(("" if hooked else "not ") + "({0} or {1} or {2} or {3})", *group)
             if hooked:
                 guards.require("len({0}) + len({1}) == {2}", *tables[:2], len(_forward_hooks(module)))
@@ -330,6 +335,8 @@ class Tracer(Reader):
         if "forward" in vars(module):
             return "has had its forward replaced"
         guards.require("{1} not in {0}", state, "forward", portable=False)
+        if renorms:
+            layers.guard_weight_norm(guards, tables)
         return None
 
 

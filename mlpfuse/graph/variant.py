@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.fx import Node
 
+from mlpfuse.block import Block
 from mlpfuse.chain import Chain
 from mlpfuse.graph import codegen, dense, stubs
+from mlpfuse.graph.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
 from mlpfuse.graph.foresight import Known
 from mlpfuse.graph.guards import Guard
-from mlpfuse.graph.match import Match, find_chains
-from mlpfuse.graph.obstacles import Namer, blame, find_broken, sentence
+from mlpfuse.graph.match import find_chains
+from mlpfuse.graph.obstacles import Namer, blame, find_broken, outside, sentence
 from mlpfuse.graph.reader import History
-from mlpfuse.graph.rewrite import isolate
+from mlpfuse.graph.rewrite import Isolated, isolate
 from mlpfuse.graph.trace import Trace, trace
 from mlpfuse.options import Options
+from mlpfuse.runtime import block_router as block_routing
 from mlpfuse.runtime import router as routing
 
 # The original is right whatever has changed, so its guards serve only to notice a new chance to fuse.
@@ -36,9 +39,9 @@ class Policy:
 
     options: Options
 
-    def reason_to_leave(self, chain: Chain, device: str) -> str | None:
+    def reason_to_leave(self, chain: Chain | Block, device: str) -> str | None:
         """Why no call with the weights on this kind of device could be fused."""
-        if routing.never_gains(chain, self.options):
+        if isinstance(chain, Chain) and routing.never_gains(chain, self.options):
             return _TOO_WIDE
         if device != "cuda" and not self.options.force:
             return f"the weights are on {device}; fused kernels need a CUDA device"
@@ -49,10 +52,12 @@ class Policy:
         tensors = [*module.parameters(), *module.buffers()]
         if any(map(nn.parameter.is_lazy, tensors)):
             return False
-        sides = sorted(max(min(tensor.shape), 1) for tensor in tensors if tensor.dim() == 2)
+        sides = sorted(max(min(tensor.shape[:2]), 1) for tensor in tensors if dense.is_matrix(tensor.shape))
         return len(sides) > 1 and routing.never_gains(Chain.of([sides[0], sides[1], sides[1]]), self.options)
 
-    def router(self, match: Match, device: str) -> Any:
+    def router(self, match: AnyMatch, device: str) -> Any:
+        if isinstance(match, BlockMatch):
+            return block_routing.BlockRouter(match.chain, self.options, match.ranks)
         # Only CUDA's autocast runs activations in fp32.
         return routing.Router(match.chain, self.options, widens=match.widens and device == "cuda")
 
@@ -62,6 +67,7 @@ class Found(NamedTuple):
     widths: tuple[int, ...]
     router: Any
     reason: Callable[[Namer], str] | None
+    extras: tuple[str, ...] = ()  # What makes it a block.
 
 
 class Variant(NamedTuple):
@@ -86,9 +92,15 @@ def build_variant(
     """``routers`` is shared by a module's variants, and ``portable`` asks for code that Dynamo can follow."""
     base = stubs.base_of(type(module))
     force = policy.options.force
-    with trace(module, base, method, values, skipped=skipped, history=history, force=force) as traced:
-        matches = find_chains(traced.graph, skipped)
-        broken = find_broken(traced.graph, matches, skipped)
+    with trace(
+        module, base, method, values, skipped=skipped, history=history, force=force, portable=portable
+    ) as traced:
+        chains = find_chains(traced.graph, skipped)
+        broken = find_broken(traced.graph, chains, skipped)
+        isolated: dict[AnyMatch, Isolated] = {chain: isolate(traced.graph, chain) for chain in chains}
+        blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
+        broken = outside(broken, blocks)
+        matches: list[AnyMatch] = [*chains, *blocks]
         reasons = {match: policy.reason_to_leave(match.chain, _device(match)) for match in matches}
         own = [match for match in matches if _is_own(match, traced)]
         tally = codegen.Tally()
@@ -98,7 +110,7 @@ def build_variant(
             for match in own:
                 why = reasons[match]
                 reason = sentence(None, why) if why else blame(method, traced.failure or "")
-                found.append(Found(match.names, match.chain.widths, None, reason))
+                found.append(_found(match, None, reason))
             guards = [] if force else _still_off_the_gpu(module, traced)
             guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
             return Variant(
@@ -110,31 +122,44 @@ def build_variant(
             )
 
         found = [Found(each.names, each.widths, None, each.reason) for each in broken]
-        routes = []
+        routes, block_routes = [], []
         for match in matches:
             shapes = _shape_guards(match, traced)
             if why := reasons[match]:
                 _device_guard(match, traced)
-                found.append(Found(match.names, match.chain.widths, None, sentence(None, why)))
+                found.append(_found(match, None, sentence(None, why)))
                 continue
-            if match.widens:
-                _device_guard(match, traced)
-            key = (match.names, match.chain, match.widens and _device(match))
+            if isinstance(match, BlockMatch):
+                key: Any = (match.names, match.chain, match.ranks)
+            else:
+                key = (match.names, match.chain, match.widens and _device(match))
+                if match.widens:
+                    _device_guard(match, traced)
             router = routers[key] = routers.get(key) or policy.router(match, _device(match))
-            routes.append(codegen.Route(isolate(traced.graph, match), router, shapes))
-            found.append(Found(match.names, match.chain.widths, router, None))
+            if isinstance(match, BlockMatch):
+                block_routes.append(codegen.BlockRoute(gather(match), router))
+            else:
+                routes.append(codegen.Route(isolated[match], router, shapes))
+            found.append(_found(match, router, None))
         guards = list(traced.guards.all.values())
-        run = codegen.rewritten(len(values), guards, traced.graph, routes, tally, portable=portable)
+        run = codegen.rewritten(
+            len(values), guards, traced.graph, routes, block_routes, tally, portable=portable
+        )
         return Variant(run, True, tally, found, None)
 
 
-def _is_own(match: Match, traced: Trace) -> bool:
+def _found(match: AnyMatch, router: Any, reason: Callable[[Namer], str] | None) -> Found:
+    extras = match.chain.extras if isinstance(match, BlockMatch) else ()
+    return Found(match.names, match.chain.widths, router, reason, extras)
+
+
+def _is_own(match: AnyMatch, traced: Trace) -> bool:
     if traced.failure:  # A callee will then take the layers, if without their last activation.
-        return _spans_calls([stage.dense.nodes[0] for stage in match.stages])
+        return _spans_calls([layer.nodes[0] for layer in match.denses])
     return traced.detour or _spans_calls(match.nodes)
 
 
-def _spans_calls(nodes: list[Node]) -> bool:
+def _spans_calls(nodes: Sequence[Node]) -> bool:
     """False where one call of another optimized method holds them all, and so will find them itself."""
     callees = {node.meta["callee"] for node in nodes}
     return len(callees) > 1 or None in callees
@@ -153,7 +178,7 @@ def _still_off_the_gpu(module: nn.Module, traced: Trace) -> list[Guard]:
 
 
 def _loose_guards(
-    traced: Trace, own: list[Match], reasons: dict[Match, str | None], *, obstructed: bool
+    traced: Trace, own: list[AnyMatch], reasons: dict[AnyMatch, str | None], *, obstructed: bool
 ) -> list[Guard]:
     if own and not any(reasons[match] in (None, _TOO_WIDE) for match in own):
         return [_device_guard(own[0], traced)]
@@ -169,20 +194,20 @@ def _loose_guards(
     return list(dict.fromkeys(chosen))
 
 
-def _first_weight(match: Match) -> Known:
-    return dense.origins(match.stages[0].dense.weight)[0].meta["known"]
+def _first_weight(match: AnyMatch) -> Known:
+    return dense.origins(match.denses[0].weight)[0].meta["known"]
 
 
-def _device(match: Match) -> str:
+def _device(match: AnyMatch) -> str:
     return _first_weight(match).value.device.type
 
 
-def _device_guard(match: Match, traced: Trace) -> Guard:
+def _device_guard(match: AnyMatch, traced: Trace) -> Guard:
     source, weight = _first_weight(match)
     return traced.guards.require("{0}.is_cuda is {1}", source, weight.is_cuda)
 
 
-def _shape_guards(match: Match, traced: Trace) -> list[Guard]:
-    weights = [origin for stage in match.stages for origin in dense.origins(stage.dense.weight)]
+def _shape_guards(match: AnyMatch, traced: Trace) -> list[Guard]:
+    weights = [origin for layer in match.denses for origin in dense.origins(layer.weight)]
     known = [weight.meta["known"] for weight in weights]
     return [traced.guards.require("{0}.shape == {1}", source, tuple(value.shape)) for source, value in known]

@@ -10,7 +10,7 @@ def _copy(
 ) -> None:
     within = at - TARGET.offset
     outs, ins = within // TARGET.n_in, within % TARGET.n_in
-    pointers = params[SOURCE.index] + ins * SOURCE.in_stride + outs * SOURCE.out_stride
+    pointers = params[SOURCE.index] + SOURCE.offset + ins * SOURCE.in_stride + outs * SOURCE.out_stride
     values = tl.load(pointers, (ins < SOURCE.n_in) & (outs < SOURCE.n_out), other=0.0)
     tl.store(packed + at, values.to(tl.float32), outs < TARGET.n_out)
 

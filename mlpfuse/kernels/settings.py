@@ -32,10 +32,8 @@ class Setting:
     )
 
 
-def refusal(workload: Workload, card: Card) -> str | None:
+def refusal(workload: Workload) -> str | None:
     widths = workload.chain.widths
-    if card.capability < (8, 0):
-        return "the Triton kernels need compute capability 8.0 or higher"
     if len(widths) - 1 > MAX_LAYERS:
         return f"one kernel takes at most {MAX_LAYERS} layers"
     if max(widths) > MAX_WIDTH:

@@ -29,6 +29,38 @@ def check_device(x: Tensor, params: Sequence[Tensor], options: Options) -> None:
         raise Unsupported(f"the tensors are on {x.device.type}; fused kernels need a CUDA device")
 
 
+def check_dtypes(inputs: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+    for tensor in (*inputs, *params):
+        if tensor.dtype not in NAMES:
+            name = str(tensor.dtype).removeprefix("torch.")
+            raise Unsupported(f"{name} is not fused; use float32, float16 or bfloat16")
+    if len({param.dtype for param in params}) > 1:
+        raise Unsupported("the layers' parameters have different dtypes; cast them to one")
+
+
+def precisions(
+    inputs: Sequence[Tensor], params: Sequence[Tensor], options: Options, *, on_gpu: bool, tf32: bool = True
+) -> tuple[Precision, Precision, bool]:
+    """That of the fused products, that of PyTorch's, and whether autocast is on."""
+    x = inputs[0]
+    kind = x.device.type if x.device.type == "cuda" or torch.is_autocast_enabled("cpu") else "cuda"
+    autocast = torch.is_autocast_enabled(kind) and (kind == "cpu" or on_gpu)
+    if not autocast and any(one.dtype != params[0].dtype for one in inputs):
+        raise Unsupported("the input and the parameters have different dtypes")
+    dtype = NAMES[torch.get_autocast_dtype(kind) if autocast else x.dtype]
+    baseline: Precision = dtype
+    if (
+        dtype == "fp32"
+        and tf32
+        and on_gpu
+        and tf32_enabled()
+        and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    ):
+        baseline = "tf32"
+    lowered = options.precision != "auto" and dtype == "fp32"
+    return cast(Precision, options.precision) if lowered else baseline, baseline, autocast
+
+
 def workload_of(
     chain: Chain,
     x: Tensor,
@@ -40,34 +72,20 @@ def workload_of(
     on_gpu: bool,
 ) -> Workload:
     """What PyTorch would compute here. Calls that it would reject are left to it, for its own error."""
-    for tensor in (x, *params):
-        if tensor.dtype not in NAMES:
-            name = str(tensor.dtype).removeprefix("torch.")
-            raise Unsupported(f"{name} is not fused; use float32, float16 or bfloat16")
-    if len({param.dtype for param in params}) > 1:
-        raise Unsupported("the layers' parameters have different dtypes; cast them to one")
+    check_dtypes([x], params)
     if x.ndim == 0 or x.shape[-1] != chain.widths[0]:
         raise Unsupported(f"the input does not have {chain.widths[0]} features")
     if tuple(tuple(param.shape) for param in params) != chain.param_shapes:
         raise Unsupported("a parameter has changed shape")
-
-    kind = x.device.type if x.device.type == "cuda" or torch.is_autocast_enabled("cpu") else "cuda"
-    autocast = torch.is_autocast_enabled(kind) and (kind == "cpu" or on_gpu)
-    if not autocast and x.dtype != params[0].dtype:
-        raise Unsupported("the input and the parameters have different dtypes")
-    dtype = NAMES[torch.get_autocast_dtype(kind) if autocast else x.dtype]
-    baseline: Precision = dtype
-    if dtype == "fp32" and on_gpu and tf32_enabled() and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0":
-        baseline = "tf32"
-    lowered = options.precision != "auto" and dtype == "fp32"
+    precision, baseline, autocast = precisions([x], params, options, on_gpu=on_gpu)
     return Workload(
         chain,
-        precision=cast(Precision, options.precision) if lowered else baseline,
+        precision=precision,
         baseline=baseline,
         # In training the input is cast first, as autocast does, and that copy is saved.
         input_dtype=storage(baseline) if training else NAMES[x.dtype],
         param_dtype=NAMES[params[0].dtype],
-        output_dtype="fp32" if autocast and widens else dtype,
+        output_dtype="fp32" if autocast and widens else storage(baseline),
         training=training,
     )
 

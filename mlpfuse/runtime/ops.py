@@ -52,14 +52,14 @@ def spec_text(workload: Workload, options: Options) -> str:
     return json.dumps([asdict(replace(workload, training=False)), asdict(options)])
 
 
-def _options(fields: dict[str, Any]) -> Options:
+def options_from(fields: dict[str, Any]) -> Options:
     return Options(**{**fields, "backends": tuple(fields["backends"]), "skip": ()})
 
 
 @functools.cache
 def _parse_spec(spec: str) -> tuple[Workload, Options]:
     workload, options = json.loads(spec)
-    return Workload.from_dict(workload), _options(options)
+    return Workload.from_dict(workload), options_from(options)
 
 
 @functools.lru_cache(1024)
@@ -83,14 +83,14 @@ def _route(
     return Route(Decision((), ""), [Leg(workload, slice(0, len(params)), None)])
 
 
-def _on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     elsewhere = x.is_cuda and x.get_device() != private.current_device()
     return torch.cuda.device(x.device) if elsewhere else contextlib.nullcontext()
 
 
 def _maybe_chain(x: Tensor, params: list[Tensor], site: str, always: bool) -> Tensor:
     fields, option_fields, widens = json.loads(site)
-    chain, options = Chain.from_dict(fields), _options(option_fields)
+    chain, options = Chain.from_dict(fields), options_from(option_fields)
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *params))
     try:
         check_device(x, params, options)
@@ -111,7 +111,7 @@ def _chain(x: Tensor, params: list[Tensor], spec: str) -> Tensor:
     kind = "dense"
     if not x.is_contiguous() or x.data_ptr() % 16:
         x, kind = as_rows(x)
-    with _on_device(x):
+    with on_device_of(x):
         route = _route(spec, x, kind, params, None)
         calls[route.backend] += 1
         return route.run(x, params).contiguous()
@@ -120,7 +120,7 @@ def _chain(x: Tensor, params: list[Tensor], spec: str) -> Tensor:
 def _chain_backward(
     grad: Tensor, x: Tensor, params: list[Tensor], spec: str, needs: list[bool]
 ) -> list[Tensor]:
-    with _on_device(x), torch.no_grad():
+    with on_device_of(x), torch.no_grad():
         route = _route(spec, x, "dense", params, tuple(needs))
         calls[f"{route.backend} backward"] += 1
         return [one.contiguous() for one in route.gradients(grad, x, params, needs) if one is not None]

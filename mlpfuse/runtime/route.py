@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlpfuse.backends import autograd
 from mlpfuse.backends.private import autograd_inside_op
-from mlpfuse.backends.protocol import Runner
 from mlpfuse.backends.torch import run_workload
+from mlpfuse.block import AnyWorkload
 from mlpfuse.chain import Layout, Workload
 from mlpfuse.cost.decision import Decision, Span
 from mlpfuse.cost.planner import planner_for
@@ -24,9 +25,9 @@ MAX_FAILURES = 8
 
 @dataclass(frozen=True)
 class Leg:
-    workload: Workload
+    workload: Any
     params: slice
-    runner: Runner | None  # None where PyTorch runs the span.
+    runner: Any  # None where PyTorch runs the span.
 
 
 class Route:
@@ -90,7 +91,7 @@ def is_capturing(device: torch.device) -> bool:
 class Routes:
     """The routes of one workload, layout and device, by row count."""
 
-    def __init__(self, workload: Workload, layout: Layout, device: torch.device, options: Options) -> None:
+    def __init__(self, workload: AnyWorkload, layout: Layout, device: torch.device, options: Options) -> None:
         self.workload = workload
         self._layout = layout
         self._device = device
@@ -151,6 +152,7 @@ class Routes:
         return Route(replace(decision, spans=(), reason=failure))
 
     def _leg(self, span: Span, may_prepare: bool) -> Leg:
+        assert isinstance(self.workload, Workload)
         chain, layout = self.workload.chain, self._layout
         workload = self.workload.span(span.start, span.stop)
         params = slice(chain.param_index(span.start), chain.param_index(span.stop))
@@ -168,3 +170,11 @@ class Routes:
         )
         request = Request(span.backend, span.setting, workload, layout, self._device)
         return Leg(workload, params, runner_for(request, may_prepare=may_prepare))
+
+
+class BlockRoutes(Routes):
+    """A block is never split, so a route has one leg or none."""
+
+    def _leg(self, span: Span, may_prepare: bool) -> Leg:
+        request = Request(span.backend, span.setting, self.workload, self._layout, self._device)
+        return Leg(self.workload, slice(None), runner_for(request, may_prepare=may_prepare))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +17,7 @@ from mlpfuse.backends import private
 from mlpfuse.backends.device import interpreting
 from mlpfuse.backends.private import current_device, interception
 from mlpfuse.backends.torch import tf32_enabled
+from mlpfuse.block import AnyWorkload
 from mlpfuse.chain import Chain
 from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.planner import planner_for
@@ -32,13 +33,13 @@ from mlpfuse.runtime.describe import (
     layout_of,
     workload_of,
 )
-from mlpfuse.runtime.route import Routes
+from mlpfuse.runtime.route import Route, Routes
 
 #: Mixes of dtype, layout and mode that one chain is compiled for. Further ones run the original.
 MAX_KINDS_OF_CALL = 64
 #: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
 UNFUSED_DECAY, UNFUSED_LIMIT = 0.9, 1.5
-HIGHER_ORDER = "it keeps needing higher derivatives or batched gradients, which the original layers do faster"
+HIGHER_ORDER = "it keeps needing higher derivatives, batched gradients or those of only some heads, which the original does faster"
 
 
 def never_gains(chain: Chain, options: Options) -> bool:
@@ -48,24 +49,79 @@ def never_gains(chain: Chain, options: Options) -> bool:
 
 
 @functools.lru_cache(256)
-def _left_alone(reason: str) -> Decision:
+def left_alone(reason: str) -> Decision:
     return Decision((), reason)
 
 
-class Router:
-    """Runs one chain of a model. ``widens`` says that its last activation gives fp32 under autocast."""
+class BaseRouter:
+    """What the routers of chains and of blocks share."""
 
-    def __init__(self, chain: Chain, options: Options, *, widens: bool = False) -> None:
-        self.chain = chain
+    def __init__(self, options: Options) -> None:
         self.options = options
-        self.widens = widens
         #: Calls outside compiled graphs, by the backend that ran them, and the latest one's decision.
         self.calls: Counter[str] = Counter()
         self.last: Decision | None = None
-        self._site = ops.site_text(chain, options, widens)
         self._on_cpu_too = options.force and interpreting()
         self._kinds: dict[tuple[Any, ...], Routes | str] = {}
         self._unfused_score = 0.0
+
+    def _may_compile(self, tensors: Sequence[Tensor]) -> bool:
+        for tensor in tensors:
+            plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+            if not plain or tensor.dtype not in NAMES or not (tensor.is_cuda or self._on_cpu_too):
+                return False
+        return not private.MISSING
+
+    def _new_kind(self, key: tuple[Any, ...], describe: Callable[[], Routes]) -> Routes | str:
+        if len(self._kinds) >= MAX_KINDS_OF_CALL:
+            return f"it was called with over {MAX_KINDS_OF_CALL} mixes of dtype and layout"
+        try:
+            self._kinds[key] = describe()
+        except Unsupported as reason:
+            self._kinds[key] = str(reason)
+        return self._kinds[key]
+
+    def _route(self, routes: Routes, rows: int) -> Route | None:
+        """The route of this call, which is counted. None where it is declined."""
+        if not 0 < rows < 2**35:
+            return self._decline("the input has no rows, or too many for one launch")
+        if self._unfused_score and routes.workload.training and self._needs_torch_ops():
+            return self._decline(HIGHER_ORDER)
+        route = routes.at(rows)
+        self.last = route.decision
+        self.calls[route.backend] += 1
+        return route
+
+    def _predicted(self, workload: AnyWorkload, rows: int | None, target: torch.device | str) -> Decision:
+        if rows == 0:
+            return left_alone("the input has no rows")
+        if workload.training and self._unfused_score > UNFUSED_LIMIT:
+            return left_alone(HIGHER_ORDER)
+        return planner_for(target, self.options).decide(workload, rows or ops.UNKNOWN_ROWS)
+
+    def _decline(self, reason: str) -> Any:
+        self.last = left_alone(reason)
+        self.calls["torch"] += 1
+        return None
+
+    def _note_unfused(self) -> None:
+        self._unfused_score += 1
+
+    def _needs_torch_ops(self) -> bool:
+        if self._unfused_score <= UNFUSED_LIMIT:
+            self._unfused_score *= UNFUSED_DECAY
+            return False
+        # A checkpointed forward must take the same path when it is run again.
+        return not private.hooks_on_saved_tensors()
+
+
+class Router(BaseRouter):
+    """Runs one chain of a model. ``widens`` says that its last activation gives fp32 under autocast."""
+
+    def __init__(self, chain: Chain, options: Options, *, widens: bool = False) -> None:
+        super().__init__(options)
+        self.chain, self.widens = chain, widens
+        self._site = ops.site_text(chain, options, widens)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Router, widens=self.widens), (self.chain, self.options)
@@ -73,7 +129,8 @@ class Router:
     def __call__(self, x: Tensor, *params: Tensor) -> Tensor | None:
         """The chain's output, or None where the caller should run the original layers."""
         if is_compiling():
-            return self._compiled(x, params)
+            plain = self._may_compile((x, *params))
+            return torch.ops.mlpfuse.maybe_chain(x, list(params), self._site, False) if plain else None
         if reason := interception():
             return self._decline(reason)
         if type(x) not in PLAIN_TYPES:
@@ -104,21 +161,14 @@ class Router:
             raise
         except (RuntimeError, IndexError, AttributeError):
             return self._decline("a tensor is sparse, nested, a scalar or without storage")
-        routes = self._kinds.get(key) or self._new_kind(key, x, params, kind)
+        routes = self._kinds.get(key) or self._new_kind(key, functools.partial(self._routes, x, params, kind))
         if isinstance(routes, str):
             return self._decline(routes)
         if where == "cuda" and device.index != current_device():
             with torch.cuda.device(device):
                 return self(x, *params)
-        rows = x.numel() // width
-        if not 0 < rows < 2**35:
-            return self._decline("the input has no rows, or too many for one launch")
-        if self._unfused_score and routes.workload.training and self._needs_torch_ops():
-            return self._decline(HIGHER_ORDER)
-        route = routes.at(rows)
-        self.last = route.decision
-        self.calls[route.backend] += 1
-        return route.run(x, params, self._note_unfused) if route.legs else None
+        route = self._route(routes, x.numel() // width)
+        return route.run(x, params, self._note_unfused) if route and route.legs else None
 
     def traced(self, x: Tensor, *params: Tensor) -> Tensor:
         """The chain as a registered op, for a graph that is being compiled."""
@@ -138,52 +188,16 @@ class Router:
                 on_gpu=gpu is not None or x.is_cuda,
             )  # fmt: skip
         except Unsupported as reason:
-            return _left_alone(str(reason))
-        rows = private.size_hint(math.prod(x.shape[:-1]))
-        if rows == 0:
-            return _left_alone("the input has no rows")
-        if training and self._unfused_score > UNFUSED_LIMIT:
-            return _left_alone(HIGHER_ORDER)
-        return planner_for(gpu or x.device, self.options).decide(workload, rows or ops.UNKNOWN_ROWS)
+            return left_alone(str(reason))
+        return self._predicted(workload, private.size_hint(math.prod(x.shape[:-1])), gpu or x.device)
 
-    def _compiled(self, x: Tensor, params: Sequence[Tensor]) -> Tensor | None:
-        if private.MISSING:
-            return None
-        for tensor in (x, *params):
-            plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
-            if not plain or tensor.dtype not in NAMES or not (tensor.is_cuda or self._on_cpu_too):
-                return None
-        return torch.ops.mlpfuse.maybe_chain(x, list(params), self._site, False)
-
-    def _new_kind(self, key: tuple[Any, ...], x: Tensor, params: Sequence[Tensor], kind: str) -> Routes | str:
-        if len(self._kinds) >= MAX_KINDS_OF_CALL:
-            return f"it was called with over {MAX_KINDS_OF_CALL} mixes of dtype and layout"
+    def _routes(self, x: Tensor, params: Sequence[Tensor], kind: str) -> Routes:
         needs = tuple(tensor.requires_grad for tensor in (x, *params))
         training = torch.is_grad_enabled() and any(needs)
-        try:
-            if any(type(param) not in PLAIN_TYPES for param in params):
-                raise Unsupported("a parameter is a tensor subclass")
-            check_device(x, params, self.options)
-            workload = workload_of(
-                self.chain, x, params, self.options, widens=self.widens, training=training, on_gpu=x.is_cuda
-            )
-            layout = layout_of(kind, params, needs if training else None)
-            self._kinds[key] = Routes(workload, layout, x.device, self.options)
-        except Unsupported as reason:
-            self._kinds[key] = str(reason)
-        return self._kinds[key]
-
-    def _decline(self, reason: str) -> Tensor | None:
-        self.last = _left_alone(reason)
-        self.calls["torch"] += 1
-        return None
-
-    def _note_unfused(self) -> None:
-        self._unfused_score += 1
-
-    def _needs_torch_ops(self) -> bool:
-        if self._unfused_score <= UNFUSED_LIMIT:
-            self._unfused_score *= UNFUSED_DECAY
-            return False
-        # A checkpointed forward must take the same path when it is run again.
-        return not private.hooks_on_saved_tensors()
+        if any(type(param) not in PLAIN_TYPES for param in params):
+            raise Unsupported("a parameter is a tensor subclass")
+        check_device(x, params, self.options)
+        workload = workload_of(
+            self.chain, x, params, self.options, widens=self.widens, training=training, on_gpu=x.is_cuda
+        )
+        return Routes(workload, layout_of(kind, params, needs if training else None), x.device, self.options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,14 +13,14 @@ from mlpfuse import backends
 from mlpfuse.backends import check
 from mlpfuse.backends.aside import aside
 from mlpfuse.backends.protocol import Runner
-from mlpfuse.chain import Layout, Workload
+from mlpfuse.chain import Layout
 
 
 @dataclass(frozen=True)
 class Request:
     backend: str
     setting: str
-    workload: Workload
+    workload: Any  # Of a chain, or of a block where the backend runs those.
     layout: Layout
     device: torch.device
 

@@ -8,10 +8,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import mlpfuse
+from mlpfuse.backends.blocks import reference
 from mlpfuse.backends.torch import run_chain
 from mlpfuse.cost.decision import Decision, Span
 from mlpfuse.graph.stubs import STATE
-from mlpfuse.runtime import router
+from mlpfuse.runtime import block_router, describe_block, router
+from mlpfuse.runtime.describe import Unsupported
 
 
 class ReferenceRouter:
@@ -31,9 +33,29 @@ class ReferenceRouter:
         return Decision((Span(0, len(self.chain.layers), "reference"),), "a test")
 
 
+class ReferenceBlockRouter(block_router.BlockRouter):
+    """The same for a block. It declines what the real router would."""
+
+    def __call__(self, *tensors):
+        training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        try:
+            workload, tensors, _ = describe_block.call_of(
+                self.chain, self.ranks, tensors, self.options, training=training, on_gpu=False
+            )
+        except Unsupported as reason:
+            return self._decline(str(reason))
+        self.last = Decision((Span(0, len(self.chain.layers), "reference"),), "a test")
+        self.calls["reference"] += 1
+        outputs = reference.run_workload(workload, tensors, reference.draw_masks(workload, tensors[0]))
+        return outputs if workload.chain.planar is self.chain.planar else [y.movedim(-1, 1) for y in outputs]
+
+
 @contextlib.contextmanager
 def reference_routers():
-    with mock.patch.object(router, "Router", ReferenceRouter):
+    with (
+        mock.patch.object(router, "Router", ReferenceRouter),
+        mock.patch.object(block_router, "BlockRouter", ReferenceBlockRouter),
+    ):
         yield
 
 

@@ -18,7 +18,7 @@ STEPS = {
     "a": lambda m, p, q: m.a(p),
     "b": lambda m, p, q: m.b(p),
     "c": lambda m, p, q: p @ m.c.weight + m.c.bias,
-    "pair": lambda m, p, q: m.block(p),
+    "block": lambda m, p, q: m.block(p),
     "relu": lambda m, p, q: F.relu(p),
     "relu_": lambda m, p, q: p.relu_(),
     "sigmoid": lambda m, p, q: p.sigmoid(),

@@ -1,0 +1,1 @@
+"""Running blocks: in torch ops, in the Triton kernels, and under autograd."""

@@ -1,0 +1,82 @@
+"""The text that stands for a block and its number formats in a table."""
+
+from __future__ import annotations
+
+from typing import Any, get_args
+
+from mlpfuse.block import KINDS, Block, BlockWorkload, Op
+from mlpfuse.chain import IDENTITY, MODES, DType, Precision
+from mlpfuse.cost.notation import MAX_WIDTH, activation_text, parse_activation
+
+MAX_OPS = 256
+_GIVES = ("first", "wide", *get_args(DType))
+
+
+def block_text(block: Block) -> str:
+    """For example ``input width=8; linear 0 width=8 params=weight; add 0 1``. Numbers name earlier ops."""
+    return "; ".join(["planar"] * block.planar + list(map(_op_text, block.ops)))
+
+
+def _op_text(op: Op) -> str:
+    activation = activation_text(op.activation) if op.activation != IDENTITY else ""
+    fields = {"width": op.width, "params": ",".join(op.params), "by": activation}
+    fields |= {"number": op.number and repr(float(op.number)), "gives": op.gives}
+    return " ".join(
+        [op.kind, *map(str, op.args), *(f"{name}={value}" for name, value in fields.items() if value)]
+    )
+
+
+def _parse_op(text: str) -> Op:
+    kind, *words = text.split() or [""]
+    if kind not in KINDS:
+        raise ValueError(f"unknown op {kind[:40]!r}; choose from {', '.join(KINDS)}")
+    fields = dict(word.split("=", 1) for word in words if "=" in word)
+    op = Op(
+        kind,
+        tuple(int(word) for word in words if "=" not in word),
+        int(fields.pop("width", 0)),
+        tuple(filter(None, fields.pop("params", "").split(","))),
+        parse_activation(fields.pop("by", "none")),
+        float(fields.pop("number", 0)),
+        fields.pop("gives", ""),
+    )
+    if fields or op.gives not in ("", *_GIVES) or op.width > MAX_WIDTH or not 0 <= op.number <= MAX_WIDTH:
+        raise ValueError(f"cannot read the op {text.strip()[:60]!r}")
+    return op
+
+
+def parse_block(text: str) -> Block:
+    parts = text.split(";")
+    if len(parts) > MAX_OPS:
+        raise ValueError(f"a block has at most {MAX_OPS} ops")
+    planar = parts[0].strip() == "planar"
+    ops = tuple(map(_parse_op, parts[planar:]))
+    used = {arg for op in ops for arg in op.args}
+    block = Block(ops, tuple(at for at in range(len(ops)) if at not in used), planar)
+    if flaw := block.flaw():
+        raise ValueError(flaw)
+    return block
+
+
+def mode_text(workload: BlockWorkload) -> str:
+    """One of ``MODES`` where that says it all, else the formats joined by slashes."""
+    for mode in MODES:
+        if workload == BlockWorkload.of(workload.chain, mode, training=workload.training):
+            return mode
+    formats = [workload.precision, workload.baseline, ",".join(workload.input_dtypes), workload.param_dtype]
+    return "/".join(formats + ["autocast"] * workload.autocast)
+
+
+def parse_workload(block: Block, mode: str, training: bool) -> BlockWorkload:
+    if mode in MODES:
+        return BlockWorkload.of(block, mode, training=training)
+    formats: list[Any] = mode.removesuffix("/autocast").split("/")
+    inputs = tuple(formats[2].split(",")) if len(formats) == 4 else ()
+    known = {*formats[:2]} <= {*get_args(Precision)} and {*inputs, formats[-1]} <= {*get_args(DType)}
+    if not known or len(inputs) != block.input_count:
+        raise ValueError(
+            f"expected one of {', '.join(MODES)}, or precision/baseline/inputs/parameters[/autocast]"
+        )
+    return BlockWorkload(
+        block, formats[0], formats[1], inputs, formats[3], mode.endswith("/autocast"), training
+    )

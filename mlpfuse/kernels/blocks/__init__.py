@@ -1,0 +1,1 @@
+"""One kernel for every block, forward and backward: it runs a list of instructions made at compile time."""

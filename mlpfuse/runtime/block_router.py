@@ -1,0 +1,130 @@
+"""The choice made at each call of a block: its fused kernels, or the original ops and the chains among them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from mlpfuse.backends import private
+from mlpfuse.backends.autograd import dense
+from mlpfuse.backends.blocks import autograd
+from mlpfuse.backends.torch import tf32_enabled
+from mlpfuse.block import Block
+from mlpfuse.cost.decision import Decision
+from mlpfuse.options import Options
+from mlpfuse.runtime import block_ops, describe_block
+from mlpfuse.runtime.describe import PLAIN_TYPES, Unsupported, check_device
+from mlpfuse.runtime.route import BlockRoutes, Routes
+from mlpfuse.runtime.router import BaseRouter, left_alone
+
+
+class BlockRouter(BaseRouter):
+    """Runs one block of a model, on tensors of one of ``ranks`` if that has any."""
+
+    def __init__(self, chain: Block, options: Options, ranks: tuple[int, ...]) -> None:
+        super().__init__(options)
+        self.chain, self.ranks, self._count = chain, ranks, chain.input_count
+        self._site = block_ops.site_text(chain, options, ranks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockRouter, (self.chain, self.options, self.ranks)
+
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor] | None:
+        """The block's outputs, or None where the caller should run the original ops."""
+        if is_compiling():
+            plain = self._may_compile(tensors)
+            return (
+                torch.ops.mlpfuse.maybe_block(list(tensors), self._site, False) if plain else None
+            ) or None
+        if reason := private.interception():
+            return self._decline(reason)
+        if not all(type(tensor) in PLAIN_TYPES for tensor in tensors):
+            return self._decline("an input or a parameter is a tensor subclass, or no tensor")
+        try:
+            inputs, planar = describe_block.arranged(self.chain, tensors[: self._count])
+            given, params = (*map(dense, inputs), *tensors[self._count :]), tensors[self._count :]
+            x, where = inputs[0], "cuda" if inputs[0].is_cuda else "cpu"
+            shape = describe_block.positions(x, planar)
+            rows, plane = math.prod(shape), math.prod(shape[1:]) if planar else 0
+            key = (
+                planar,
+                plane % 8 == 0,
+                x.dim(),
+                torch.is_grad_enabled(),
+                torch.is_autocast_enabled(where) and torch.get_autocast_dtype(where),
+                tf32_enabled() and (not self.chain.planar or describe_block.convolves_in_tf32()),
+                *[
+                    (one.device, one.dtype, one.shape[1 if planar else -1], one.requires_grad)
+                    for one in inputs
+                ],
+                *[
+                    (p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0)
+                    for p in params
+                ],
+            )
+        except Unsupported as why:
+            return self._decline(str(why))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError):
+            return self._decline("a tensor is sparse, nested, a scalar or without storage")
+        if planar and (why_not := describe_block.plane_obstacle(plane, self.options)):
+            return self._decline(why_not)
+        routes = self._kinds.get(key) or self._new_kind(key, lambda: self._routes(given, planar, plane))
+        if isinstance(routes, str):
+            return self._decline(routes)
+        if x.is_cuda and x.device.index != private.current_device():
+            with torch.cuda.device(x.device):
+                return self(*tensors)
+        route = self._route(routes, rows)
+        if not route or not route.legs:
+            return None
+        outputs = autograd.call(route.legs[0].runner, given, self._note_unfused)
+        return outputs if planar is self.chain.planar else [y.movedim(-1, 1) for y in outputs]
+
+    def traced(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """The block as a registered op, for a graph that is being compiled."""
+        return torch.ops.mlpfuse.maybe_block(list(tensors), self._site, True)
+
+    def sized(self, tensors: Sequence[Tensor]) -> Block | None:
+        """The block with the widths of these inputs, if they fit it."""
+        try:
+            return describe_block.sized(self.chain, tensors, planar=self.chain.planar)
+        except Unsupported:
+            return None
+
+    def predict(
+        self, x: Tensor, rest: Sequence[Tensor], gpu: str | None = None, *, training: bool
+    ) -> Decision:
+        """What a call like this would do, on the GPU named if one is. Nothing is launched or timed."""
+        try:
+            if private.MISSING:
+                raise Unsupported(private.MISSING)
+            if gpu is None:
+                check_device(x, rest, self.options)
+            workload, _, rows = describe_block.call_of(
+                self.chain,
+                self.ranks,
+                (x, *rest),
+                self.options,
+                training=training,
+                on_gpu=gpu is not None or x.is_cuda,
+            )
+        except Unsupported as reason:
+            return left_alone(str(reason))
+        return self._predicted(workload, rows, gpu or x.device)
+
+    def _routes(self, tensors: Sequence[Tensor], planar: bool, plane: int) -> Routes:
+        x, needs = tensors[0], tuple(tensor.requires_grad for tensor in tensors)
+        training = torch.is_grad_enabled() and any(needs)
+        check_device(x, tensors[1:], self.options)
+        workload = describe_block.workload_of(
+            self.chain, self.ranks, tensors, self.options, planar=planar, training=training, on_gpu=x.is_cuda
+        )
+        layout = describe_block.layout_of(workload, tensors, plane, needs if training else None)
+        return BlockRoutes(workload, layout, x.device, self.options)
