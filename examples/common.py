@@ -52,6 +52,16 @@ def microseconds(steps, rounds=7, sample_seconds=0.02):
     return {name: 1e6 * statistics.median(sample[name] for sample in samples) for name in steps}
 
 
+def peak_bytes(step):
+    """The most that a step adds to PyTorch's memory."""
+    if not GPU:
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def relative_error(value, exact):
     return ((value.double() - exact.double()).norm() / exact.double().norm()).item()
 

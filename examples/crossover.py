@@ -20,6 +20,7 @@ from common import (
     keep_backward_on_this_thread,
     load_tinycudann,
     microseconds,
+    peak_bytes,
     positive,
     save,
 )
@@ -60,16 +61,6 @@ def training_step(model, x, grad, autocast):
 def tensors(shape, autocast):
     x = torch.randn(shape, device=DEVICE, requires_grad=True)
     return x, torch.randn(shape, device=DEVICE, dtype=torch.half if autocast else torch.float) / 1024
-
-
-def peak_bytes(step):
-    """The most that a step adds to PyTorch's memory."""
-    if not GPU:
-        return None
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def bytes_outside_torch():

@@ -57,6 +57,12 @@ def test_crossover(tmp_path):
     assert (tmp_path / "crossover.png").stat().st_size
 
 
+def test_blocks(tmp_path):
+    (line,) = run("blocks", tmp_path)[0]["lines"]
+    assert line["ran"] == "triton block + concat + LayerNorm + residual"
+    assert line["errors"]["mlpfuse"] <= 2 * line["errors"]["eager"]
+
+
 def test_distributed(tmp_path):
     # What torchrun sets for a single rank. Two ranks are tested with the hazards.
     rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

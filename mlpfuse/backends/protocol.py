@@ -40,7 +40,7 @@ class Runner(Protocol):
 class Backend(Protocol):
     """A way to run chains. All but ``missing``, ``version`` and ``prepare`` work without a GPU.
 
-    One that sets ``runs_blocks = True`` is asked about a ``BlockWorkload`` too, and prepares a ``BlockRunner``.
+    With ``runs_blocks = True`` it is asked about a ``BlockWorkload`` too, and prepares a ``BlockRunner``.
     """
 
     name: str

@@ -29,6 +29,16 @@ def _installed() -> tuple[str | None, str | None]:
     return version, "the Triton kernels need an NVIDIA GPU" if torch.version.hip else None
 
 
+def builds_of(workload: AnyWorkload, card: Card, setting: str) -> dict[str, Any]:
+    """The kernels of a setting, by role."""
+    from mlpfuse.kernels.blocks.builds import builds as block_builds
+    from mlpfuse.kernels.builds import builds
+
+    if isinstance(workload, BlockWorkload):
+        return block_builds(workload, block_settings.tiling(workload, setting), PLAIN)[0]
+    return builds(workload, settings.resolve(workload, card, setting), PLAIN)
+
+
 class TritonBackend:
     name = "triton"
     revision = 1
@@ -62,15 +72,9 @@ class TritonBackend:
         return 2 * torch_error + 1e-6
 
     def precompile(self, workload: AnyWorkload, card: Card, setting: str) -> None:
-        from mlpfuse.kernels.blocks.builds import builds as block_builds
-        from mlpfuse.kernels.builds import builds
         from mlpfuse.kernels.launch import precompile
 
-        if isinstance(workload, BlockWorkload):
-            found, _ = block_builds(workload, block_settings.tiling(workload, setting), PLAIN)
-        else:
-            found = builds(workload, settings.resolve(workload, card, setting), PLAIN)
-        for build in found.values():
+        for build in builds_of(workload, card, setting).values():
             precompile(build, card)
 
     def prepare(

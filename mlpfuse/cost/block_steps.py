@@ -29,7 +29,7 @@ class BlockStage(BaseStage):
         self.params = [param.requires_grad_(flag) for param, flag in zip(params, trainable, strict=True)]
 
     def whole(self, runner: Any, hooks: bool) -> Forward:
-        """In torch ops where there is no runner. They cost less than modules do, which errs in their favour."""
+        """In torch ops where there is no runner. Modules would cost more, so this errs in their favour."""
 
         def fused(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
             pause_for_router()

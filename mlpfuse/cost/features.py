@@ -118,7 +118,7 @@ def of_fused(workload: Workload, padded: Sequence[int], setting: str) -> Feature
 
 
 def of_block(workload: BlockWorkload, *, fused: bool) -> Features:
-    """For the whole block, in PyTorch or in its kernels. Columns stand for the memory traffic of each kind."""
+    """For the whole block, in PyTorch or in its kernels. Each kind of op counts by its memory traffic."""
     block, size = workload.chain, BYTES[workload.precision]
     depth, ends = len(block.layers), [*range(block.input_count), *block.outputs]
 

@@ -1,4 +1,4 @@
-"""The choice made at each call of a block: its fused kernels, or the original ops and the chains among them."""
+"""The choice made at each call of a block: its kernels, or the original ops and the chains among them."""
 
 from __future__ import annotations
 

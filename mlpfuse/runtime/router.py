@@ -39,7 +39,9 @@ from mlpfuse.runtime.route import Route, Routes
 MAX_KINDS_OF_CALL = 64
 #: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
 UNFUSED_DECAY, UNFUSED_LIMIT = 0.9, 1.5
-HIGHER_ORDER = "it keeps needing higher derivatives, batched gradients or those of only some heads, which the original does faster"
+HIGHER_ORDER = (
+    "it keeps needing higher derivatives, batched gradients or some heads' alone, which PyTorch does faster"
+)
 
 
 def never_gains(chain: Chain, options: Options) -> bool:

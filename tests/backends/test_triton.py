@@ -89,7 +89,6 @@ def test_a_tile_that_is_read_through_two_descriptors(device):
     ],
 )
 def test_a_saved_backward_from_few_rows_to_many(device, widths, mode, setting):
-    """The H200 table lists these two as failed, with an illegal instruction."""
     workload = Workload.of(Chain.of(widths), mode, training=True)
     runner = TRITON.prepare(workload, device, setting)
     check.verify(TRITON, runner, device)

@@ -187,7 +187,7 @@ def test_a_first_call_that_fails_spoils_nothing():
 
 
 def test_a_model_is_fused_again_once_the_obstacle_is_gone():
-    model, plain = twins(mlp(8, 8, 8, act=nn.Dropout))
+    model, plain = twins(mlp(8, 8, 8, act=nn.AlphaDropout))
     x = torch.randn(3, 8)
     agree(model, plain, x)
     assert not fused_calls(model)

@@ -96,7 +96,7 @@ MODELS = {
     "TimestepEmbedding": lambda: _rows(need("diffusers.models.embeddings").TimestepEmbedding(8, 16)),
     "SirenNet": lambda: _rows(need("siren_pytorch").SirenNet(8, 16, 3, 2)),
 }
-OBSTACLES = {"Llama": "gating", "BART encoder": "forward depends on"}
+OBSTACLES = {"BART encoder": "forward depends on"}
 
 
 @pytest.mark.usefixtures("reference")

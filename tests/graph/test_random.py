@@ -35,12 +35,21 @@ STEPS = {
     "clone": lambda m, p, q: p.clone(),
     "idle dropout": lambda m, p, q: F.dropout(p, 0.5, False),
     "dropout": lambda m, p, q: F.dropout(p, 0.5),
+    "dropout_": lambda m, p, q: F.dropout(p, 0.5, inplace=True),
+    "noise": lambda m, p, q: p + torch.rand_like(q),
+    "layer norm": lambda m, p, q: F.layer_norm(p, (8,), m.c.bias),
+    "rms": lambda m, p, q: p * torch.rsqrt(q.pow(2).mean(-1, keepdim=True) + 0.1),
+    "vector": lambda m, p, q: m.b.bias * p,
+    "join": lambda m, p, q: m.narrow(torch.cat((p, q), 1)),
+    "gate": lambda m, p, q: torch.mul(*m.widen(p).chunk(2, -1)),
+    "half": lambda m, p, q: m.widen(p)[..., 8:],
+    "broadcast": lambda m, p, q: p + q[:1],
     "detach": lambda m, p, q: p.detach(),
     "write weight": lambda m, p, q: (m.a.weight.data.mul_(0.9), p)[1],
 }
 # Mostly layers, and mostly on the latest value, so that chains arise and the rest disturbs them.
 _back = st.sampled_from([1, 1, 1, 1, 2, 2, 3, 5])
-_steps = st.tuples(st.sampled_from(["a", "b", "c"] * 4 + list(STEPS)), _back, _back)
+_steps = st.tuples(st.sampled_from(["a", "b", "c"] * 5 + list(STEPS)), _back, _back)
 
 
 def _program(m, x):
@@ -51,14 +60,15 @@ def _program(m, x):
 
 
 def test_rewriting_never_changes_a_result():
-    fused = []
+    fused, blocks = [], []
 
-    @settings(max_examples=300)
+    @settings(max_examples=600)
     @given(st.lists(_steps, min_size=3, max_size=12), st.lists(_back, min_size=1, max_size=2))
     def check(steps, results):
         torch.manual_seed(0)
         block = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
-        model, plain = twins(Net(_program, steps=steps, results=results, block=block))
+        ends = {"narrow": nn.Linear(16, 8), "widen": nn.Linear(8, 16)}
+        model, plain = twins(Net(_program, steps=steps, results=results, block=block, **ends))
         x = torch.randn(3, 8)
         with torch.no_grad():
             agree(model, plain, x)
@@ -68,10 +78,13 @@ def test_rewriting_never_changes_a_result():
             return
         torch.testing.assert_close(outcome(model, [x]), expected, rtol=1e-4, atol=1e-5)
         fused.append(bool(fused_calls(model)))
+        blocks.extend(
+            entry for entry in mlpfuse.activity(model).chains if entry.extras and "reference" in entry.calls
+        )
 
     with reference_routers():
         check()
-    assert sum(fused) > 50
+    assert sum(fused) > 100 and len(blocks) > 50
 
 
 class Policy(nn.Module):

@@ -3,9 +3,11 @@
 import json
 import sys
 
-from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Card, Chain, Layer, Workload
-from mlpfuse.kernels import settings
-from mlpfuse.kernels.builds import builds
+from mlpfuse.backends.triton import BACKEND as TRITON
+from mlpfuse.backends.triton import builds_of
+from mlpfuse.block import BlockWorkload
+from mlpfuse.chain import ACTIVATIONS, Activation, Card, Chain, Layer, Workload
+from mlpfuse.cost.block_shapes import gated
 from mlpfuse.kernels.launch import DoesNotFit
 
 #: The most shared memory that one block may have, by compute capability.
@@ -19,15 +21,15 @@ WORKLOADS = {
     "wide ends": Workload.of(Chain.of([300, 100, 257], "elu"), "tf32"),
     "wide128, strict": Workload.of(Chain.of([64, 128, 128, 16]), "fp32"),
     "every activation": Workload.of(EVERY_ACTIVATION, "fp16"),
+    "gated, training": BlockWorkload.of(gated(64, 344, wrapped=True), "bf16-autocast", training=True),
 }
 
 
 def first_that_fits(workload, card):
     """The shared memory of each kernel, and whether all of the products are on tensor cores."""
-    for name in settings.candidates(workload, card):
+    for name in TRITON.settings(workload, card):
         try:
-            found = builds(workload, settings.resolve(workload, card, name), PLAIN)
-            binaries = {role: build.compile(card) for role, build in found.items()}
+            binaries = {role: build.compile(card) for role, build in builds_of(workload, card, name).items()}
         except DoesNotFit:
             continue
         return {role: [one.metadata.shared, "mma" in one.asm["ptx"]] for role, one in binaries.items()}

@@ -4,7 +4,10 @@ import torch
 
 from mlpfuse import backends
 from mlpfuse.backends.check import sample
+from mlpfuse.block import BlockWorkload
 from mlpfuse.chain import Chain, Layout, Workload
+from mlpfuse.cost.block_shapes import encoder_layer, normalised, radiance
+from tests.backends import test_blocks
 
 CASES = [
     ([3, 33, 5], "fp16", "resident+recompute", Layout()),
@@ -13,6 +16,12 @@ CASES = [
     ([259, 40, 300, 20, 261], "bf16", "streamed+saved", Layout()),
     ([259, 100, 1], "tf32", "streamed-64", Layout("strided")),
     ([7, 130, 31], "fp32", "resident", Layout()),
+    ([67, 131, 5], "fp16-autocast", "packed", Layout()),
+]
+BLOCKS = [
+    (encoder_layer(21, 300, rate=0.25), (777,), "block"),
+    (radiance(7, 33, "silu", 1, 1), (1,), "block-64"),
+    (normalised([3, 140, 20], "tanh", "batch_norm", planar=True), (3, 131), "block"),
 ]
 
 
@@ -28,6 +37,11 @@ def launch_all():
             y = runner.forward(x.T.contiguous().T if layout.input == "strided" else x, params)
             results = [y, *runner.backward(y, x, params, None)] if workload.training else [y]
             launched += all(one.isfinite().all() for one in results if one is not None)
+    for block, leading, setting in BLOCKS:
+        workload = BlockWorkload.of(block, "fp16-autocast", training=True)
+        runner = triton.prepare(workload, device, setting, Layout("strided" if block.planar else "dense"))
+        results = test_blocks.step(runner, test_blocks.sample(workload, device, *leading))
+        launched += all(one.isfinite().all() for one in results)
     return launched
 
 

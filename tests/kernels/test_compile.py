@@ -26,4 +26,4 @@ def test_kernels_compile_and_fit_each_cards_shared_memory(arch):
         assert kernels, f"no setting of {name} fits"
         for role, (shared, on_tensor_cores) in kernels.items():
             assert shared <= SHARED_MEMORY[arch]
-            assert on_tensor_cores == (role not in ("pack", "reduce"))
+            assert on_tensor_cores == (role not in ("pack", "reduce", "weight_sums", "column_sums"))

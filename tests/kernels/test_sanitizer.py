@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.odd_shapes import CASES
+from tests.kernels.odd_shapes import BLOCKS, CASES
 
 
 @pytest.mark.gpu
@@ -16,7 +16,7 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
     ours = [
         "--kernel-name",
-        "regex=^(chain|pack|reduce|recompute|block_input|block_weights|saved_weights)_kernel$",
+        "regex=^(chain|pack|reduce|recompute|pair_input|pair_weights|saved_weights|block|products)_kernel$",
     ]
     done = subprocess.run(
         [*sanitizer, *ours, sys.executable, "-m", "tests.kernels.odd_shapes"],
@@ -27,4 +27,4 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-1000:]
-    assert f"finite results: {2 * len(CASES)}" in done.stdout
+    assert f"finite results: {2 * len(CASES) + len(BLOCKS)}" in done.stdout

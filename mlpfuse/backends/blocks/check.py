@@ -55,7 +55,7 @@ def _reference(
 def _squared_errors(
     runner: BlockRunner, device: torch.device, layout: Layout, rows: int, seed: int
 ) -> Tensor:
-    """Rows: the outputs, then the gradients of each input and each op. Columns: as ``check.relative`` takes."""
+    """Rows: the outputs, then the gradients of each input and each op. Columns: as ``squares_of``."""
     workload, block = runner.workload, runner.workload.chain
     generator = torch.Generator(device).manual_seed(seed)
 

@@ -52,8 +52,8 @@ class Instruction:
 class Phase:
     """Instructions on whole values, then a loop over the slices of wider ones.
 
-    Each instruction appends its result to the kernel's values. ``body`` sees the values ``given`` and then its
-    own. Each of ``totals`` is a product of those, summed over the slices and then appended.
+    Each instruction appends its result to the kernel's values. ``body`` sees the values ``given``, then
+    its own. Each of ``totals`` is a product of those, summed over the slices and then appended.
     """
 
     straight: tuple[Instruction, ...]

@@ -42,7 +42,7 @@ def _part_tile(
 
 @triton.jit
 def products_kernel(tensors: tl.tuple, rows: tl.tensor, plane: tl.tensor, P: tl.constexpr) -> None:
-    """Each program sums one tile of one part over a share of the rows. It takes what ``block_kernel`` does."""
+    """Each program sums one tile of one part over a share of the rows. Its arguments are the backward's."""
     job = tl.program_id(0)
     sums = tensors[P.slot] + tl.program_id(1).to(tl.int64) * P.pitch
     for index in tl.static_range(len(P.parts)):

@@ -117,7 +117,7 @@ class _Scheduler:
         return None
 
     def order(self) -> list[int] | None:
-        """Instructions, and sliced groups by their last one, each after all that it needs. None for a cycle."""
+        """Instructions, and sliced groups by their last one, each after its needs. None for a cycle."""
         tasks = [group if group in self.sliced else at for at, group in enumerate(self.group)]
         needs: dict[int, set[int]] = defaultdict(set)
         for task, step in zip(tasks, self.steps, strict=True):

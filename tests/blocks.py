@@ -1,0 +1,62 @@
+"""A hypothesis strategy for blocks, in which every kind of op meets every other."""
+
+from hypothesis import assume
+from hypothesis import strategies as st
+
+from mlpfuse.block import DROPOUTS, KINDS
+from mlpfuse.cost.block_shapes import Sketch
+from mlpfuse.kernels.blocks.settings import refusal
+from tests.chains import ON_GPU, activations
+
+_SMOOTH = ("gelu", "relu", "tanh", "silu", "leaky_relu", "elu", "sigmoid", "mish", "none")
+_ANYWHERE = ["activate", "gate", "chunked gate", "residual", "batch_norm", "join", "head", *DROPOUTS]
+_IN_ROWS = ["layer_norm", "rms_norm", "scale", "shift"]
+
+
+@st.composite
+def blocks(draw):
+    planar = draw(st.integers(0, 4)) == 4
+    narrow = st.sampled_from([24, 16, 33, 5] + [64, 128, 160, 256] * ON_GPU)
+    widths = narrow | st.sampled_from([24, 136, 264])
+    sketch = Sketch(draw(narrow), draw(widths))
+    x = sketch.op("concat", 0, 1)
+
+    def width_of(at):
+        return sketch.block().sizes[at]
+
+    def activated(at):
+        return sketch.op("activate", at, activation=draw(activations(_SMOOTH)))
+
+    def layer(at, width):
+        return sketch.layer(at, width, bias=draw(st.booleans()))
+
+    for _ in range(draw(st.integers(1, 2))):
+        before, width = x, draw(narrow if width_of(x) > 128 else widths)
+        x = layer(before, width)
+        for kind in draw(
+            st.lists(st.sampled_from(_IN_ROWS * (not planar) + _ANYWHERE), min_size=1, max_size=3)
+        ):
+            if kind == "activate":
+                x = activated(x)
+            elif kind == "gate":
+                x = sketch.op("mul", x, activated(layer(before, width)))
+            elif kind == "chunked gate":
+                both = layer(before, 2 * width)
+                value, gate = (sketch.op("part", both, width=width, number=start) for start in (0, width))
+                x = sketch.op("add", x, sketch.op("mul", value, activated(gate)))
+            elif kind == "residual":
+                x = sketch.op("add", x, layer(activated(layer(x, draw(narrow))), width))
+            elif kind == "join":
+                x = layer(sketch.op("concat", x, 0), width := draw(narrow))
+            elif kind == "head":
+                layer(x, draw(narrow))
+            elif kind in DROPOUTS:
+                x = sketch.op(kind, x, number=0.25)
+            elif kind in ("scale", "shift"):
+                x = sketch.op(kind, x, params=KINDS[kind][1])
+            else:
+                x = sketch.norm(x, kind)
+    layer(x, draw(narrow))
+    block = sketch.block(planar=planar)
+    assume(not refusal(block, True))
+    return block
