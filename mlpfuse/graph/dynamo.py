@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from mlpfuse.api import check_available, check_options
 from mlpfuse.graph import formula, private
 from mlpfuse.graph.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
-from mlpfuse.graph.dense import example
+from mlpfuse.graph.dense import example, input_of
 from mlpfuse.graph.match import find_chains
 from mlpfuse.graph.rewrite import Isolated, isolate
 from mlpfuse.graph.state import disabled
@@ -58,8 +59,9 @@ def _gains(router: Any, match: AnyMatch, inputs: Sequence[Node], training: bool)
     tensors = [example(node) for node in inputs]
     tensors += [example(node).t() if flip else example(node) for node, flip in match.params]
     x, product = tensors[0], example(match.denses[-1].nodes[0])
-    # The region's own autocast, if any, shows in the dtypes.
-    casts = any(tensor.dtype != product.dtype for tensor in tensors)
+    # The region's own autocast, if any, shows in the layers' dtypes. A residual may differ without it.
+    operands = (node for layer in match.denses for node in (input_of(layer.nodes[0]), layer.weight))
+    casts = any(example(node).dtype != product.dtype for node in operands)
     with torch.autocast(x.device.type, product.dtype if casts else None, enabled=casts):
         decision = router.predict(x, tensors[1:], training=training)
     return bool(decision.spans) or decision.provisional
@@ -78,6 +80,8 @@ def _traced(graph: Graph, router: Any, match: AnyMatch, inputs: Sequence[Node]) 
 def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
     # An earlier block's results have been replaced since this one was matched.
     inputs = [node.meta.get("replaced_by", node) for node in match.inputs]
+    params = tuple((node.meta.get("replaced_by", node), flip) for node, flip in match.params)
+    match = replace(match, params=params)
     used = [*inputs, *(node for node, _ in match.params), *match.results]
     if not all(private.is_plain_fake(example(node)) for node in used):
         return

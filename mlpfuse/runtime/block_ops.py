@@ -149,12 +149,13 @@ def _save(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], str], output: list
     tensors, masks, ctx.spec = inputs
     ctx.needs = [tensor.requires_grad for tensor in tensors]
     ctx.save_for_backward(*tensors, *masks)
+    ctx.set_materialize_grads(False)  # The layers of an unused head must get no gradient, not zeros.
 
 
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor | None], list[None], None]:
     saved, count = list(ctx.saved_tensors), len(ctx.needs)
     tensors, masks = saved[:count], saved[count:]
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or any(grad is None for grad in grads):
         found = autograd.gradients_by_torch(_parse_spec(ctx.spec)[0], grads, tensors, masks, ctx.needs)
     else:
         given = iter(torch.ops.mlpfuse.block_backward(grads, tensors, masks, ctx.spec, ctx.needs))

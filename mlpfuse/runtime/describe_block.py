@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.private import size_hint
-from mlpfuse.block import Block, BlockWorkload
+from mlpfuse.block import ROW_NORMS, Block, BlockWorkload
 from mlpfuse.chain import Layout
 from mlpfuse.options import Options
 from mlpfuse.runtime import describe
@@ -19,6 +19,8 @@ from mlpfuse.runtime.describe import NAMES, Unsupported, check_dtypes, precision
 
 #: A tile stays within one plane, so smaller planes leave most of it idle.
 LEAST_PLANE = 256
+
+_ONE_CHANNEL = "after a channels-last tensor of one channel, the memory format is PyTorch's to choose"
 
 
 def arranged(template: Block, inputs: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
@@ -28,6 +30,8 @@ def arranged(template: Block, inputs: Sequence[Tensor]) -> tuple[list[Tensor], b
         x.dim() > 3 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous() for x in inputs
     )
     planar = template.planar and not as_rows
+    if planar and any(x.dim() > 3 and x.shape[1] == x.stride(1) == 1 for x in inputs):
+        raise Unsupported(_ONE_CHANNEL)
     found = [x.movedim(1, -1) for x in inputs] if as_rows else list(inputs)
     for at, x in enumerate(found):
         if at and positions(x, planar) != positions(found[0], planar):
@@ -67,6 +71,8 @@ def sized(template: Block, tensors: Sequence[Tensor], *, planar: bool) -> Block:
         raise Unsupported("a parameter has changed shape")
     if planar and any(param.dim() > 3 and param.stride(-1) != 1 for param in params):
         raise Unsupported("the weights are channels-last and the input is not")
+    if template.planar and not planar and any(layer.n_in == 1 for layer in block.layers):
+        raise Unsupported(_ONE_CHANNEL)
     return block
 
 
@@ -113,7 +119,9 @@ def _check_gradients(block: Block, needs: Sequence[bool]) -> None:
     for at in reversed(range(len(block.ops))):
         reaches[at] = set().union(*(reaches[user] for user in block.users[at])) or {at}
     trained = zip(block.spread(needs), reaches, block.ops, strict=True)
-    if not any(flag and len(ends) == len(block.outputs) and op.kind != "input" for flag, ends, op in trained):
+    saving = ("linear", "mul", "scale", "batch_norm", *ROW_NORMS)  # A second backward may pass a sum.
+    shared = (flag and len(ends) == len(block.outputs) and op.kind in saving for flag, ends, op in trained)
+    if len(block.outputs) > 1 and not any(shared):
         raise Unsupported("its heads share no layer that is trained")
 
 

@@ -53,6 +53,11 @@ def gradients_by_torch(
     return [next(found) if needed else None for needed in needs]
 
 
+def _versions(loose: dict[int, Tensor]) -> list[int]:
+    """A tensor that was made in inference mode has no counter, and cannot be changed outside it."""
+    return private.versions(tensor for tensor in loose.values() if not tensor.is_inference())
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: tuple[BlockRunner, Callable[[], None] | None], *tensors: Tensor) -> Any:
@@ -62,12 +67,9 @@ class _Fused(torch.autograd.Function):
         # The caller may change in place what PyTorch would not have saved, such as a residual. Only a
         # backward through torch ops reads those tensors, so only that one minds.
         strict = private.hooks_on_saved_tensors()
-        ctx.loose = {at: tensor for at, tensor in enumerate(tensors) if not (strict or runner.reads[at])}
-        ctx.job, ctx.counts, ctx.versions = (
-            job,
-            (len(masks), len(saved)),
-            private.versions(ctx.loose.values()),
-        )
+        unread = ((at, tensor) for at, tensor in enumerate(tensors) if not runner.reads[at])
+        ctx.loose = {at: tensor for at, tensor in unread if not strict or tensor.is_inference()}
+        ctx.job, ctx.counts, ctx.versions = job, (len(masks), len(saved)), _versions(ctx.loose)
         ctx.shapes = [tensor.shape for tensor in tensors]
         ctx.save_for_backward(*masks, *saved, *(one for at, one in enumerate(tensors) if at not in ctx.loose))
         ctx.set_materialize_grads(False)
@@ -82,7 +84,7 @@ class _Fused(torch.autograd.Function):
         if not private.keeps_graph():
             ctx.loose = None
         if torch.is_grad_enabled() or not all(map(private.has_storage, grads)) or private.interception():
-            if private.versions(loose.values()) != ctx.versions:
+            if _versions(loose) != ctx.versions:
                 raise RuntimeError(STALE_WEIGHT)
             if on_unfused:
                 on_unfused()

@@ -51,17 +51,17 @@ def _function(node: Node, name: str) -> Norm | None:
     eps = ops.argument(node, 2 + len(roles), "eps", 1e-5 if name == "layer_norm" else None)
     eps = formula.number(_DEFAULT_RMS_EPS if eps is None else eps)
     tensors = [ops.argument(node, position, role) for position, role in enumerate(roles, 2)]
-    if eps is None or not _is_one_axis(shape):
+    if eps is None or not _is_one_axis(shape, tensors):
         return None
     gives = "wide" if name == "layer_norm" or private.autocast_widens(name) else "first"
     return _with_params(Op(name, number=eps, gives=gives), node, tensors)
 
 
-def _is_one_axis(shape: Any) -> bool:
-    """A shape that is computed will do where it is that of a weight, or one size."""
+def _is_one_axis(shape: Any, params: list[Any]) -> bool:
+    """A computed shape will do where it is one size, or that of a parameter, which each call checks."""
     if isinstance(shape, Node):
         owner = shape.args[0] if ops.op_name(shape) == "shape" else None
-        known = owner.meta.get("known") if isinstance(owner, Node) else None
+        known = owner.meta.get("known") if isinstance(owner, Node) and owner in params else None
         return known is not None and known.value.dim() == 1
     return isinstance(shape, (tuple, list)) and len(shape) == 1
 

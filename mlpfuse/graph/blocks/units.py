@@ -145,7 +145,7 @@ class Units:
             type(axis) is not int
             or not sizes
             or len(indices) != len(sizes)
-            or set(indices) != set(range(len(sizes)))
+            or not all(index in indices for index in range(len(sizes)))
         ):
             return []
         if lead_in[-1] is not node and lead_in[-1].args[1] != len(sizes):
@@ -200,4 +200,6 @@ def _arithmetic(node: Node) -> Unit | None:
         if len(fixed_shape(vector) or ()) == 1:
             op = Op("shift", params=("bias",)) if name == "add" else Op("scale", params=("weight",))
             return Unit(replace(op, gives=gives), (x,), (node,), ((vector, False),), axis=-1)  # type: ignore[arg-type]
+    if any(fixed_shape(arg) is not None for arg in args):
+        return None  # A scalar or a table broadcasts, so every call would decline the whole block.
     return Unit(Op(name, gives=gives), args, (node,))  # type: ignore[arg-type]

@@ -1,0 +1,125 @@
+"""Blocks at the edges of what may be matched, beside their untouched twins."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends.debugging import aot_eager
+from torch.utils.checkpoint import checkpoint
+
+from mlpfuse.graph import dynamo, private
+from mlpfuse.runtime import ops
+from tests.graph.helpers import Net, agree, fused_calls, reference_routers, twins
+from tests.hazards.twins import N_IN, ROWS, Twins, gradients, infer, through
+
+
+def gate(m, x):
+    return m.c(m.a(x).relu() * m.b(x))
+
+
+@pytest.fixture
+def _reference():
+    with reference_routers():
+        yield
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Compiles a model with our backend, less Inductor."""
+    torch.compiler.reset()
+    ops.calls.clear()
+    monkeypatch.setattr(private, "inductor", lambda module, inputs, *_: aot_eager(module, inputs))
+    return functools.partial(
+        torch.compile, backend=dynamo.backend, options={"force": True, "backends": ["triton"]}
+    )
+
+
+@pytest.mark.usefixtures("_reference")
+def test_a_norm_over_an_inputs_shape_follows_its_rank():
+    model, plain = twins(Net(lambda m, x: m.b(F.layer_norm(m.a(x), x.shape))))
+    agree(model, plain, torch.randn(8))
+    agree(model, plain, torch.randn(3, 8))
+
+
+@pytest.mark.usefixtures("_reference")
+def test_chunks_may_be_sliced():
+    def body(m, x):
+        parts = m.wide(x).chunk(2, -1)
+        return m.b(m.a(parts[0] * parts[1:][0]))
+
+    model, plain = twins(Net(body, wide=nn.Linear(8, 16)))
+    agree(model, plain, torch.randn(3, 8))
+    assert fused_calls(model) == {("a", "b"): 1}
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize("shape", [(), (1, 8)])
+def test_a_parameter_that_broadcasts_ends_the_block(shape):
+    model, plain = twins(Net(lambda m, x: x + m.gain * gate(m, x), gain=nn.Parameter(torch.randn(shape))))
+    agree(model, plain, torch.randn(3, 8))
+    assert fused_calls(model) == {("a", "b", "c"): 1}
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(("n_in", "width"), [(1, 8), (8, 1)])
+def test_one_channel_keeps_pytorchs_memory_format_and_mask(n_in, width):
+    layers = nn.Conv2d(n_in, width, 1), nn.ReLU(), nn.Conv2d(width, 4, 1), nn.Dropout(0.5)
+    model, plain = twins(nn.Sequential(*layers))
+    x = torch.randn(2, 3, 5, n_in).movedim(-1, 1)
+    agree(model, plain, x)
+    assert model(x).stride() == plain(x).stride()
+    agree(model, plain, torch.randn(x.shape))
+    assert fused_calls(model)
+
+
+def test_heads_that_share_only_a_trained_sum_keep_separate_graphs(device):
+    def heads(m, x):
+        h = m.a(x) + m.shift
+        return m.b(h), m.c(h)
+
+    def separately(model, x):
+        for y in model(x):
+            y.sum().backward()
+        return gradients(model)
+
+    pair = Twins(device, lambda: Net(heads, shift=nn.Parameter(torch.randn(8))), run=infer)
+    pair.change(lambda model: model.a.requires_grad_(False))
+    pair.agree(separately, fused=False)
+
+
+def test_a_residual_may_come_from_inference_mode(device):
+    with torch.inference_mode():
+        shortcut = torch.randn(ROWS, N_IN, device=device)
+    pair = Twins(
+        device, lambda: Net(lambda m, x, y: gate(m, x) + y), run=through(lambda m, x: m(x, shortcut))
+    )
+    pair.agree(through(lambda m, x: checkpoint(lambda x: m(x, shortcut), x, use_reentrant=False)))
+
+
+def test_an_unused_head_gets_no_gradient_under_compile(device):
+    def heads(m, x):
+        h = m.a(x).tanh()
+        return m.b(h), m.c(h)
+
+    torch.compiler.reset()
+    pair = Twins(device, lambda: Net(heads), run=infer)
+    first = torch.compile(lambda x: pair.model(x)[0], backend="aot_eager", fullgraph=True)
+    found = pair.agree(through(lambda model, x: first(x) if model is pair.model else model(x)[0]))
+    assert found["c.weight"] is None
+
+
+def test_the_backend_does_not_take_a_wider_residual_for_autocast(device, compiled):
+    plain, x = Net(lambda m, x: gate(m, x.half()) + x).to(device).half(), torch.randn(3, 8, device=device)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(copy.deepcopy(plain))(x), plain(x))
+
+
+def test_the_backend_lets_one_block_make_anothers_parameter(device, compiled):
+    plain = Net(lambda m, x: gate(m, F.layer_norm(x, (8,), gate(m, x[0])))).to(device)
+    x = torch.randn(3, 8, device=device)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(copy.deepcopy(plain))(x), plain(x))
+    assert ops.calls == {"triton": 2}
