@@ -21,7 +21,7 @@ NAMES = ["edge_update", "gated_feed_forward", "skip_field", "normalised_dynamics
 
 
 def cast(inputs, dtype, training):
-    return [x.to(dtype).requires_grad_(training) if x.is_floating_point() else x for x in inputs]
+    return [x.detach().to(dtype).requires_grad_(training) if x.is_floating_point() else x for x in inputs]
 
 
 def step_of(model, inputs, training):

@@ -1,6 +1,6 @@
 """Optimize a small MLP, then print the plan, the error and the speed-up.
 
-With no GPU it prints the plan predicted for an H200, and checks the fused kernel on the CPU.
+With no GPU it prints the plan predicted for an H100, and checks the fused kernel on the CPU.
 """
 
 import copy
@@ -70,9 +70,9 @@ def tinycudann_or_linear():
 
 def on_cpu():
     original = mlp(32, 64, 64, 3).half()
-    print(f"No GPU here. Predicted for {ROWS:,} rows from the shipped H200 table, not measured:")
+    print(f"No GPU here. Predicted for {ROWS:,} rows from the shipped H100 table, not measured:")
     with torch.device("meta"):  # A prediction needs only shapes and dtypes.
-        report = mlpfuse.explain(mlp(32, 64, 64, 3).half(), (torch.empty(ROWS, 32).half(),), gpu="h200")
+        report = mlpfuse.explain(mlp(32, 64, 64, 3).half(), (torch.empty(ROWS, 32).half(),), gpu="h100")
     print(report)
     print("\nChecking the rewrite on the CPU, through Triton's interpreter:")
     model = mlpfuse.optimize(copy.deepcopy(original), force=True)

@@ -1,6 +1,6 @@
 """Rewrite a narrow BERT, unchanged from Hugging Face, and see a wide GPT-2 left alone.
 
-Needs transformers. With no GPU it prints the plans predicted for an H200, and checks BERT on the CPU.
+Needs transformers. With no GPU it prints the plans predicted for an H100, and checks BERT on the CPU.
 """
 
 import copy
@@ -15,7 +15,7 @@ from common import DEVICE, GPU, arguments, microseconds, positive, relative_erro
 
 import mlpfuse
 
-TARGET = {} if GPU else {"gpu": "h200"}
+TARGET = {} if GPU else {"gpu": "h100"}
 
 
 def load_bert(name):

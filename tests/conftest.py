@@ -8,6 +8,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)  # The tensors are small, and workers share the cores.
 
+torch.backends.cudnn.allow_tf32 = False  # Twins are compared, and by default cuDNN rounds to TF32.
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -83,7 +83,7 @@ def test_an_install_is_whole_and_runs_elsewhere(tmp_path, requirement):
         "--dtype",
         "fp16",
         "--gpu",
-        "h200",
+        "h100",
         "--json",
     )
     (chain,) = json.loads(run(sys.executable, "-S", "-c", LAUNCHER, path, *arguments, cwd=tmp_path))["chains"]

@@ -98,6 +98,10 @@ class _Fused(torch.autograd.Function):
         return None, *gradients(runner, grad, dense(x), params, [dense(one) for one in saved])
 
 
+#: Without the wrapper in Python, whose work the router has done.
+_apply = super(torch.autograd.Function, _Fused).apply
+
+
 def call(
     runner: Runner, x: Tensor, params: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
 ) -> Tensor:
@@ -109,4 +113,4 @@ def call(
     dtype = DTYPES[workload.input_dtype]
     if x.dtype != dtype or not params[0].requires_grad:
         x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    return _Fused.apply((runner, on_unfused), dense(x), *params)
+    return _apply((runner, on_unfused), dense(x), *params)

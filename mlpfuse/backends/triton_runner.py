@@ -53,6 +53,10 @@ class TritonRunner:
         self._inner_dtype = DTYPES[storage(workload.precision)]
         self._saved_pitch: int = self._programs["forward"].saved_pitch
         self._needs = needed_grads(workload, layout)
+        # Half the host time of new_empty, but it keeps the strides.
+        self._like = (
+            (lambda param: param.new_empty(param.shape)) if layout.param_strides else torch.empty_like
+        )
 
     def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
         if self._method:
@@ -80,7 +84,7 @@ class TritonRunner:
     ) -> list[Tensor | None]:
         rows = x.numel() // self._n_in
         packed = saved[0] if saved else self._pack(params)
-        x_grad = x.new_empty(x.shape) if self._needs[0] else x  # Never written unless it is needed.
+        x_grad = torch.empty_like(x) if self._needs[0] else x  # Never written unless it is needed.
         if self._method == "recompute":
             sums = self._by_recomputing(grad, x, x_grad, packed, rows)
         elif self._method == "pair":
@@ -88,7 +92,7 @@ class TritonRunner:
         else:
             sums = self._by_saved(grad, x, x_grad, packed, rows, saved[-1] if saved else None)
         grads = [
-            param.new_empty(param.shape) if needed else None
+            self._like(param) if needed else None
             for param, needed in zip(params, self._needs[1:], strict=True)
         ]
         if reduction := self._programs.get("reduce"):

@@ -20,6 +20,8 @@ GUARD_US = 3.0
 #: Guesses at a fused kernel's time have a long tail. A plan must gain at the first of these multiples of
 #: its guess, and is timed, where that is allowed, unless it gains at the second.
 LIKELY_TAIL, FAR_TAIL = 1.6, 2.0
+#: Tables hold far fewer blocks than chains, and blocks differ more.
+FAR_TAIL_OF_BLOCKS = 3.5
 #: A model does other work as well, so the side that does not set the pace is not free.
 _HIDDEN_SHARE = 0.1
 #: Part-plans kept at each layer, which trade host time against device time.
@@ -138,7 +140,7 @@ def _beats(fused: Price, eager: Price, device_only: bool) -> bool:
     return ours + doubt < (1 - LEAST_GAIN) * theirs
 
 
-def is_safe(fused: Plan, eager: Plan, device_only: bool, tail: float = FAR_TAIL) -> bool:
+def is_safe(fused: Plan, eager: Plan, device_only: bool, tail: float) -> bool:
     """Whether the plan is measured, or gains even if its guessed device time is far too low."""
     worst = max(tail * fused.price.device, fused.price.wall(True, 2))
     return fused.measured or worst < eager.price.wall(device_only)

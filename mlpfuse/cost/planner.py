@@ -21,7 +21,16 @@ from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.estimate import Estimator
 from mlpfuse.cost.forced import forced_spans
 from mlpfuse.cost.menu import Menu
-from mlpfuse.cost.plan import Excluded, Plan, Prices, gains, is_safe, with_chains_fused
+from mlpfuse.cost.plan import (
+    FAR_TAIL,
+    FAR_TAIL_OF_BLOCKS,
+    Excluded,
+    Plan,
+    Prices,
+    gains,
+    is_safe,
+    with_chains_fused,
+)
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.options import Options
 
@@ -129,7 +138,8 @@ class Planner:
                     device_only, -1
                 ) < rival
             words += f"; {reasons.split(fused.spans)}" if len(fused.spans) > 1 else ""
-            return Decision(fused.spans, words, *times), not is_safe(fused, eager, device_only)
+            tail = FAR_TAIL_OF_BLOCKS if prices.menu.is_block else FAR_TAIL
+            return Decision(fused.spans, words, *times), not is_safe(fused, eager, device_only, tail)
         verdict = "too close to call" if times[1] < times[0] else "slower fused"
         notes = "; ".join(filter(None, [f"{verdict}: {words}", reasons.causes(self.absent)]))
         hope = eager.price.wall(device_only, 1) - fused.price.wall(device_only, -1)

@@ -74,6 +74,26 @@ def test_every_backward_method_in_every_mode(device, mode, method):
     check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 300))
 
 
+@pytest.mark.parametrize("mode", ["fp16", "fp16-autocast"])
+def test_packed_weights_are_read_afresh_and_give_the_same_numbers(device, mode):
+    workload = Workload.of(Chain.of([67, 131, 5]), mode)
+    offered = TRITON.settings(workload, card_of(device))
+    assert "packed" in offered and ("streamed" in offered) == (mode == "fp16")
+    runner = TRITON.prepare(workload, device, "packed")
+    check.verify(TRITON, runner, device)
+    x, params = check.sample(workload, 8, device)
+    before = runner.forward(x, params)
+    params[-1].data += 1
+    torch.testing.assert_close(runner.forward(x, params), before + 1, rtol=2e-3, atol=2e-3)
+
+
+def test_a_sine_of_large_angles_in_fp32(device):
+    workload = Workload.of(Chain((Layer(16, 16, False, Activation.of("sin")),)), "fp32")
+    x = torch.randn(64, 16, device=device) * torch.logspace(0, 7, 64, device=device)[:, None]
+    found = prepare(workload, device).forward(x, [torch.eye(16, device=device)])
+    assert_within_contract(found, x.sin(), x.double().sin())
+
+
 @pytest.mark.gpu
 def test_a_tile_that_is_read_through_two_descriptors(device):
     """The ptxas of Triton 3.6 turns this kernel into one that faults, unless its PTX is mended."""

@@ -59,7 +59,7 @@ def test_json_lists_the_chain(line):
 
 
 def test_the_shipped_table_predicts_a_gain():
-    (chain,) = chains("my_models:field --input 1048576x32 --dtype fp16 --gpu H200")
+    (chain,) = chains("my_models:field --input 1048576x32 --dtype fp16 --gpu H100")
     assert chain["backend"] == "triton" and chain["speedup"] > 1
 
 

@@ -2,10 +2,13 @@
 
 import pytest
 
+from mlpfuse import backends
+from mlpfuse.block import BlockWorkload
 from mlpfuse.chain import MODES, Chain, Workload
 from mlpfuse.cost import cards, grid, schema, store
+from mlpfuse.cost.block_shapes import message
 from mlpfuse.cost.planner import planner_for
-from mlpfuse.options import Options
+from mlpfuse.options import FUSED_BACKENDS, Options
 
 pytestmark = pytest.mark.parametrize(
     "path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem
@@ -31,10 +34,16 @@ def test_it_prices_every_mode(path):
             assert wide.backend == "torch" and wide.torch_us and "too wide" in wide.reason
 
 
-def test_the_settings_offered_today_were_measured(path):
-    planner = planner_for(path.stem, Options(backends=("triton",)))
-    table = planner.estimator.table
-    for chain in grid.COMMON:
-        for workload in Workload.of(chain), Workload.of(chain, "fp16-autocast", training=True):
-            ways = planner.menu(workload).candidates(0, len(chain.layers))
-            assert ways and all(way in table.series or way in table.failures for way in ways)
+def test_it_holds_the_whole_grid(path):
+    table = store.resolve(str(path))
+    wanted = grid.candidates(table.card, {name: backends.get(name) for name in FUSED_BACKENDS})
+    assert set(wanted) == {*table.series, *table.failures} and len(table.failures) < 5
+
+
+def test_it_prices_blocks(path):
+    planner = planner_for(path.stem, Options())
+    for training in (False, True):
+        decision = planner.decide(
+            BlockWorkload.of(message(40, 72), "bf16-autocast", training=training), 2**18
+        )
+        assert decision.backend == "triton" and decision.speedup > 1.5, decision.reason

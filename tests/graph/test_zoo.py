@@ -21,7 +21,7 @@ def _twins(name, device="cpu"):
 
 def _published(name):
     """The layers that are fused, and those that could be, as the coverage table has them."""
-    fused, fusable = re.search(rf"^\| `{name}` \|[^|]*\| (\d+) of (\d+) \|", PAGE.read_text(), re.M).groups()
+    fused, fusable = re.search(rf"^\| `{name}` \|[^|]*\| (\d+) \| (\d+) \|", PAGE.read_text(), re.M).groups()
     return int(fused), int(fusable)
 
 

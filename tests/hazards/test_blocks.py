@@ -77,14 +77,6 @@ def extras(model):
     return entry.extras
 
 
-@pytest.fixture(autouse=True)
-def _exact_convolutions():
-    conv = torch.backends.cudnn.conv
-    before, conv.fp32_precision = conv.fp32_precision, "ieee"
-    yield
-    conv.fp32_precision = before
-
-
 @pytest.mark.parametrize("in_place", [False, True])
 def test_dropout_draws_the_originals_own_numbers(device, in_place):
     twins = Twins(device, lambda: Residual(0.3, in_place))

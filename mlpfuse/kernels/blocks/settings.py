@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
-from mlpfuse.block import Block, BlockWorkload
+from mlpfuse.block import ROW_NORMS, Block, BlockWorkload
 from mlpfuse.chain import BYTES, PLAIN
 from mlpfuse.kernels.blocks.gradients import Backward
 from mlpfuse.kernels.blocks.lowering import Forward
@@ -17,11 +18,20 @@ SETTINGS = ("block", "block-64")
 
 
 def tiling(workload: BlockWorkload, name: str) -> Tiling:
-    half = BYTES[workload.precision] == 2
+    """The figures are microseconds for 2^18 rows on an H100."""
+    block, half = workload.chain, BYTES[workload.precision] == 2
+    sides = [min(layer.n_in, layer.n_out) for layer in block.layers]
+    narrow = half and max(sides) <= 128
     if name == "block":
-        return Tiling(128, 8, 3 if half else 2, whole_bytes=2**15, whole_width=128, slice=64 if half else 32)
+        found = Tiling(128, 8, 3 if half else 2, whole_bytes=2**15, whole_width=128, slice=32)
+        if half and workload.training:
+            return replace(found, slice=64)
+        # With no whole row to normalise, a second program fits the registers (177 against 236).
+        light = narrow and len(sides) <= 3 and not block.where(*ROW_NORMS)
+        return replace(found, registers=128 if light else None)
     if name == "block-64":
-        return Tiling(64, 4, 2, whole_bytes=2**15, whole_width=128 if half else 64, slice=64 if half else 32)
+        found = Tiling(64, 4, 3 if half else 2, whole_bytes=2**15, whole_width=128 if half else 64, slice=32)
+        return replace(found, registers=168 if narrow else None)  # Three programs (246 against 284).
     raise ValueError(f"the Triton backend has no setting {name!r} for blocks")
 
 
