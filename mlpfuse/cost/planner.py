@@ -32,6 +32,7 @@ from mlpfuse.cost.plan import (
     with_chains_fused,
 )
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
+from mlpfuse.kernels.blocks.settings import is_too_heavy
 from mlpfuse.options import Options
 
 if TYPE_CHECKING:
@@ -118,6 +119,8 @@ class Planner:
         """The decision, and whether timing the chain might change it."""
         if len(workload.chain.layers) < 2:
             return Decision((), "a single layer has nothing to be fused with"), False
+        if isinstance(workload, BlockWorkload) and is_too_heavy(workload):
+            return Decision((), "a block this large is fused only in fp16 or bf16, or under autocast"), False
         prices = self.prices(workload)
         eager = prices.eager(rows)
         if not prices.fusable:

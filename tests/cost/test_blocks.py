@@ -58,6 +58,12 @@ def test_a_block_must_beat_both_pytorch_and_its_chains(block_us, words):
     assert words in decision.reason and bool(decision.spans) == (block_us == 300)
 
 
+def test_a_large_block_in_fp32_is_neither_compiled_nor_timed():
+    planner = toy.planner(toy.table_of([]), device=toy.CPU, usable=TRITON)
+    decision = planner.decide(BlockWorkload.of(radiance(63, 256), "fp32"), 4096, may_measure=True)
+    assert not decision.spans and "autocast" in decision.reason and not planner.estimator.table.timed
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_a_block_is_checked_and_timed_beside_pytorch(device, training, monkeypatch):
     monkeypatch.setattr(rig, "ROWS", (8, 16, 32))

@@ -14,6 +14,7 @@ from mlpfuse.kernels.settings import MAX_LAYERS, MAX_WIDTH
 from mlpfuse.kernels.tiling import Tiling
 
 MAX_OPS = 64
+MAX_32_BIT_WEIGHTS = 2**18
 SETTINGS = ("block", "block-64")
 
 
@@ -33,6 +34,12 @@ def tiling(workload: BlockWorkload, name: str) -> Tiling:
         found = Tiling(64, 4, 3 if half else 2, whole_bytes=2**15, whole_width=128 if half else 64, slice=32)
         return replace(found, registers=168 if narrow else None)  # Three programs (246 against 284).
     raise ValueError(f"the Triton backend has no setting {name!r} for blocks")
+
+
+def is_too_heavy(workload: BlockWorkload) -> bool:
+    """With 32-bit operands, many large weights spill registers and take minutes to compile."""
+    weights = sum(layer.n_in * layer.n_out for layer in workload.chain.layers)
+    return BYTES[workload.precision] == 4 and weights > MAX_32_BIT_WEIGHTS
 
 
 def weights_tiling(workload: BlockWorkload) -> Tiling:
