@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from mlpfuse.cost.features import Features
 from mlpfuse.cost.table import ROWS, Series
@@ -19,6 +23,16 @@ _NUGGET = 0.1
 #: Spreads weight over terms that the table cannot tell apart.
 _RIDGE = 0.03
 _FAMILIES = ("half", "tf32", "fp32")
+
+_blas_lock = threading.Lock()
+_thread_pools = functools.cache(ThreadpoolController)
+
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """On a busy machine BLAS threads wait on each other, and a fit of a quarter second takes minutes."""
+    with _blas_lock, _thread_pools().limit(limits=1, user_api="blas"):
+        yield
 
 
 class Point(NamedTuple):
@@ -68,6 +82,7 @@ def _robust(terms: Array, times: Array, ridge: float = 1e-4) -> Array:
 
 
 class Model:
+    @_on_one_thread()
     def __init__(self, points: Sequence[Point], series: Sequence[Series]) -> None:
         self.parts = sorted({part for point in points for part in point.setting.split("+")})
         self.latency_terms = max(4, len(points) // 6)  # Few series cannot support many.
@@ -95,6 +110,7 @@ class Model:
         """Whether this precision was timed with the last part of the setting, which names the method."""
         return (point.family, point.setting.rpartition("+")[2]) in self.seen
 
+    @_on_one_thread()
     def predict(self, points: Sequence[Point]) -> list[Prediction]:
         tags = self._tags(points)
         latency, per_row, host = self._terms(points, tags)

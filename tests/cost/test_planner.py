@@ -2,14 +2,16 @@ import itertools
 import statistics
 from dataclasses import replace
 
+import numpy
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from mlpfuse.chain import Chain, Workload
-from mlpfuse.cost import regret
+from mlpfuse.cost import fit, regret
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.fit import nonnegative
 from mlpfuse.cost.planner import Planner, planner_for
@@ -145,6 +147,18 @@ def test_the_same_padded_shape_answers_for_its_twins(profiled):
     estimate = profiled.estimator.estimate(twin)
     assert not estimate.measured
     assert estimate.series.at(2**20) == pytest.approx(toy.series_of(twin).at(2**20), rel=0.05)
+
+
+def test_fitting_uses_one_blas_thread_and_gives_the_others_back(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    seen, invert = [], numpy.linalg.inv
+    monkeypatch.setattr(numpy.linalg, "inv", lambda matrix: seen.append(threads()) or invert(matrix))
+    with threadpool_limits(2, "blas"):
+        fit._thread_pools.cache_clear()  # Other tests may have loaded further libraries.
+        toy.planner(toy.full_table()).decide(toy.FIELD, 4096)
+        assert seen and all(one == {1} for one in seen) and threads() == {2}
 
 
 def test_choices_off_the_grid_have_little_regret(profiled):
