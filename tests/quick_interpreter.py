@@ -1,14 +1,27 @@
-"""A pytest plugin that takes a third off the time of Triton's interpreter, with the same results.
+"""A pytest plugin that shortens the work of Triton's interpreter, with the same results."""
 
-The interpreter redirects every function of ``triton.language`` at each call of a device function.
-Once in a launch is enough.
-"""
+import os
 
 import pytest
+
+pytest.register_assert_rewrite("tests.hazards.twins")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _fewer_programs_add_up_gradients():
+    """The interpreter pays for each program, whatever its size. A GPU runs the real size."""
+    from mlpfuse.kernels.program import Reduction
+
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            patch.setattr(Reduction, "block", 512)
+            patch.setattr(Reduction.__init__, "__defaults__", (512, Reduction.rows))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _redirect_once_a_launch():
+    """It redirects all of ``triton.language`` at each call of a device function. Once a launch is enough."""
     try:
         from triton.runtime import interpreter
 

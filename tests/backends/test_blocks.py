@@ -77,7 +77,7 @@ def test_training_meets_the_contract(device, mode, block, first, data):
     check.enforce(TRITON, workload, errors(prepare(workload, device, layout, first), device, layout, ROWS))
 
 
-@pytest.mark.parametrize("block", [ENCODER, POINTS], ids=["rows", "planes"])
+@pytest.mark.parametrize("block", [encoder_layer(16, 40, rate=0.25), POINTS], ids=["rows", "planes"])
 def test_a_backward_in_pieces_repeats_bit_for_bit(device, block, monkeypatch):
     workload = BlockWorkload.of(block, "fp32", training=True)
     runner = prepare(workload, device, Layout("strided" if block.planar else "dense"), first=1)

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.hazards.twins")
-
-from tests.hazards.twins import Net, Twins, sequential  # noqa: E402
+from tests.hazards.twins import Net, Twins, sequential
 
 
 @pytest.fixture(params=[sequential, Net], ids=["sequential", "by-hand"])

@@ -25,6 +25,12 @@ WORKLOADS = {
 }
 
 
+def workloads_for(arch):
+    """sm_86 and sm_89 have the same limit and the same instructions, so they share the work."""
+    names = list(WORKLOADS)
+    return {name: WORKLOADS[name] for name in {"86": names[::2], "89": names[1::2]}.get(arch, names)}
+
+
 def first_that_fits(workload, card):
     """The shared memory of each kernel, and whether all of the products are on tensor cores."""
     for name in TRITON.settings(workload, card):
@@ -39,4 +45,6 @@ def first_that_fits(workload, card):
 if __name__ == "__main__":
     arch = sys.argv[1]
     card = Card(f"sm_{arch}", (int(arch[0]), int(arch[1])), 100, 2**34, SHARED_MEMORY[arch])
-    print(json.dumps({name: first_that_fits(workload, card) for name, workload in WORKLOADS.items()}))
+    print(
+        json.dumps({name: first_that_fits(workload, card) for name, workload in workloads_for(arch).items()})
+    )

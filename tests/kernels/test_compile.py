@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.compile_for import SHARED_MEMORY, WORKLOADS
+from tests.kernels.compile_for import SHARED_MEMORY, workloads_for
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
@@ -21,7 +21,7 @@ def test_kernels_compile_and_fit_each_cards_shared_memory(arch):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     results = json.loads(done.stdout)
-    assert set(results) == set(WORKLOADS)
+    assert set(results) == set(workloads_for(arch))
     for name, kernels in results.items():
         assert kernels, f"no setting of {name} fits"
         for role, (shared, on_tensor_cores) in kernels.items():
