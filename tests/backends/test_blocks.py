@@ -23,6 +23,8 @@ from tests.blocks import blocks
 from tests.chains import ALL_MODES, ON_GPU
 
 TRITON = backends.get("triton")
+#: The interpreter runs TF32 as fp32.
+MODES = [mode for mode in ALL_MODES if ON_GPU or mode.values != ("tf32",)]
 ROWS = 20016 if ON_GPU else 144
 ENCODER = encoder_layer(24, 136, rate=0.25)
 POINTS = normalised([3, 24, 20], "tanh", "batch_norm", planar=True)
@@ -55,8 +57,8 @@ def step(runner, tensors):
     return outputs + [one for one in found if one is not None]
 
 
-@pytest.mark.parametrize("mode", ALL_MODES)
-@settings(max_examples=3 if ON_GPU else 6)
+@pytest.mark.parametrize("mode", MODES)
+@settings(max_examples=3 if ON_GPU else 5)
 @given(block=blocks(), first=st.integers(0, 1), data=st.data())
 def test_inference_meets_the_contract(device, mode, block, first, data):
     workload = BlockWorkload.of(block, mode)
@@ -65,7 +67,7 @@ def test_inference_meets_the_contract(device, mode, block, first, data):
     check.enforce(TRITON, workload, errors(prepare(workload, device, first=first), device, rows=ROWS))
 
 
-@pytest.mark.parametrize("mode", ALL_MODES)
+@pytest.mark.parametrize("mode", MODES)
 @settings(max_examples=3)
 @given(block=blocks(), first=st.integers(0, 1), data=st.data())
 def test_training_meets_the_contract(device, mode, block, first, data):

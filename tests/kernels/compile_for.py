@@ -26,9 +26,12 @@ WORKLOADS = {
 
 
 def workloads_for(arch):
-    """sm_86 and sm_89 have the same limit and the same instructions, so they share the work."""
+    """Cards before Hopper get the same code. sm_86 and sm_89 share one limit, and cover all between them."""
     names = list(WORKLOADS)
-    return {name: WORKLOADS[name] for name in {"86": names[::2], "89": names[1::2]}.get(arch, names)}
+    return {
+        name: WORKLOADS[name]
+        for name in {"80": names[::2], "86": names[::2], "89": names[1::2]}.get(arch, names)
+    }
 
 
 def first_that_fits(workload, card):

@@ -14,7 +14,8 @@ def test_kernels_compile_and_fit_each_cards_shared_memory(arch):
     hidden = ("TRITON_INTERPRET", "TRITON_STORE_BINARY_ONLY")
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for", arch],
-        env={name: value for name, value in os.environ.items() if name not in hidden},
+        env={name: value for name, value in os.environ.items() if name not in hidden}
+        | {"TRITON_DISABLE_LINE_INFO": "1"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
