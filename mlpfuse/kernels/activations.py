@@ -135,7 +135,7 @@ def _sin(z: tl.tensor, OMEGA: tl.constexpr, FAST: tl.constexpr) -> tl.tuple:
         value = tl.where(tl.abs(angle) < 2.0**-6, angle, _instruction("sin.approx.ftz.f32", angle))
         cos = _instruction("cos.approx.ftz.f32", angle)
     else:
-        # In half turns, reduced in float64. The library's sine takes ten times as long to compile.
+        # In half turns, reduced in float64. The library's sine is slow to compile.
         turns = angle.to(tl.float64) * tl.full((), 0.3183098861837907, tl.float64)
         turns = (turns - 2.0 * tl.floor(0.5 * turns + 0.5)).to(tl.float32)
         size = tl.abs(turns)

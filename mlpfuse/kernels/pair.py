@@ -22,7 +22,6 @@ from mlpfuse.kernels.tiles import (
     store_rows,
     tile_count,
     tile_span,
-    trips,
     without_padding,
 )
 
@@ -43,7 +42,7 @@ def pair_input_kernel(
     span = tile_span(tl.program_id(0), rows, P)
     x_tile, grad_tile = _load_ends(x, grad, span, P)
     total = tl.zeros(x_tile.shape, tl.float32)
-    for part in dynamic_range(trips(HIDDEN.slices, P)):
+    for part in dynamic_range(HIDDEN.slices):
         column = part * HIDDEN.tile
         first, second = load_weight(params, 0, column, 0, P), load_weight(params, column, 0, 1, P)
         z = multiply(x_tile, first, in_every_row(load_bias(params, column, 0, P), P), P)

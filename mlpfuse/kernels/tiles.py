@@ -199,17 +199,20 @@ def load_weight(
 
 
 @triton.jit
-def load_bias(params: tl.tuple, column: tl.tensor, LAYER: tl.constexpr, P: tl.constexpr) -> tl.tensor:
-    """A tile of a layer's bias as an fp32 vector; zeros where it has none."""
-    M: tl.constexpr = P.steps[LAYER].bias
-    TILE: tl.constexpr = P.edges[LAYER + 1].tile
+def load_vector(tensors: tl.tuple, column: tl.tensor, M: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """A tile of a matrix of one row, as an fp32 vector; zeros where there is no such matrix."""
     if M.index < 0:
         values = tl.zeros((TILE,), tl.float32)
     else:
         columns = column + tl.arange(0, TILE)
-        pointers = params[M.index] + M.offset + columns * M.out_stride
+        pointers = tensors[M.index] + M.offset + columns * M.out_stride
         values = tl.load(pointers) if M.n_out % TILE == 0 else tl.load(pointers, columns < M.n_out, other=0.0)
     return values.to(tl.float32)
+
+
+@triton.jit
+def load_bias(params: tl.tuple, column: tl.tensor, LAYER: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    return load_vector(params, column, P.steps[LAYER].bias, P.edges[LAYER + 1].tile)
 
 
 @triton.jit

@@ -10,9 +10,17 @@ import triton
 import triton.language as tl
 
 from mlpfuse.kernels.activations import activate, pull_back, slope_at
-from mlpfuse.kernels.blocks.memory import addresses, block_span, load_tile, load_vector, store_column_sum
+from mlpfuse.kernels.blocks.memory import addresses, block_span, load_tile, store_column_sum
 from mlpfuse.kernels.blocks.norms import standardise, standardise_back
-from mlpfuse.kernels.tiles import dynamic_range, load_matrix, multiply, rounded, trips, without_padding
+from mlpfuse.kernels.tiles import (
+    dynamic_range,
+    load_matrix,
+    load_vector,
+    multiply,
+    rounded,
+    trips,
+    without_padding,
+)
 
 
 @triton.jit
@@ -29,9 +37,9 @@ def _elementwise(
     if STEP.kind == "load":
         result = load_tile(tensors, span, column, STEP.place, EDGE.tile, F)
     elif STEP.kind == "vector":
-        result = load_vector(tensors, column, STEP.matrices[0], EDGE.tile)
+        result = load_vector(tensors, column, STEP.matrices[0], EDGE.tile)[None, :]
     elif STEP.kind == "inverse_deviation":
-        result = tl.rsqrt(load_vector(tensors, column, STEP.matrices[0], EDGE.tile) + STEP.number)
+        result = tl.rsqrt(load_vector(tensors, column, STEP.matrices[0], EDGE.tile)[None, :] + STEP.number)
     elif STEP.kind == "store":
         pointers, mask = addresses(tensors, span, column, STEP.place, EDGE.tile, F)
         tl.store(pointers, a, mask)
@@ -76,7 +84,7 @@ def _product(
             total = onto[part]
         else:
             total = tl.broadcast_to(
-                load_vector(tensors, column + part * TILE, STEP.bias, TILE), (F.rows, TILE)
+                load_vector(tensors, column + part * TILE, STEP.bias, TILE)[None, :], (F.rows, TILE)
             )
         for term in tl.static_range(len(STEP.args)):
             for piece in tl.static_range(len(operands[term])):

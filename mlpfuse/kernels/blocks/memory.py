@@ -56,18 +56,6 @@ def load_tile(
 
 
 @triton.jit
-def load_vector(tensors: tl.tuple, column: tl.tensor, M: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """As one row of fp32; zeros where there is no such vector."""
-    if M.index < 0:
-        values = tl.zeros((TILE,), tl.float32)
-    else:
-        columns = column + tl.arange(0, TILE)
-        pointers = tensors[M.index] + M.offset + columns * M.out_stride
-        values = tl.load(pointers) if M.n_out % TILE == 0 else tl.load(pointers, columns < M.n_out, other=0.0)
-    return values.to(tl.float32)[None, :]
-
-
-@triton.jit
 def store_column_sum(
     tensors: tl.tuple, values: tl.tensor, span: tl.tuple, column: tl.tensor, AT: tl.constexpr
 ) -> None:
