@@ -7,7 +7,7 @@ import functools
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,14 +34,6 @@ _library.define(
     "block_backward(Tensor[] grads, Tensor[] tensors, Tensor[] masks, str spec, bool[] needs) -> Tensor[]",
     tags=torch.Tag.pt2_compliant_tag,
 )
-
-
-def site_text(block: Block, options: Options, ranks: tuple[int, ...]) -> str:
-    return json.dumps([asdict(block), asdict(replace(options, skip=())), ranks])
-
-
-def spec_text(workload: BlockWorkload, options: Options) -> str:
-    return json.dumps([asdict(replace(workload, training=False)), asdict(options)])
 
 
 @functools.cache
@@ -83,7 +75,7 @@ def _maybe_block(tensors: list[Tensor], site: str, always: bool) -> list[Tensor]
     gains = always or planner.decide(workload, rows or ops.UNKNOWN_ROWS, may_measure=may_measure).spans
     if gains and not private.transforms_active():
         masks = reference.draw_masks(workload, tensors[0].detach())
-        outputs = torch.ops.mlpfuse.block(tensors, masks, spec_text(workload, options))
+        outputs = torch.ops.mlpfuse.block(tensors, masks, ops.spec_text(workload, options))
     else:
         outputs = reference.run_workload(workload, tensors)
     return outputs if workload.chain.planar is template.planar else [y.movedim(-1, 1) for y in outputs]
@@ -163,9 +155,13 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor | None], 
     return found, [None] * len(masks), None
 
 
-_library.impl("maybe_block", _maybe_block, "CompositeImplicitAutograd")
-_library.impl("block", _block, "CompositeExplicitAutograd")
-_library.impl("block_backward", _block_backward, "CompositeExplicitAutograd")
-torch.library.register_fake("mlpfuse::block", _fake_block, lib=_library)
-torch.library.register_fake("mlpfuse::block_backward", _fake_backward, lib=_library)
-torch.library.register_autograd("mlpfuse::block", _differentiate, setup_context=_save, lib=_library)
+ops.register(
+    "block",
+    maybe=_maybe_block,
+    forward=_block,
+    backward=_block_backward,
+    fake=_fake_block,
+    fake_backward=_fake_backward,
+    save=_save,
+    differentiate=_differentiate,
+)

@@ -17,7 +17,11 @@ from mlpfuse.backends.torch import tf32_enabled
 from mlpfuse.block import Block
 from mlpfuse.cost.decision import Decision
 from mlpfuse.options import Options
-from mlpfuse.runtime import block_ops, describe_block
+from mlpfuse.runtime import (
+    block_ops,  # noqa: F401 (it registers the ops)
+    describe_block,
+    ops,
+)
 from mlpfuse.runtime.describe import PLAIN_TYPES, Unsupported, check_device
 from mlpfuse.runtime.route import BlockRoutes, Routes
 from mlpfuse.runtime.router import BaseRouter, left_alone
@@ -29,7 +33,7 @@ class BlockRouter(BaseRouter):
     def __init__(self, chain: Block, options: Options, ranks: tuple[int, ...]) -> None:
         super().__init__(options)
         self.chain, self.ranks, self._count = chain, ranks, chain.input_count
-        self._site = block_ops.site_text(chain, options, ranks)
+        self._site = ops.site_text(chain, options, ranks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockRouter, (self.chain, self.options, self.ranks)

@@ -11,7 +11,7 @@ import functools
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from mlpfuse.backends import autograd, private
 from mlpfuse.backends.torch import DTYPES, run_chain, run_workload
+from mlpfuse.block import AnyWorkload, Block
 from mlpfuse.chain import Chain, Layout, Workload
 from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.planner import planner_for
@@ -42,13 +43,16 @@ _library.define(
 )
 
 
-def site_text(chain: Chain, options: Options, widens: bool) -> str:
-    """The argument of ``maybe_chain``. It is the same in every process, so compiled graphs can be cached."""
-    return json.dumps([asdict(chain), asdict(replace(options, skip=())), widens])
+def site_text(chain: Chain | Block, options: Options, detail: bool | tuple[int, ...]) -> str:
+    """The argument of a ``maybe_`` op. It is the same in every process, so compiled graphs can be cached.
+
+    ``detail`` is whether a chain widens its output, or the ranks of input that a block takes.
+    """
+    return json.dumps([asdict(chain), asdict(replace(options, skip=())), detail])
 
 
-def spec_text(workload: Workload, options: Options) -> str:
-    """The argument of ``chain``: a site with its number formats settled."""
+def spec_text(workload: AnyWorkload, options: Options) -> str:
+    """The argument of ``chain`` and ``block``: a site with its number formats settled."""
     return json.dumps([asdict(replace(workload, training=False)), asdict(options)])
 
 
@@ -153,9 +157,33 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, list[Tensor |
     return grads[0], grads[1:], None
 
 
-_library.impl("maybe_chain", _maybe_chain, "CompositeImplicitAutograd")
-_library.impl("chain", _chain, "CompositeExplicitAutograd")
-_library.impl("chain_backward", _chain_backward, "CompositeExplicitAutograd")
-torch.library.register_fake("mlpfuse::chain", _fake_chain, lib=_library)
-torch.library.register_fake("mlpfuse::chain_backward", _fake_backward, lib=_library)
-torch.library.register_autograd("mlpfuse::chain", _differentiate, setup_context=_save, lib=_library)
+def register(
+    name: str,
+    *,
+    maybe: Callable[..., Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    fake: Callable[..., Any],
+    fake_backward: Callable[..., Any],
+    save: Callable[..., Any],
+    differentiate: Callable[..., Any],
+) -> None:
+    """Implement the ops ``maybe_<name>``, ``<name>`` and ``<name>_backward``, once they are defined."""
+    _library.impl(f"maybe_{name}", maybe, "CompositeImplicitAutograd")
+    _library.impl(name, forward, "CompositeExplicitAutograd")
+    _library.impl(f"{name}_backward", backward, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mlpfuse::{name}", fake, lib=_library)
+    torch.library.register_fake(f"mlpfuse::{name}_backward", fake_backward, lib=_library)
+    torch.library.register_autograd(f"mlpfuse::{name}", differentiate, setup_context=save, lib=_library)
+
+
+register(
+    "chain",
+    maybe=_maybe_chain,
+    forward=_chain,
+    backward=_chain_backward,
+    fake=_fake_chain,
+    fake_backward=_fake_backward,
+    save=_save,
+    differentiate=_differentiate,
+)

@@ -13,7 +13,7 @@ import mlpfuse
 from mlpfuse.block import BlockWorkload
 from mlpfuse.cost.block_shapes import gated
 from mlpfuse.options import Options
-from mlpfuse.runtime import block_ops, ops
+from mlpfuse.runtime import ops
 from tests.backends.test_blocks import sample
 from tests.hazards.twins import N_IN, N_OUT, WIDTH, Twins, cotangent, gradients, infer, step, through
 
@@ -243,7 +243,7 @@ def test_a_gate_stays_fused_under_compile(device, way):
 def test_the_registered_op_passes_opcheck(device):
     workload = BlockWorkload.of(gated(N_IN, WIDTH), "fp32")
     tensors = [tensor.requires_grad_() for tensor in sample(workload, device, 6)]
-    spec = block_ops.spec_text(workload, Options(backends=("triton",), force=True))
+    spec = ops.spec_text(workload, Options(backends=("triton",), force=True))
     assert set(torch.library.opcheck(torch.ops.mlpfuse.block, (tensors, [], spec)).values()) == {"SUCCESS"}
 
 
