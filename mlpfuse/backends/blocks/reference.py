@@ -43,18 +43,16 @@ def _apply(op: Op, operands: list[Tensor], params: dict[str, Tensor], axis: int)
 def values(
     block: Block,
     tensors: Sequence[Tensor],
-    masks: Sequence[Tensor] | None = None,
-    dtypes: Sequence[torch.dtype] | None = None,
+    masks: Sequence[Tensor] | None,
+    dtypes: Sequence[torch.dtype],
     linear: Callable[..., Tensor] = F.linear,
 ) -> list[Tensor]:
-    """Each op's result. Without ``masks`` dropout draws its own, and without ``dtypes`` nothing is cast."""
+    """Each op's result, computed in its entry of ``dtypes``. Without ``masks`` dropout draws its own."""
     results, flat = list(tensors[: block.input_count]), iter(tensors[block.input_count :])
     kept = iter(masks or ())
     for at, op in list(enumerate(block.ops))[block.input_count :]:
-        operands, params = [results[arg] for arg in op.args], {role: next(flat) for role in op.params}
-        if dtypes:
-            operands = [operand.to(dtypes[at]) for operand in operands]
-            params = {role: param.to(dtypes[at]) for role, param in params.items()}
+        operands = [results[arg].to(dtypes[at]) for arg in op.args]
+        params = {role: next(flat).to(dtypes[at]) for role in op.params}
         if op.kind == "linear":
             layer = _convolution if block.planar else linear
             results.append(layer(operands[0], params["weight"].flatten(1), params.get("bias")))
