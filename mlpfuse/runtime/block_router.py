@@ -41,10 +41,10 @@ class BlockRouter(BaseRouter):
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor] | None:
         """The block's outputs, or None where the caller should run the original ops."""
         if is_compiling():
-            plain = self._may_compile(tensors)
-            return (
-                torch.ops.mlpfuse.maybe_block(list(tensors), self._site, False) if plain else None
-            ) or None
+            if not self._may_compile(tensors):
+                return None
+            outputs = torch.ops.mlpfuse.maybe_block(list(tensors), self._site, False)
+            return outputs or None  # The list is empty where the tensors do not fit the block.
         if reason := private.interception():
             return self._decline(reason)
         if not all(type(tensor) in PLAIN_TYPES for tensor in tensors):
