@@ -95,10 +95,14 @@ class _Fused(torch.autograd.Function):
         return None, *(one if one is None or one.shape == shape else one.view(shape) for one, shape in found)
 
 
+#: Without the wrapper in Python, whose work the router has done.
+_apply = super(torch.autograd.Function, _Fused).apply
+
+
 def call(
     runner: BlockRunner, tensors: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
 ) -> Sequence[Tensor]:
     """Run the block. ``on_unfused`` hears of each backward that has to go through torch ops."""
     if runner.workload.training:
-        return _Fused.apply((runner, on_unfused), *tensors)
+        return _apply((runner, on_unfused), *tensors)
     return runner.forward(tensors, draw_masks(runner.workload, tensors[0]))[0]
