@@ -320,10 +320,12 @@ class Tracer(Reader):
         for table, hooks in zip(tables, private.HOOKS, strict=True):
             table.portable = guards.attribute(source, hooks)
         renorms = not self._portable and layers.has_weight_norm_alone(module)
-        for group, hooked, why in (
-            (private.GLOBAL_HOOKS, any(private.GLOBAL_HOOKS), "runs under a global module hook"),
-            (tables, _has_hooks(module), "has a hook (pruning and spectral_norm add one too)"),
-        )[: 2 - renorms]:
+        checks: list[tuple[Sequence[Any], bool, str]] = [
+            (private.GLOBAL_HOOKS, any(private.GLOBAL_HOOKS), "runs under a global module hook")
+        ]
+        if not renorms:  # The hook of a weight norm is traced, and has a guard of its own below.
+            checks.append((tables, _has_hooks(module), "has a hook (pruning and spectral_norm add one too)"))
+        for group, hooked, why in checks:
             guards.require(("" if hooked else "not ") + "({0} or {1} or {2} or {3})", *group)
             if hooked:
                 guards.require("len({0}) + len({1}) == {2}", *tables[:2], len(_forward_hooks(module)))
