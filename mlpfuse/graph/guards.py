@@ -18,6 +18,14 @@ class SideEffect(Untraceable):
     """The traced code was about to change something that outlives the call."""
 
 
+def describe_failure(error: BaseException) -> str:
+    """What ended a trace, worded as the message of an ``Untraceable`` is."""
+    if isinstance(error, Untraceable):
+        return str(error)
+    text = next((arg for arg in error.args if type(arg) is str), "")  # The others may be stand-ins.
+    return f"cannot be traced ({type(error).__name__}: {text.partition(chr(10))[0][:80]})"
+
+
 @dataclass(eq=False, slots=True)
 class Source:
     """An expression that finds a value at the start of a call. Without a template it is a constant."""

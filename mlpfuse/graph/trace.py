@@ -13,20 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
-from mlpfuse.graph import bytecode, foresight, layers, natives, ops, private, stubs
-from mlpfuse.graph.guards import Guards, SideEffect, Source, Untraceable
-from mlpfuse.graph.reader import History, Reader, is_from_torch
+from mlpfuse.graph import bytecode, foresight, natives, ops, private, stubs
+from mlpfuse.graph.guards import Guards, SideEffect, Source, Untraceable, describe_failure
+from mlpfuse.graph.modules import ModuleCaller
+from mlpfuse.graph.reader import History, is_from_torch
 from mlpfuse.graph.standins import Mirror, Namespace, is_constant, reflection
 from mlpfuse.graph.symbols import Symbol
 
 MAX_DEPTH = 48  # Nested calls. Each takes about ten of Python's own thousand frames.
 
-# PyTorch's own layers of these families hold no surprise. They are called, unless a block could use them.
-_NORMS = ("normalization", "batchnorm", "instancenorm")
-_TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelshuffle", "fold")
 # The parts of PyTorch whose Python is plain enough to trace into.
 _PLAIN_TORCH = ("torch.nn.modules.", "torch.nn.functional", "torch.nn.utils.param", "torch.utils._contextlib")
-_APPLY = getattr(torch.autograd.Function.apply, "__func__", None)  # Newer versions have it in C.
 _SLICEABLE = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 
 
@@ -57,7 +54,7 @@ def trace(
     try:
         tracer.run(module, kind, name, values)
     except (Untraceable, Exception) as error:
-        failure, raised = _describe(error), isinstance(error, Exception)
+        failure, raised = describe_failure(error), isinstance(error, Exception)
     try:
         tracer.recorder.drop_unused_reads()
         yield Trace(tracer.recorder.graph, tracer.guards, failure, raised, tracer.detour)
@@ -65,17 +62,10 @@ def trace(
         tracer.release()
 
 
-def _describe(error: BaseException) -> str:
-    if isinstance(error, Untraceable):
-        return str(error)
-    text = next((arg for arg in error.args if type(arg) is str), "")  # The others may be stand-ins.
-    return f"cannot be traced ({type(error).__name__}: {text.partition(chr(10))[0][:80]})"
-
-
-class Tracer(Reader):
+class Tracer(ModuleCaller):
     def __init__(self, history: History, skipped: Callable[[str], bool], force: bool, portable: bool) -> None:
-        super().__init__(history)
-        self._skipped, self._force, self._portable = skipped, force, portable
+        super().__init__(history, skipped, portable)
+        self._force = force
         self._builtins = natives.Builtins(self)
         self._builtin_table = self._builtins.table()
         self._running: list[Any] = []
@@ -118,7 +108,7 @@ class Tracer(Reader):
     def call(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         real, recorder = reflection(callee).real, self.recorder
         if isinstance(real, nn.Module):
-            return self._call_module(callee, real, args, kwargs)
+            return self.call_module(callee, real, args, kwargs)
         if stubs.is_stub(real):
             return self._call_stub(callee, real, args, kwargs)
         if natives.among(real, natives.QUERIES):
@@ -142,7 +132,7 @@ class Tracer(Reader):
                 return self._call_function(callee, real, args, kwargs)
         elif _is_callable_object(real):
             return self.bind(callee, type(real), "__call__")(*args, **kwargs)
-        return self._opaque(callee, args, kwargs)
+        return self.opaque(callee, args, kwargs)
 
     def _call_known(self, callee: Mirror, real: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         recorder = self.recorder
@@ -216,7 +206,7 @@ class Tracer(Reader):
         except (Untraceable, Exception) as error:
             if isinstance(error, SideEffect) or bytecode.facts(function.__code__).assigns_attributes:
                 raise
-            return self._opaque(callee, args, kwargs, why=f"{function.__name__} {_describe(error)}")
+            return self.opaque(callee, args, kwargs, why=f"{function.__name__} {describe_failure(error)}")
         raise AttributeError(*absent)
 
     def _inline(self, function: Any, source: Source, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -275,72 +265,6 @@ class Tracer(Reader):
         place = guards.attribute(anew if source.template else guards.constant(cell), "cell_contents")
         return types.CellType(self.wrap(value, place, name))
 
-    def _opaque(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
-        handed = [reflection(v).real for v in (callee, *args, *kwargs.values()) if type(v) is Mirror]
-        reached = [part for root in handed if isinstance(root, nn.Module) for part in root.modules()]
-        hooked = any(private.GLOBAL_HOOKS) or any(map(_has_foreign_hooks, reached))
-        target: Any = callee
-        if reflection(callee).real is _APPLY:  # Dynamo knows it only as a method of the class.
-            source = self.guards.attribute(reflection(args[0]).source, "apply")
-            target, args = self.recorder.given("get_attr", source, _APPLY), args[1:]
-        return self.recorder.opaque(target, args, kwargs, reach=set(map(id, reached)), hooked=hooked, **meta)
-
-    def _call_module(self, callee: Mirror, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        name, kind = reflection(callee).name, type(module)
-        meta: dict[str, Any] = {"name": name, "module": kind.__name__, "widths": _widths(module)}
-        why = self._call_obstacle(callee, module)
-        family = kind.__module__.removeprefix("torch.nn.modules.")
-        renorms = why is None and _has_hooks(module)
-        if why is None and family in _TAME:
-            with contextlib.suppress(Untraceable, Exception), self.recorder.attempt():
-                return layers.trace_into(self, callee, args, kwargs, renorms=renorms)
-            norm = family in _NORMS
-            meta |= {"tensor": family != "pooling", "same_shape": norm, "norm": norm}
-            return self.recorder.function(ops.invoke, (callee, *args), kwargs, **meta)
-        if why is None and (family == "rnn" or kind is nn.MultiheadAttention):
-            return self.recorder.unseen(ops.invoke, (callee, *args), kwargs, **meta)
-        if why is None:
-            try:
-                with self.recorder.attempt():
-                    return layers.forward(self, callee, args, kwargs, renorms=renorms)
-            except (Untraceable, Exception) as error:
-                why = _describe(error)
-        return self._opaque(callee, args, kwargs, why=why, **meta)
-
-    def _call_obstacle(self, callee: Mirror, module: nn.Module) -> str | None:
-        """Why calling this module is not the same as calling its forward; None, with guards, if it is."""
-        _, _, source, name = reflection(callee)
-        guards, kind, state = self.guards, type(module), self.state(source)
-        if self._skipped(name):
-            return "matches a pattern in skip"
-        guards.require("{0}.__call__ is {1}", kind, kind.__call__, portable=False)
-        if not private.has_plain_call(kind):
-            return "has its own __call__"
-        tables = [guards.item(state, hooks) for hooks in private.HOOKS]
-        for table, hooks in zip(tables, private.HOOKS, strict=True):
-            table.portable = guards.attribute(source, hooks)
-        renorms = not self._portable and layers.has_weight_norm_alone(module)
-        checks: list[tuple[Sequence[Any], bool, str]] = [
-            (private.GLOBAL_HOOKS, any(private.GLOBAL_HOOKS), "runs under a global module hook")
-        ]
-        if not renorms:  # The hook of a weight norm is traced, and has a guard of its own below.
-            checks.append((tables, _has_hooks(module), "has a hook (pruning and spectral_norm add one too)"))
-        for group, hooked, why in checks:
-            guards.require(("" if hooked else "not ") + "({0} or {1} or {2} or {3})", *group)
-            if hooked:
-                guards.require("len({0}) + len({1}) == {2}", *tables[:2], len(_forward_hooks(module)))
-                return why
-        if self.recorder.after_hook():
-            return "is called after a module with a hook, which could change it"
-        if vars(module).get(private.COMPILED_CALL) is not None:
-            return "is compiled on its own"
-        if "forward" in vars(module):
-            return "has had its forward replaced"
-        guards.require("{1} not in {0}", state, "forward", portable=False)
-        if renorms:
-            layers.guard_weight_norm(guards, tables)
-        return None
-
 
 def _is_callable_object(thing: Any) -> bool:
     written_in_python = inspect.isfunction(inspect.getattr_static(type(thing), "__call__", None))
@@ -351,19 +275,6 @@ def _is_activation_class(thing: Any) -> bool:
     """One that has no state, as in ``nn.ReLU()(x)``."""
     stateful = (nn.PReLU, nn.MultiheadAttention)
     return isinstance(thing, type) and thing.__module__ == nn.ReLU.__module__ and thing not in stateful
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return any(vars(module).get(hooks) for hooks in private.HOOKS)
-
-
-def _forward_hooks(module: nn.Module) -> list[Any]:
-    return [hook for hooks in private.HOOKS[:2] for hook in vars(module)[hooks].values()]
-
-
-def _has_foreign_hooks(module: nn.Module) -> bool:
-    """PyTorch's own, as for pruning or FSDP, change only tensors, and those are read when they are used."""
-    return not all(is_from_torch(getattr(hook, "func", hook)) for hook in _forward_hooks(module))
 
 
 def _holds_code(cell: types.CellType) -> bool:
@@ -380,12 +291,6 @@ def _clones_region(function: Any, args: Sequence[Any]) -> bool:
     """``torch.no_grad()`` as a decorator makes a new instance for each call."""
     owner = reflection(args[0]).real if args and type(args[0]) is Mirror else None
     return function.__name__ == "clone" and isinstance(owner, natives.REGIONS)
-
-
-def _widths(module: nn.Module) -> tuple[int, int] | None:
-    """Of a module that calls itself a linear layer."""
-    n_in, n_out = (vars(module).get(name) for name in ("in_features", "out_features"))
-    return (n_in, n_out) if type(n_in) is int and type(n_out) is int else None
 
 
 class _Layers(list[Any]):
