@@ -34,6 +34,7 @@ from mlpfuse.cost.plan import (
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.kernels.blocks.settings import is_too_heavy
 from mlpfuse.options import Options
+from mlpfuse.warn import warn_once
 
 if TYPE_CHECKING:
     from mlpfuse.backends.protocol import Backend
@@ -212,14 +213,14 @@ class Planner:
             news = time_candidates(self.rig(), wanted)
         except Exception as error:
             self._untimable[workload] = summary(error)
-            store.warn_once("timing", f"a chain could not be timed, and runs as before: {summary(error)}")
+            warn_once("timing", f"a chain could not be timed, and runs as before: {summary(error)}")
             return
         news.timed = {Candidate(workload, name) for name in self.backends}
         self._learn(news)
         if news.failures and not any(key.backend != "torch" for key in news.series):
             # The cause may be the machine's, such as a missing compiler, so a later process tries again.
             why = next(iter(news.failures.values()))
-            store.warn_once("timing", f"no fused kernel ran for a chain, which runs as before: {why}")
+            warn_once("timing", f"no fused kernel ran for a chain, which runs as before: {why}")
         elif all(series.spread < _NOISY for series in news.series.values()):
             store.remember(news)
 

@@ -7,7 +7,6 @@ import functools
 import importlib.resources
 import os
 import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,16 +15,9 @@ from mlpfuse.chain import Card
 from mlpfuse.cost import cards, schema
 from mlpfuse.cost.table import Table, TableError
 from mlpfuse.options import FUSED_BACKENDS
+from mlpfuse.warn import warn_once
 
 LOCK_SECONDS = 30
-
-_warned: set[str] = set()
-
-
-def warn_once(topic: object, message: str) -> None:
-    if str(topic) not in _warned:
-        _warned.add(str(topic))
-        warnings.warn(f"mlpfuse: {message}", RuntimeWarning, stacklevel=2)
 
 
 def cache_folder() -> Path:

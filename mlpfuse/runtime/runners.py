@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mlpfuse import backends
+from mlpfuse import backends, warn
 from mlpfuse.backends import check
 from mlpfuse.backends.aside import aside
 from mlpfuse.backends.protocol import Runner
@@ -31,7 +31,10 @@ class Unavailable(Exception):
 
 _lock = threading.Lock()
 _outcomes: dict[Request, Runner | str] = {}
-_warned = False
+_TOPIC = "runners"
+
+#: Takes the message. One warning stands for all the runners that fail.
+warn_once = functools.partial(warn.warn_once, _TOPIC)
 
 
 def _prepare(request: Request) -> Runner:
@@ -61,13 +64,6 @@ def runner_for(request: Request, *, may_prepare: bool) -> Runner:
     return outcome
 
 
-def warn_once(message: str) -> None:
-    global _warned
-    if not _warned:
-        _warned = True
-        warnings.warn(f"mlpfuse: {message}", RuntimeWarning, stacklevel=2)
-
-
 def prepared() -> int:
     """How many candidates this process has tried to compile."""
     return len(_outcomes)
@@ -75,6 +71,5 @@ def prepared() -> int:
 
 def forget() -> None:
     """Drop every runner and failure, so that routers made from now on start afresh."""
-    global _warned
     _outcomes.clear()
-    _warned = False
+    warn.forget(_TOPIC)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import mlpfuse
+from mlpfuse import warn
 from mlpfuse.chain import Chain, Workload
 from mlpfuse.cost import local, store
 from mlpfuse.cost.menu import Menu
@@ -132,7 +133,7 @@ def test_bad_candidates_are_passed_over(timed):
     ("setting", "words"), [("no-memory", "out of memory"), ("compiler-error", "shared memory")]
 )
 def test_when_nothing_can_be_timed_it_warns_once_and_keeps_nothing(timed, monkeypatch, setting, words):
-    monkeypatch.setattr(store, "_warned", set())
+    monkeypatch.setattr(warn, "_warned", set())
     planner = fresh_planner((setting,))
     with pytest.warns(RuntimeWarning, match=words) as caught:
         decisions = [planner.decide(toy.FIELD, rows, may_measure=True) for rows in (1, 100, 10**6)]

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import mlpfuse
+from mlpfuse import warn
 from mlpfuse.backends import tcnn
-from mlpfuse.runtime import runners
 from tests.hazards.twins import N_IN, Twins, infer, python, sequential
 
 
@@ -22,7 +22,7 @@ def unseen(width):
 def test_a_kernel_that_fails_to_compile(device, monkeypatch):
     from mlpfuse.kernels import launch
 
-    monkeypatch.setattr(runners, "_warned", False)
+    monkeypatch.setattr(warn, "_warned", set())
     broken = mock.Mock(side_effect=RuntimeError("ptxas fatal"))
     with (
         mock.patch.object(launch.Compiled, "__init__", broken),
