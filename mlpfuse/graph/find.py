@@ -105,7 +105,7 @@ def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
     for owner, found in sorted(findings, key=lambda pair: pair[1].tally.moment):
         entry = _entry(owner, found)
         key = entry.layers, entry.extras
-        latest.pop(key, None)
+        latest.pop(key, None)  # Entries that begin in one module are listed in the order that they last ran.
         latest[key] = entry
         calls = found.router.calls if found.router else Counter(torch=found.tally.calls * found.tally.counts)
         counters[key][id(found.router or found)] = calls  # Variants share their routers.
