@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.shortcuts import interpreting
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -20,7 +22,8 @@ def run(name, out, *arguments, **environment):
         "PYTHONPATH": path,
         **environment,
     }
-    command = [sys.executable, EXAMPLES / f"{name}.py", "--out", out, *arguments]
+    launcher = ["-m", "tests.shortcuts"] if interpreting() else []
+    command = [sys.executable, *launcher, EXAMPLES / f"{name}.py", "--out", out, *arguments]
     done = subprocess.run(command, cwd=out, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads((out / f"{name}.json").read_text()), done.stdout

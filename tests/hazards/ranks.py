@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from tests import shortcuts
 from tests.hazards.twins import N_IN, ROWS, Net, Twins, fuse, gradients, infer, sequential
 
 
@@ -58,4 +59,5 @@ def main(rank, size, store, device):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], torch.device(sys.argv[4]))
+    with shortcuts.taken(fewer_programs=False):  # So that a CPU, too, adds up gradients at the real size.
+        main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], torch.device(sys.argv[4]))
