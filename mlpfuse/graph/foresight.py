@@ -118,20 +118,48 @@ def _read_shape(guards: Guards, node: Node, whole: Known) -> Known:
 
 def ancestor(guards: Guards, node: Any, attribute: str) -> Known:
     """A tensor that exists at the start and has the same value of this attribute."""
-    start = node
-    while attribute in PLACEMENT or attribute == "dtype":
-        name = ops.op_name(node)
-        if name != "linear" and (name not in ops.POINTWISE or len(node.all_input_nodes) > 1):
-            break
-        if attribute == "dtype" and node.meta["in_region"]:
-            raise Unknown
+    if attribute == "dtype" and "known" not in node.meta:
+        return _same_dtype(guards, node)
+    while attribute in PLACEMENT and _takes_after_input(node):
         node = _first_tensor(node)
-    tensor = _given_tensor(guards, node)
-    if attribute == "dtype" and node is not start:
-        if private.any_autocast() or not tensor.value.is_floating_point():
+    return _given_tensor(guards, node)
+
+
+def _same_dtype(guards: Guards, node: Node) -> Known:
+    """Without autocast, layers and arithmetic on tensors of one floating dtype give that dtype."""
+    waiting, seen, tensors = [node], {node}, []
+    while waiting:
+        node = waiting.pop()
+        if "known" in node.meta:
+            tensors.append(_given_tensor(guards, node))
+            continue
+        if node.meta["in_region"]:
             raise Unknown
-        guards.require("not {0}()", private.any_autocast)
-    return tensor
+        parents = [_first_tensor(node)] if _takes_after_input(node) else _operands(node)
+        waiting += [parent for parent in parents if parent not in seen]
+        seen.update(parents)
+    first, *others = tensors
+    if private.any_autocast() or not first.value.is_floating_point():
+        raise Unknown
+    if any(other.value.dtype is not first.value.dtype for other in others):
+        raise Unknown
+    guards.require("not {0}()", private.any_autocast)
+    for other in others:
+        guards.require("{0}.dtype is {1}.dtype", first.source, other.source)
+    return first
+
+
+def _takes_after_input(node: Node) -> bool:
+    name = ops.op_name(node)
+    return name == "linear" or (name in ops.POINTWISE and len(node.all_input_nodes) <= 1)
+
+
+def _operands(node: Node) -> list[Node]:
+    """Of arithmetic in which all else is a real number, which never changes a floating dtype."""
+    plain = all(type(arg) in (Node, int, float) for arg in node.args) and not node.kwargs
+    if ops.op_name(node) not in ops.ARITHMETIC or not plain or not node.all_input_nodes:
+        raise Unknown
+    return node.all_input_nodes
 
 
 def _first_tensor(node: Node) -> Node:

@@ -326,6 +326,38 @@ def test_is_on_a_dtype_or_a_truth_value_takes_the_real_branch(test):
     agree(model.double(), plain.double(), torch.randn(2, 8, dtype=torch.float64, requires_grad=True))
 
 
+def _by_dtype(product):
+    def body(m, x, y):
+        h = product(m.c(x), y)
+        return _chain(m, x) * (2 if h.dtype == torch.float32 else 3)
+
+    return twins(Net(body))
+
+
+def test_the_dtype_of_arithmetic_is_guarded_on_each_operand_and_on_autocast():
+    model, plain = _by_dtype(lambda h, y: 0.5 * h * (1 + y**3))
+    x = torch.randn(3, 8)
+    agree(model, plain, x, x)
+    assert fused_calls(model) == {("a", "b"): 1}
+    for y in (x.double(), x.half(), x[0, 0].double(), x.long()):
+        agree(model, plain, x, y)
+    agree(model.double(), plain.double(), x.double(), x.double())
+
+    model, plain = _by_dtype(lambda h, y: h * h)
+    agree(model, plain, x, x)
+    with torch.autocast("cpu"), torch.no_grad():
+        agree(model, plain, x, x)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [lambda h, y: h * 1j, lambda h, y: h + y.double(), lambda h, y: torch.mul(h, 2, out=y.double())],
+)
+def test_arithmetic_that_widens_takes_the_real_branch(product):
+    with torch.no_grad():
+        agree(*_by_dtype(product), torch.randn(3, 8), torch.randn(3, 8))
+
+
 def test_sentinels_are_told_apart():
     model = mlpfuse.optimize(Net(lambda m, x: _chain(m, x) * (m.choice is FIRST), choice=SECOND), force=True)
     assert not model(torch.randn(3, 8)).any()

@@ -11,6 +11,7 @@ from torch import nn
 import mlpfuse
 from tests.graph.helpers import fused_calls, outcome, reasons
 from tests.graph.test_zoo import PAGE
+from tests.hazards.twins import N_IN, Twins, infer
 
 need = partial(pytest.importorskip, exc_type=ImportError)
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
@@ -79,6 +80,7 @@ MODELS = {
     "GPT-NeoX": lambda: _text("gpt_neox", intermediate_size=64),
     "OPT": lambda: _text("opt", ffn_dim=64, word_embed_proj_dim=32),
     "T5 encoder": lambda: _text("t5", d_ff=64),
+    "T5 v1.1 encoder": lambda: _text("t5", d_ff=64, feed_forward_proj="gated-gelu"),
     "BART encoder": lambda: _text("bart", encoder_ffn_dim=64, decoder_layers=0),
     "Llama": lambda: _text("llama", intermediate_size=64),
     "ViT": lambda: _image("vit_tiny_patch16_224", depth=2),
@@ -111,3 +113,15 @@ def test_a_published_model_is_unchanged_and_fused_as_the_docs_say(name):
     published = re.search(rf"\| {re.escape(name)} \|[^|]*\| (\d+) \|", PAGE.read_text())
     assert len(fused_calls(model)) == int(published[1])
     assert OBSTACLES.get(name, "") in reasons(model)
+
+
+def test_the_gated_feed_forward_of_t5_runs_as_one_block(device):
+    t5 = need("transformers.models.t5.modeling_t5")
+    config = t5.T5Config(d_model=N_IN, d_ff=16, feed_forward_proj="gated-gelu")
+    pair = Twins(device, lambda: t5.T5DenseGatedActDense(config))
+    pair.change(nn.Module.eval)
+    pair.agree(infer)
+    assert set(fused_calls(pair.model)) == {("wi_0", "wi_1", "wo")}
+    # As transformers loads it in fp16. The cast before the last layer then does something.
+    pair.change(lambda model: model.half().wo.float())
+    pair.agree(infer, pair.x.half(), fused=None, tolerance=4e-3)
