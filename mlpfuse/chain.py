@@ -170,6 +170,9 @@ class Layout:
     params_aligned: bool = True  # Every parameter starts on a 16-byte boundary.
     needs_grad: tuple[bool, ...] | None = None  # The input, then each parameter. None is all of them.
 
+    def needed(self, chain: Chain) -> tuple[bool, ...]:
+        return self.needs_grad or (True,) * (1 + len(chain.param_shapes))
+
 
 PLAIN = Layout()
 

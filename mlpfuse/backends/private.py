@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ _forward_ad = torch.autograd.forward_ad
 #: The current CUDA device. The public call also checks that CUDA is initialised, at thrice the cost.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+
 #: Why nothing can be fused with this release of torch, or None.
 MISSING = f"torch {torch.__version__} lacks {', '.join(_absent)}" if _absent else None
 
@@ -64,6 +66,26 @@ def interception() -> str | None:
 def has_storage(tensor: Tensor) -> bool:
     """False for the wrappers that batched gradients and subclasses come in."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and _has_storage(tensor)
+
+
+def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in C++, that tensors are like these in type, device, dtype, shape, strides and requires_grad.
+
+    It may say no where they are.
+    """
+    try:
+        shapes, strides = [list(one.shape) for one in tensors], [list(one.stride()) for one in tensors]
+        return _guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check  # type: ignore[union-attr]
+    except (AttributeError, TypeError):
+        return lambda *_: False
+
+
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """Takes a shape, strides and a dtype. A CUDA device must be the current one at each call."""
+    quick = getattr(_guards, "_empty_strided_cuda", None)  # Half the host time of the public ways.
+    if quick and device.type == "cuda":
+        return quick
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mlpfuse.backends.buffers import Gradients
 from mlpfuse.backends.device import card_of, interpreting
 from mlpfuse.backends.torch import DTYPES
 from mlpfuse.chain import BYTES, Layout, Workload, storage
-from mlpfuse.kernels.builds import builds, needed_grads
+from mlpfuse.kernels.builds import builds
 from mlpfuse.kernels.launch import Build, Compiled, Interpreted, Kernel
 from mlpfuse.kernels.settings import Setting
 from mlpfuse.kernels.tiling import round_up
@@ -52,11 +53,7 @@ class TritonRunner:
         self._output_dtype = DTYPES[workload.output_dtype]
         self._inner_dtype = DTYPES[storage(workload.precision)]
         self._saved_pitch: int = self._programs["forward"].saved_pitch
-        self._needs = needed_grads(workload, layout)
-        # Half the host time of new_empty, but it keeps the strides.
-        self._like = (
-            (lambda param: param.new_empty(param.shape)) if layout.param_strides else torch.empty_like
-        )
+        self._gradients = Gradients(workload, layout, device)
 
     def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
         if self._method:
@@ -84,22 +81,21 @@ class TritonRunner:
     ) -> list[Tensor | None]:
         rows = x.numel() // self._n_in
         packed = saved[0] if saved else self._pack(params)
-        x_grad = torch.empty_like(x) if self._needs[0] else x  # Never written unless it is needed.
+        x_grad = (
+            torch.empty_like(x) if self._gradients.needs_input else x
+        )  # Never written unless it is needed.
         if self._method == "recompute":
             sums = self._by_recomputing(grad, x, x_grad, packed, rows)
         elif self._method == "pair":
             sums = self._by_pair(grad, x, x_grad, packed, rows)
         else:
             sums = self._by_saved(grad, x, x_grad, packed, rows, saved[-1] if saved else None)
-        grads = [
-            self._like(param) if needed else None
-            for param, needed in zip(params, self._needs[1:], strict=True)
-        ]
+        grads = self._gradients.new()
         if reduction := self._programs.get("reduce"):
-            targets = tuple(self._address(one) for one in grads if one is not None)
+            targets = tuple(map(self._address, grads))
             blocks = reduction.pitch // reduction.block
             self._kernels["reduce"].launch(blocks, 1, self._address(sums), targets, sums.shape[0])
-        return [x_grad if self._needs[0] else None, *grads]
+        return self._gradients.result(x_grad, grads)
 
     def _pass(
         self,

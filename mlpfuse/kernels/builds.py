@@ -20,10 +20,6 @@ from mlpfuse.kernels.tiling import Tiling
 SUMS = Pointer("fp32")
 
 
-def needed_grads(workload: Workload, layout: Layout) -> tuple[bool, ...]:
-    return layout.needs_grad or (True,) * (1 + len(workload.chain.param_shapes))
-
-
 def builds(workload: Workload, setting: Setting, layout: Layout) -> dict[str, Build]:
     """Inference has the role ``forward``, and perhaps ``pack``. Training adds those of the rest it needs."""
     given = (Pointer(workload.param_dtype, layout.params_aligned),) * len(workload.chain.param_shapes)
@@ -53,7 +49,7 @@ def builds(workload: Workload, setting: Setting, layout: Layout) -> dict[str, Bu
     if not workload.training:
         return found
 
-    needs = needed_grads(workload, layout)
+    needs = layout.needed(workload.chain)
     needs_input, needs_params = needs[0], needs[1:]
     sums = cut.reduction(workload, needs_params)
     if sums.sizes:

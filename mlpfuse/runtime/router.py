@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -43,6 +44,8 @@ HIGHER_ORDER = (
     "it keeps needing higher derivatives, batched gradients or some heads' alone, which PyTorch does faster"
 )
 
+_UNSEEN: tuple[Callable[..., bool], Routes | str] = (lambda *_: False, "")
+
 
 def never_gains(chain: Chain, options: Options) -> bool:
     """Whether no two neighbouring layers are narrow enough to share a kernel."""
@@ -53,6 +56,14 @@ def never_gains(chain: Chain, options: Options) -> bool:
 @functools.lru_cache(256)
 def left_alone(reason: str) -> Decision:
     return Decision((), reason)
+
+
+def _facts(p: Tensor) -> tuple[Any, ...]:
+    return type(p), p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0
+
+
+def _aligned(params: Sequence[Tensor]) -> bool:
+    return not functools.reduce(operator.or_, map(Tensor.data_ptr, params)) % 16
 
 
 class BaseRouter:
@@ -124,6 +135,8 @@ class Router(BaseRouter):
         super().__init__(options)
         self.chain, self.widens = chain, widens
         self._site = ops.site_text(chain, options, widens)
+        #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
+        self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Routes | str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Router, widens=self.widens), (self.chain, self.options)
@@ -143,8 +156,8 @@ class Router(BaseRouter):
                 x, kind = as_rows(x)
             device, dtype, width = x.device, x.dtype, x.shape[-1]
             where = "cuda" if x.is_cuda else "cpu"
-            # All that a workload and a layout depend on, read as cheaply as it can be.
-            key = (
+            # With the parameters, all that a workload and a layout depend on, read as cheaply as it can be.
+            call = (
                 kind,
                 device,
                 dtype,
@@ -154,16 +167,19 @@ class Router(BaseRouter):
                 torch.get_autocast_dtype(where)
                 if torch.is_autocast_enabled(where)
                 else dtype is torch.float32 and tf32_enabled(),
-                *[
-                    (type(p), p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0)
-                    for p in params
-                ],
             )
+            alike, routes = self._latest.get(call, _UNSEEN)
+            key = None if alike(*params) and _aligned(params) else (call, *map(_facts, params))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, AttributeError):
             return self._decline("a tensor is sparse, nested, a scalar or without storage")
-        routes = self._kinds.get(key) or self._new_kind(key, functools.partial(self._routes, x, params, kind))
+        if key:
+            routes = self._kinds.get(key) or self._new_kind(
+                key, functools.partial(self._routes, x, params, kind)
+            )
+            if key in self._kinds and _aligned(params):
+                self._latest[call] = private.likeness_test(params), routes
         if isinstance(routes, str):
             return self._decline(routes)
         if where == "cuda" and device.index != current_device():

@@ -1,0 +1,34 @@
+"""Allocating the gradients of a chain's parameters, with little host time."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from mlpfuse.backends.private import allocator
+from mlpfuse.backends.torch import DTYPES
+from mlpfuse.chain import Layout, Workload
+
+
+class Gradients:
+    """Kernels write them as contiguous, whatever the strides of the parameters."""
+
+    def __init__(self, workload: Workload, layout: Layout, device: torch.device) -> None:
+        self.needs_input, *self._needs = layout.needed(workload.chain)
+        shapes = zip(workload.chain.param_shapes, self._needs, strict=True)
+        dtype = DTYPES[workload.param_dtype]
+        self._forms = [(shape, (*shape[1:], 1), dtype) for shape, needed in shapes if needed]
+        self._empty = allocator(device)
+
+    def new(self) -> list[Tensor]:
+        """Those that are needed."""
+        empty = self._empty
+        return [empty(*form) for form in self._forms]
+
+    def result(self, x_grad: Tensor, grads: list[Tensor]) -> list[Tensor | None]:
+        """What ``Runner.backward`` returns."""
+        first = x_grad if self.needs_input else None
+        if len(grads) == len(self._needs):
+            return [first, *grads]
+        found = iter(grads)
+        return [first, *(next(found) if needed else None for needed in self._needs)]
