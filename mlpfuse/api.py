@@ -32,7 +32,7 @@ def optimize(
 
     Args:
         precision: ``"auto"`` computes as PyTorch would; ``"tf32"``, ``"bf16"`` or ``"fp16"`` allows less.
-        backends: The names allowed, from ``"triton"`` and ``"tcnn"``. None is all that are installed.
+        backends: The names allowed, from ``"triton"``, ``"cuda"`` and ``"tcnn"``. None is all that work here.
         force: Use the first allowed backend that can run a chain, whatever it costs.
         profile: A cost table's path or GPU name. None finds this GPU's.
         measure: Time a chain once, and keep the result, where no table answers.

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 PRECISIONS = ("auto", "tf32", "bf16", "fp16")
-FUSED_BACKENDS = ("triton", "tcnn")
+#: A CUDA build of PyTorch brings all that these need.
+BUILT_IN_BACKENDS = ("triton", "cuda")
+FUSED_BACKENDS = (*BUILT_IN_BACKENDS, "tcnn")
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,19 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from mlpfuse.backends.torch import run_chain
+from mlpfuse.backends import autograd
+from mlpfuse.backends.torch import activate, run_chain
 from mlpfuse.chain import ACTIVATIONS, MODES, Activation, Chain, Layer
 
 ON_GPU = torch.cuda.is_available()
 
 #: The interpreter has no bf16 arithmetic.
 ALL_MODES = [pytest.param(mode, marks=[pytest.mark.gpu] * mode.startswith("bf16")) for mode in MODES]
+HALF_MODES = [mode for mode in MODES if "16" in mode]
+
+needs_hopper = pytest.mark.skipif(
+    ON_GPU and torch.cuda.get_device_capability() != (9, 0), reason="the CUDA kernels need a Hopper card"
+)
 
 PARAMS = {"leaky_relu": [0.01, 0.2], "elu": [1.0, 0.5], "softplus": [1.0, 100.0], "sin": [1.0, 30.0]}
 
@@ -50,6 +56,28 @@ def assert_within_contract(found, plain, exact):
     assert found.dtype == plain.dtype
     assert found.shape == plain.shape
     assert error(found, exact) <= 2 * error(plain, exact) + 1e-6
+
+
+def assert_right_in_every_band(runner, activation, identities):
+    """Each band of inputs is held to the bound alone, so that large values cannot hide small ones."""
+    bands = [(-1e-3, 0), (0, 1e-3), (-0.05, 0.05), (-1, 1), (-3, -1), (1, 3), (3, 8)]
+    like = identities[0]
+    x = torch.cat([torch.empty(16, 16, device=like.device).uniform_(*band) for band in bands]).to(like.dtype)
+    ones = torch.ones_like(x)
+
+    def by_torch(z):
+        z = z.clone().requires_grad_()
+        y = activate(z, activation)
+        return y.detach(), torch.autograd.grad(y, z, ones.to(z.dtype))[0]
+
+    y, saved = runner.forward_saving(x, identities)
+    ours = y, autograd.gradients(runner, ones, x, identities, saved)[0]
+    for found, plain, exact in zip(ours, by_torch(x), by_torch(x.double()), strict=True):
+        for parts in zip(found.split(16), plain.split(16), exact.split(16), strict=True):
+            if parts[2].any():
+                assert_within_contract(*parts)
+            else:
+                assert not parts[0].any()
 
 
 def exact_output(chain, x, params):

@@ -98,9 +98,9 @@ def test_skip_takes_patterns_and_covers_what_a_match_holds(reference):
     ("options", "error", "message"),
     [
         ({"precision": "fp8"}, ValueError, "auto, tf32, bf16, fp16"),
-        ({"backends": ["cuda"]}, ValueError, "'cuda'; choose from triton, tcnn"),
-        ({"backends": []}, ValueError, "empty; choose from triton, tcnn"),
-        ({"backends": 3}, TypeError, "triton, tcnn"),
+        ({"backends": ["cutlass"]}, ValueError, "'cutlass'; choose from triton, cuda, tcnn"),
+        ({"backends": []}, ValueError, "empty; choose from triton, cuda, tcnn"),
+        ({"backends": 3}, TypeError, "triton, cuda, tcnn"),
         ({"force": "yes"}, TypeError, "force must be True or False"),
         ({"measure": None}, TypeError, "measure must be True or False"),
         ({"skip": [nn.ReLU()]}, TypeError, "glob patterns"),

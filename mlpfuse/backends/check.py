@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -114,7 +115,7 @@ def _reference(workload: Workload, inputs: Sequence[Tensor], precision: str) -> 
     return h, nearest
 
 
-def _laid_out(x: Tensor, params: Sequence[Tensor], layout: Layout) -> tuple[Tensor, list[Tensor]]:
+def laid_out(x: Tensor, params: Sequence[Tensor], layout: Layout) -> tuple[Tensor, list[Tensor]]:
     if layout.input != "dense":
         x = F.pad(x, (0, -x.shape[1] % 8 + 8))[:, : x.shape[1]]
     return x, with_strides(params, layout)
@@ -180,7 +181,7 @@ def errors(runner: Runner, device: torch.device, layout: Layout = PLAIN, rows: i
     total = torch.zeros((), dtype=torch.float64, device=device)
     with torch.autocast(device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
         for seed in range(8 if smallest < 32 else 1):
-            x, params = _laid_out(*sample(workload, rows, device, seed), layout)
+            x, params = laid_out(*sample(workload, rows, device, seed), layout)
             grad = None
             if workload.training:
                 grad = torch.empty(
@@ -209,6 +210,8 @@ def verify(backend: Backend, runner: Any, device: torch.device, layout: Layout =
     """For the runner of a chain or of a block."""
     from mlpfuse.backends.blocks import check as of_blocks  # It builds on this module.
 
-    found = (errors if isinstance(runner.workload, Workload) else of_blocks.errors)(runner, device, layout)
+    measure = errors if isinstance(runner.workload, Workload) else of_blocks.errors
+    with getattr(runner, "crowded", contextlib.nullcontext)():
+        found = measure(runner, device, layout)
     enforce(backend, runner.workload, found)
     return found

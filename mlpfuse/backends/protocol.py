@@ -18,7 +18,8 @@ class Runner(Protocol):
     Parameters are read at every call. Several threads may call one runner.
 
     A runner may set ``capturable = False`` where it is unsafe in a CUDA graph, and ``saves_params = True``
-    where ``saved`` holds a copy of the parameters that ``backward`` reads in their place.
+    where ``saved`` holds a copy of the parameters that ``backward`` reads in their place. It may have a
+    context manager ``crowded()``, within which its numbers are checked.
     """
 
     workload: Workload

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlpfuse.cost.decision import Decision
 
-_COLOURS = {"triton": "#1f6fb4", "tcnn": "#d9730d", "torch": "#e4e4e4"}
+_COLOURS = {"triton": "#1f6fb4", "cuda": "#2b8a4b", "tcnn": "#d9730d", "torch": "#e4e4e4"}
 _MIXED = "#7b52ab"
 
 

@@ -32,6 +32,14 @@ _BIAS_FREE = tuple(
     for widths in ((32, 64, 64, 3), (128, 128, 128), (16, 32, 32, 32, 32, 16), (64, 128, 128, 128, 16))
 )
 
+#: Two layers whose gradients do not fit on the chip at once. Random draws have few of them.
+_WIDE_MIDDLES = (
+    Chain.of((96, 384, 96), "silu"),
+    Chain.of((64, 512, 64)),
+    Chain.of((32, 1024, 16), "tanh"),
+    Chain.of((128, 256, 128)),
+)
+
 #: Chains on which tinycudann is timed: its JIT takes seconds for each, and cannot run ahead.
 _TCNN_CHAINS = {False: 14, True: 6}
 
@@ -94,6 +102,7 @@ def _workloads(quick: bool) -> Iterator[tuple[Workload, bool]]:
         ],
         [Workload.of(chain, "tf32") for chain in COMMON[::2]],
         [Workload.of(COMMON[i], mode, training=True) for i in (0, 2, 5) for mode in ("fp32", "tf32")],
+        [Workload.of(chain, "bf16-autocast", training=True) for chain in _WIDE_MIDDLES],
     ]
     yield from ((workload, True) for workload in first)
     for index in range(_QUICK_ROUNDS if quick else _ROUNDS):

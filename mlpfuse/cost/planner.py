@@ -33,7 +33,7 @@ from mlpfuse.cost.plan import (
 )
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.kernels.blocks.settings import is_too_heavy
-from mlpfuse.options import Options
+from mlpfuse.options import BUILT_IN_BACKENDS, Options
 from mlpfuse.warn import warn_once
 
 if TYPE_CHECKING:
@@ -225,10 +225,12 @@ class Planner:
             store.remember(news)
 
 
-def available(names: tuple[str, ...], assumed: str = "") -> tuple[dict[str, Backend], dict[str, str]]:
+def available(
+    names: tuple[str, ...], assumed: tuple[str, ...] = ()
+) -> tuple[dict[str, Backend], dict[str, str]]:
     """The backends that this machine can use, and why it cannot use the rest."""
     found = {name: backends.get(name) for name in names}
-    absent = {name: why for name, one in found.items() if name != assumed and (why := one.missing())}
+    absent = {name: why for name, one in found.items() if name not in assumed and (why := one.missing())}
     return {name: one for name, one in found.items() if name not in absent}, absent
 
 
@@ -254,7 +256,7 @@ def _planner(target: torch.device | str, options: Options, _folders: object) -> 
             if options.profile or not options.force:
                 raise
             table = Table(replace(INTERPRETER, name=target))
-        return Planner(table, options, *available(options.backends, assumed="triton"))
+        return Planner(table, options, *available(options.backends, assumed=BUILT_IN_BACKENDS))
     card = card_of(target)
     if options.force or target.type != "cuda":
         return Planner(Table(card), options, *available(options.backends), target)

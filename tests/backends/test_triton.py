@@ -11,10 +11,17 @@ from hypothesis import strategies as st
 from mlpfuse import backends
 from mlpfuse.backends import autograd, check, triton_runner
 from mlpfuse.backends.device import card_of
-from mlpfuse.backends.torch import DTYPES, activate, matmul_precision, run_chain, run_workload
+from mlpfuse.backends.torch import DTYPES, matmul_precision, run_chain, run_workload
 from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Card, Chain, Layer, Layout, Workload
 from mlpfuse.kernels.launch import DoesNotFit
-from tests.chains import ALL_MODES, ON_GPU, assert_within_contract, chains, exact_output
+from tests.chains import (
+    ALL_MODES,
+    ON_GPU,
+    assert_right_in_every_band,
+    assert_within_contract,
+    chains,
+    exact_output,
+)
 
 TRITON = backends.get("triton")
 METHODS = ["recompute", "pair", "saved"]
@@ -126,28 +133,10 @@ def test_twelve_layers(device):
 @pytest.mark.parametrize("mode", ["fp16", "fp32"])
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_activations_near_zero_and_in_their_tails(device, kind, mode):
-    """Each band of inputs is held to the bound alone, so that large values cannot hide small ones."""
     activation = Activation.of(kind)
     workload = Workload.of(Chain((Layer(16, 16, False, activation),)), mode, training=True)
     runner = prepare(workload, device, Layout(needs_grad=(True, False)), "recompute")
-    dtype = DTYPES[mode]
-    params = [torch.eye(16, device=device, dtype=dtype)]
-    bands = [(-1e-3, 0), (0, 1e-3), (-0.05, 0.05), (-1, 1), (-3, -1), (1, 3), (3, 8)]
-    x = torch.cat([torch.empty(16, 16, device=device).uniform_(*band) for band in bands]).to(dtype)
-    ones = torch.ones_like(x)
-
-    def by_torch(z):
-        z = z.clone().requires_grad_()
-        y = activate(z, activation)
-        return y.detach(), torch.autograd.grad(y, z, ones.to(z.dtype))[0]
-
-    ours = runner.forward(x, params), gradients(runner, ones, x, params)[0]
-    for found, plain, exact in zip(ours, by_torch(x), by_torch(x.double()), strict=True):
-        for parts in zip(found.split(16), plain.split(16), exact.split(16), strict=True):
-            if parts[2].any():
-                assert_within_contract(*parts)
-            else:
-                assert not parts[0].any()
+    assert_right_in_every_band(runner, activation, [torch.eye(16, device=device, dtype=DTYPES[mode])])
 
 
 @pytest.mark.parametrize("mode", ["fp16", "fp32"])

@@ -78,7 +78,7 @@ def test_each_model_is_the_chain_that_it_names(activation):
         ("--rows 0", "from 1 to"),
         ("--rows 1e6", "from 1 to"),
         ("--peers jax", "choose from eager, compile, tcnn"),
-        ("--backends cuda", "choose from triton, tcnn"),
+        ("--backends cutlass", "choose from triton, cuda, tcnn"),
         ("--device cpu --json /no/such/folder/out.json", "cannot write"),
     ],
 )

@@ -97,7 +97,7 @@ def test_names_stay_text_in_the_table():
         ("my_models:field --input 4x32 --gpu gtx9", "no cost table"),
         ("my_models:field --input 4x32 --dtype int64", "choose from fp16"),
         ("my_models:field --input 4x32 --autocast fp32", "choose from fp16, bf16"),
-        ("my_models:field --input 4x32 --backends cuda", "triton"),
+        ("my_models:field --input 4x32 --backends cutlass", "triton"),
     ],
 )
 def test_bad_arguments_get_one_line(line, words):

@@ -35,7 +35,7 @@ def test_show_prints_and_draws_the_winners(table_file, tmp_path):
     [
         (["--mode", "fp8"], "choose from fp16"),
         (["--activation", "swish"], "choose from none, relu"),
-        (["--backend", "cutlass"], "choose from triton, tcnn"),
+        (["--backend", "cutlass"], "choose from triton, cuda, tcnn"),
         (["--gpu", "z9000"], "no cost table for the GPU 'z9000'"),
     ],
 )

@@ -11,8 +11,11 @@ from torch import nn
 import mlpfuse
 from mlpfuse.backends.device import card_of
 from mlpfuse.cost import store
+from tests.chains import needs_hopper
 from tests.hazards.twins import (
     N_IN,
+    ROWS,
+    Net,
     Twins,
     assert_same,
     cotangent,
@@ -25,6 +28,16 @@ from tests.hazards.twins import (
 )
 
 pytestmark = pytest.mark.gpu
+
+#: Each of our own backends, with a dtype that it runs.
+OWN = [("triton", torch.float32), pytest.param(("cuda", torch.float16), marks=needs_hopper)]
+
+
+@pytest.fixture(params=OWN, ids=["triton", "cuda"])
+def each(request, device):
+    backend, dtype = request.param
+    x = torch.randn(ROWS, N_IN, device=device, dtype=dtype)
+    return Twins(device, lambda: Net().to(dtype), x=x, backends=[backend])
 
 
 def captured(function, warm_ups):
@@ -83,19 +96,19 @@ def test_a_first_call_during_capture_neither_compiles_nor_times(device, force):
     assert seen or not force, "capture must not leave the chain unfused for good"
 
 
-def test_a_steady_call_never_waits_for_the_gpu(twins):
-    twins.agree(infer)
+def test_a_steady_call_never_waits_for_the_gpu(each):
+    each.agree(infer)
     torch.cuda.set_sync_debug_mode("error")
     try:
         with launches() as seen:
-            step(twins.model, twins.x)
-            infer(twins.model, twins.x)
+            step(each.model, each.x)
+            infer(each.model, each.x)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert seen
 
 
-def test_a_side_stream(twins):
+def test_a_side_stream(each):
     def run(model, x):
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -107,19 +120,19 @@ def test_a_side_stream(twins):
         stream.synchronize()
         return results
 
-    twins.agree(infer)
-    twins.agree(run)
+    each.agree(infer)
+    each.agree(run)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_device_that_is_not_the_current_one(twins):
-    twins.change(lambda model: model.to("cuda:1"))
-    twins.agree_always(twins.x.to("cuda:1"))
+def test_a_device_that_is_not_the_current_one(each):
+    each.change(lambda model: model.to("cuda:1"))
+    each.agree_always(each.x.to("cuda:1"))
     assert torch.cuda.current_device() == 0
 
 
-def test_eight_threads_on_their_own_streams(twins):
-    inputs = [torch.randn(5000 + 700 * index, N_IN, device=twins.device) for index in range(8)]
+def test_eight_threads_on_their_own_streams(each):
+    inputs = [torch.randn(5000 + 700 * index, N_IN, device=each.device).to(each.x) for index in range(8)]
 
     def work(model, x):
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -131,28 +144,30 @@ def test_eight_threads_on_their_own_streams(twins):
 
     torch.cuda.synchronize()
     with ThreadPoolExecutor(8) as pool, launches() as seen:
-        together = list(pool.map(lambda x: work(twins.model, x), inputs))
+        together = list(pool.map(lambda x: work(each.model, x), inputs))
     assert len(seen) >= 8 * 20 * 3
-    assert_same(together, [work(twins.model, x) for x in inputs], tolerance=0)
-    assert_same(together, [work(twins.plain, x) for x in inputs], tolerance=1e-4)
+    assert_same(together, [work(each.model, x) for x in inputs], tolerance=0)
+    assert_same(
+        together, [work(each.plain, x) for x in inputs], 1e-4 if each.x.dtype == torch.float32 else None
+    )
 
 
-def test_more_than_two_to_the_31_elements(twins):
+def test_more_than_two_to_the_31_elements(each):
     if torch.cuda.mem_get_info()[0] < 56 << 30:
         pytest.skip("needs 56 GiB of free GPU memory")
-    twins.change(nn.Module.half)
-    x = torch.randn((1 << 31) // N_IN + 1001, N_IN, device=twins.device, dtype=torch.half)
+    each.change(nn.Module.half)
+    x = torch.randn((1 << 31) // N_IN + 1001, N_IN, device=each.device, dtype=torch.half)
     tail = slice(-2000, None)
     try:
         with launches() as seen:
-            assert_same(infer(twins.model, x)[tail], infer(twins.plain, x[tail]))
+            assert_same(infer(each.model, x)[tail], infer(each.plain, x[tail]))
             assert len(seen) == 1
-            twins.model.zero_grad()
-            y = twins.model(x.requires_grad_())[tail]
+            each.model.zero_grad()
+            y = each.model(x.requires_grad_())[tail]
             y.backward(cotangent(y))
             assert len(seen) > 2
-        ours = {"output": y.detach(), "input": x.grad[tail], **gradients(twins.model)}
-        assert_same(ours, step(twins.plain, x[tail]))
+        ours = {"output": y.detach(), "input": x.grad[tail], **gradients(each.model)}
+        assert_same(ours, step(each.plain, x[tail]))
         assert not x.grad[: tail.start].any()
     finally:
         x = y = ours = None
@@ -178,12 +193,12 @@ def test_ten_thousand_row_counts(device, force):
     twins.agree(infer, x[: counts[-1]], fused=force or None)
 
 
-def test_a_fused_chain_allocates_only_its_output(twins):
-    x = torch.randn(1 << 16, N_IN, device=twins.device)
-    twins.agree(infer, x)
+def test_a_fused_chain_allocates_only_its_output(each):
+    x = torch.randn(1 << 16, N_IN, device=each.device).to(each.x)
+    each.agree(infer, x)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    out = infer(twins.model, x)
+    out = infer(each.model, x)
     assert torch.cuda.max_memory_allocated() - before == out.nbytes
 
 

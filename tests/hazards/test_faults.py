@@ -72,7 +72,7 @@ def test_the_off_switch(device, monkeypatch):
     ("options", "words"),
     [
         ({"precision": "half"}, "auto.*tf32.*bf16.*fp16"),
-        ({"backends": ["cuda"]}, "triton.*tcnn"),
+        ({"backends": ["cutlass"]}, "triton.*tcnn"),
         ({"profile": "no-such-card"}, "no-such-card"),
     ],
 )

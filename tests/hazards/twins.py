@@ -57,7 +57,7 @@ def fuse(model, **options):
 
 @contextlib.contextmanager
 def launches():
-    """Lists the Triton kernels launched meanwhile, whatever the model's own report says."""
+    """Lists the kernels launched meanwhile, whatever the model's own report says."""
     from mlpfuse.kernels import launch
 
     seen, this_thread, verify = [], threading.local(), check.verify
@@ -77,7 +77,14 @@ def launches():
 
         return mock.patch.object(kind, "launch", spied)
 
-    with spy(launch.Compiled), spy(launch.Interpreted), mock.patch.object(check, "verify", unseen_verify):
+    kinds = [launch.Compiled, launch.Interpreted]
+    if torch.cuda.is_available():
+        from mlpfuse.kernels.cuda.launch import Kernel
+
+        kinds.append(Kernel)
+    with contextlib.ExitStack() as stack:
+        for patch in (*map(spy, kinds), mock.patch.object(check, "verify", unseen_verify)):
+            stack.enter_context(patch)
         yield seen
 
 

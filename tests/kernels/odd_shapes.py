@@ -4,6 +4,7 @@ import torch
 
 from mlpfuse import backends
 from mlpfuse.backends.check import sample
+from mlpfuse.backends.device import card_of
 from mlpfuse.block import BlockWorkload
 from mlpfuse.chain import Chain, Layout, Workload
 from mlpfuse.cost.block_shapes import encoder_layer, normalised, radiance
@@ -18,6 +19,11 @@ CASES = [
     ([7, 130, 31], "fp32", "resident", Layout()),
     ([67, 131, 5], "fp16-autocast", "packed", Layout()),
 ]
+HOPPER_CASES = [
+    ([3, 33, 48, 5], "fp16"),
+    ([16, 256, 128, 80, 5], "bf16-autocast"),
+    ([121, 500, 124], "fp16-autocast"),
+] * (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0))
 BLOCKS = [
     (encoder_layer(21, 300, rate=0.25), (777,), "block"),
     (radiance(7, 33, "silu", 1, 1), (1,), "block-64"),
@@ -37,6 +43,14 @@ def launch_all():
             y = runner.forward(x.T.contiguous().T if layout.input == "strided" else x, params)
             results = [y, *runner.backward(y, x, params, None)] if workload.training else [y]
             launched += all(one.isfinite().all() for one in results if one is not None)
+    for widths, mode in HOPPER_CASES:
+        workload, cuda = Workload.of(Chain.of(widths, "silu"), mode, training=True), backends.get("cuda")
+        runner = cuda.prepare(workload, device, *cuda.settings(workload, card_of(device)))
+        for rows in (1, 777):
+            x, params = sample(workload, rows, device)
+            with runner.crowded():
+                y = runner.forward(x, params)
+                launched += all(one.isfinite().all() for one in (y, *runner.backward(y, x, params, None)))
     for block, leading, setting in BLOCKS:
         workload = BlockWorkload.of(block, "fp16-autocast", training=True)
         runner = triton.prepare(workload, device, setting, Layout("strided" if block.planar else "dense"))

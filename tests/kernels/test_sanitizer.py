@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.odd_shapes import BLOCKS, CASES
+from tests.kernels.odd_shapes import BLOCKS, CASES, HOPPER_CASES
 
 
 @pytest.mark.gpu
@@ -17,6 +17,8 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
     ours = [
         "--kernel-name",
         "regex=^(chain|pack|reduce|recompute|pair_input|pair_weights|saved_weights|block|products)_kernel$",
+        "--kernel-name",
+        "regex=^hopper_",
     ]
     done = subprocess.run(
         [*sanitizer, *ours, sys.executable, "-m", "tests.kernels.odd_shapes"],
@@ -27,4 +29,4 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-1000:]
-    assert f"finite results: {2 * len(CASES) + len(BLOCKS)}" in done.stdout
+    assert f"finite results: {2 * len(CASES + HOPPER_CASES) + len(BLOCKS)}" in done.stdout

@@ -1,0 +1,41 @@
+"""Runs the CUDA kernels on the CPU: their own source, over a stand-in for the hardware's instructions."""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+from array import array
+from pathlib import Path
+
+import pytest
+
+HARDWARE = Path(__file__).with_name("emulated_hardware.cuh")
+ENTRY = "\nvoid call_kernel() { kernel(*(const Arguments*)arguments); }\n"
+COMPILE = ["g++", "-std=c++17", "-O0", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-D__constant__="]
+
+
+@functools.cache
+def _library(build):
+    if not shutil.which(COMPILE[0]):
+        pytest.skip("needs g++")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        texts = build.headers | {"hardware.cuh": HARDWARE.read_text(), "kernel.cpp": build.text + ENTRY}
+        for file, text in texts.items():
+            (folder / file).write_text(text)
+        command = [*COMPILE, "kernel.cpp", "-o", "kernel.so"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[:3000]
+        library = ctypes.CDLL(str(folder / "kernel.so"))
+    library.launch.restype = ctypes.c_char_p
+    return library
+
+
+class Emulated:
+    def __init__(self, build):
+        self._library, self._shared_bytes = _library(build), build.shared_bytes
+
+    def launch(self, blocks, *fields):
+        fault = self._library.launch(blocks, self._shared_bytes, array("q", fields).tobytes())
+        assert not fault, fault.decode()

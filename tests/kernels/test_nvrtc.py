@@ -1,0 +1,50 @@
+"""The CUDA kernels compile for Hopper, with or without one at hand."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from mlpfuse.backends.device import INTERPRETER
+from mlpfuse.chain import PLAIN, Workload
+from mlpfuse.kernels.cuda import nvrtc
+from mlpfuse.kernels.cuda.settings import plan
+from tests.backends.test_cuda import FITS
+from tests.kernels.compile_for import EVERY_ACTIVATION
+
+WORKLOADS = {
+    "slices": Workload.of(FITS["streamed+slices"], "fp16-autocast", training=True),
+    "whole": Workload.of(FITS["resident+whole"], "bf16", training=True),
+    "every activation": Workload.of(EVERY_ACTIVATION),
+}
+
+
+def builds(name):
+    return plan(WORKLOADS[name], INTERPRETER).builds(PLAIN)[0]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_kernels_fit_the_chip_and_keep_their_products_in_the_background(name):
+    for build in builds(name).values():
+        binary, log = nvrtc.compile_anew(build, b"--ptxas-options=-v")
+        assert build.symbol.encode() in binary and build.shared_bytes <= INTERPRETER.shared_memory
+        assert "serialized" not in log and "warning" not in log
+        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) < 100
+
+
+def test_a_binary_is_compiled_once_for_each_source(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    made = []
+    monkeypatch.setattr(nvrtc, "compile_anew", lambda build: (made.append(build) or build.plan.encode(), ""))
+    first, second = builds("slices")["reduce"], builds("whole")["reduce"]
+    assert [nvrtc.binary(one) for one in (first, second, first)] == [
+        one.plan.encode() for one in (first, second, first)
+    ]
+    assert made == [first, second]
+
+
+def test_an_error_ends_with_its_cause():
+    broken = replace(builds("whole")["reduce"], plan="#error no plan\n")
+    with pytest.raises(nvrtc.CompileError) as caught:
+        nvrtc.compile_anew(broken)
+    assert "no plan" in str(caught.value).splitlines()[-1]
