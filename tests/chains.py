@@ -1,5 +1,6 @@
 """Hypothesis strategies for chains, and small helpers that the kernel and router tests share."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 from hypothesis import strategies as st
 
 from mlpfuse.backends import autograd
+from mlpfuse.backends.check import sample
 from mlpfuse.backends.torch import activate, run_chain
-from mlpfuse.chain import ACTIVATIONS, MODES, Activation, Chain, Layer
+from mlpfuse.chain import ACTIVATIONS, MODES, Activation, Chain, Layer, Workload
 
 ON_GPU = torch.cuda.is_available()
 
@@ -78,6 +80,35 @@ def assert_right_in_every_band(runner, activation, identities):
                 assert_within_contract(*parts)
             else:
                 assert not parts[0].any()
+
+
+#: A last activation that autocast widens, a value before it, and the output's gradient.
+WIDE_TAILS = [("softplus", -12, 1.6e5), ("softplus", -18, 1e4), ("exp", 10, 1e-8), ("exp", 11.5, 1e-3)]
+
+
+def assert_right_in_a_wide_tail(prepare, device, kind, z, scale):
+    """The gradient or the slope is beyond fp16's range, and their product is within it."""
+    activation = Activation.of(kind)
+    chain = Chain((Layer(16, 16, True, Activation("relu")), Layer(16, 1, True, activation)))
+    workload = replace(Workload.of(chain, "fp16-autocast", training=True), output_dtype="fp32")
+    runner, (x, params) = prepare(workload), sample(workload, 1, device)
+    params[2].zero_(), params[3].fill_(z)
+    grad = torch.full((1, 1), scale, device=device)
+    found = autograd.gradients(runner, grad, x, params, runner.forward_saving(x, params)[1])[-1]
+    exact = torch.tensor(float(z), dtype=torch.float64, requires_grad=True)
+    (scale * activate(exact, activation)).backward()
+    assert found.item() == pytest.approx(exact.grad.item(), rel=2**-10)
+
+
+def assert_right_over_very_many_rows(runner, device):
+    """All terms of the last weight's gradient have one sign, so any bias in rounding their sum adds up."""
+    x, params = sample(runner.workload, 2**20, device)
+    grad = (torch.rand(len(x), runner.workload.chain.widths[-1], device=device) / 2**10).half()
+
+    def last_weight(x, grad):
+        return autograd.gradients(runner, grad, x, params, runner.forward_saving(x, params)[1])[-2]
+
+    assert error(last_weight(x.repeat(32, 1), grad.repeat(32, 1)), 32 * last_weight(x, grad)) < 2**-13
 
 
 def exact_output(chain, x, params):

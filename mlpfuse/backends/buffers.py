@@ -1,4 +1,4 @@
-"""Allocating the gradients of a chain's parameters, with little host time."""
+"""What runners share in finding parameter gradients: how rows are shared out, and the tensors for them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,15 @@ from torch import Tensor
 from mlpfuse.backends.private import allocator
 from mlpfuse.backends.torch import DTYPES
 from mlpfuse.chain import Layout, Workload
+
+#: Tensor cores round their running sums toward zero, which over more rows than this would show.
+MOST_ROWS_SUMMED = 2**16
+
+
+def summing_count(rows: int, least_rows: int, at_once: int) -> int:
+    """How many programs sum over the rows, where the card runs ``at_once`` of them together."""
+    at_once = max(1, at_once)
+    return min(-(-rows // least_rows), at_once * -(-rows // (at_once * MOST_ROWS_SUMMED)))
 
 
 class Gradients:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.buffers import Gradients
+from mlpfuse.backends.buffers import Gradients, summing_count
 from mlpfuse.backends.device import card_of
 from mlpfuse.backends.private import allocator
 from mlpfuse.backends.torch import DTYPES
@@ -78,7 +78,7 @@ class CudaRunner:
         # The forward is what makes the image, and one row is enough for that.
         (image,) = saved or self.forward_saving(x.view(-1, self._n_in)[:1], params)[1]
         rows, gradients = x.numel() // self._n_in, self._gradients
-        blocks = min(self._most_blocks, -(-rows // self._backward_rows))
+        blocks = summing_count(rows, self._backward_rows, self._most_blocks)
         x_grad = torch.empty_like(x) if gradients.needs_input else x  # Never written unless it is needed.
         sums = self._empty((blocks * self._block_sums,), (1,), torch.float32)
         for kernel in self._passes:

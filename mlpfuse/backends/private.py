@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -38,7 +39,8 @@ _forward_ad = torch.autograd.forward_ad
 #: The current CUDA device. The public call also checks that CUDA is initialised, at thrice the cost.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
-_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+_is_nested = operator.attrgetter("is_nested")
+_guards: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
 #: Why nothing can be fused with this release of torch, or None.
 MISSING = f"torch {torch.__version__} lacks {', '.join(_absent)}" if _absent else None
@@ -69,15 +71,23 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test, in C++, that tensors are like these in type, device, dtype, shape, strides and requires_grad.
+    """A quick test that tensors are like these in type, device, dtype, shape, strides and requires_grad.
 
-    It may say no where they are.
+    It may say no where they are, as it does for tied tensors.
     """
+    if len(set(map(id, tensors))) < len(tensors):
+        return never
     try:
         shapes, strides = [list(one.shape) for one in tensors], [list(one.stride()) for one in tensors]
-        return _guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check  # type: ignore[union-attr]
+        check = _guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
     except (AttributeError, TypeError):
-        return lambda *_: False
+        return never
+    # On a nested tensor the guard would end the process.
+    return lambda *others: not any(map(_is_nested, others)) and check(*others)
+
+
+def never(*_: Tensor) -> bool:
+    return False
 
 
 def allocator(device: torch.device) -> Callable[..., Tensor]:

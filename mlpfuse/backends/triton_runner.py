@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.buffers import Gradients
+from mlpfuse.backends.buffers import Gradients, summing_count
 from mlpfuse.backends.device import card_of, interpreting
 from mlpfuse.backends.torch import DTYPES
 from mlpfuse.chain import BYTES, Layout, Workload, storage
@@ -131,7 +131,7 @@ class TritonRunner:
 
     def _by_recomputing(self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int) -> Tensor:
         kernel, at = self._kernels["both"], self._address
-        count = min(-(-rows // self._programs["both"].rows), kernel.capacity)
+        count = summing_count(rows, self._programs["both"].rows, kernel.capacity)
         sums = self._sums_buffer("both", x, count)
         kernel.launch(count, 1, at(x), at(grad), at(x_grad), at(sums), (at(packed),), rows)
         return sums
@@ -144,7 +144,7 @@ class TritonRunner:
         if not (kernel := self._kernels.get("weights")):
             return packed
         slices = self._programs["weights"].edges[1].slices
-        count = min(-(-rows // LEAST_ROWS_SUMMED), max(1, kernel.capacity // slices))
+        count = summing_count(rows, LEAST_ROWS_SUMMED, kernel.capacity // slices)
         sums = self._sums_buffer("weights", x, count)
         kernel.launch(slices, count, at(x), at(grad), at(sums), (at(packed),), rows)
         return sums
@@ -157,7 +157,7 @@ class TritonRunner:
         kernel, sums, jobs, count = self._kernels.get("weights"), packed, 0, 0
         if kernel:
             jobs = self._programs["weights"].job_count
-            count = min(-(-step // LEAST_ROWS_SUMMED), max(1, kernel.capacity // jobs))
+            count = summing_count(step, LEAST_ROWS_SUMMED, kernel.capacity // jobs)
             sums = self._sums_buffer("weights", x, pieces * count)
         deltas = self._saved_buffer(packed, step)
         recomputes = saved is None and self._saved_pitch > 0

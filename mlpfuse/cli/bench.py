@@ -45,7 +45,7 @@ def bench(
     mode: Annotated[str, Option(help=f"Some of {', '.join(BENCH_MODES)}.")] = "fp16,fp32,train",
     rows: Annotated[str | None, Option(help="Row counts. Default: 1048576 and, but in fp32, 4096.")] = None,
     peers: Annotated[str, Option(help="Some of eager, compile, tcnn.")] = ",".join(PEERS),
-    backends: Annotated[str | None, Option(help="Those that mlpfuse may use: triton, tcnn.")] = None,
+    backends: Annotated[str | None, Option(help="Those that mlpfuse may use: triton, cuda, tcnn.")] = None,
     force: Annotated[bool, Option("--force", help="Fuse whatever the table says.")] = False,
     device: Annotated[str, Option(help="The GPU, such as cuda:1.")] = "cuda",
     workers: Annotated[int | None, Option(min=1, max=64, help="Processes that compile at once.")] = None,

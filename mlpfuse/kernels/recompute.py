@@ -42,7 +42,9 @@ def _replay(h: tl.tensor, weights: tl.tuple, biases: tl.tuple, params: tl.tuple,
         bias = biases[layer] if P.holds_biases else load_bias(params, 0, layer, P)
         z = multiply(h, weights[layer], in_every_row(bias, P), P)
         h = without_padding(activate(z, P.edges[layer + 1], P), 0, P.edges[layer + 1])
-        slopes += (h if P.edges[layer + 1].plain_relu else slope_at(z, P.edges[layer + 1], P).to(h.dtype),)
+        slope = h if P.edges[layer + 1].plain_relu else slope_at(z, P.edges[layer + 1], P)
+        # An fp32 output can have a slope beyond fp16's range, where its product with the gradient is not.
+        slopes += (slope if layer + 1 == P.depth else slope.to(h.dtype),)
     return inputs, slopes
 
 

@@ -44,7 +44,7 @@ HIGHER_ORDER = (
     "it keeps needing higher derivatives, batched gradients or some heads' alone, which PyTorch does faster"
 )
 
-_UNSEEN: tuple[Callable[..., bool], Routes | str] = (lambda *_: False, "")
+_UNSEEN: tuple[Callable[..., bool], Routes | str] = (private.never, "")
 
 
 def never_gains(chain: Chain, options: Options) -> bool:

@@ -16,7 +16,16 @@ from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.backends.torch import run_workload
 from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Chain, Layer, Layout, Workload
 from mlpfuse.kernels.cuda.settings import plan
-from tests.chains import HALF_MODES, ON_GPU, activations, assert_right_in_every_band, needs_hopper
+from tests.chains import (
+    HALF_MODES,
+    ON_GPU,
+    WIDE_TAILS,
+    activations,
+    assert_right_in_a_wide_tail,
+    assert_right_in_every_band,
+    assert_right_over_very_many_rows,
+    needs_hopper,
+)
 from tests.kernels.emulator import Emulated
 
 pytestmark = needs_hopper
@@ -151,6 +160,17 @@ def test_gradients_at_any_loss_scale(device, scale):
     squares = check.squared_errors(prepare(workload, device), x, params, grad)
     found = check.relative(squares.nan_to_num(math.inf, math.inf), training=True)
     assert math.isfinite(found.gradient) and found.gradient <= 2 * found.torch_gradient + 1e-6
+
+
+@pytest.mark.parametrize("tail", WIDE_TAILS)
+def test_an_fp32_output_far_in_its_tail(device, tail):
+    assert_right_in_a_wide_tail(lambda workload: prepare(workload, device), device, *tail)
+
+
+@pytest.mark.gpu
+def test_sums_over_very_many_rows(device):
+    workload = Workload.of(Chain.of([16, 128, 128, 8]), "fp16-autocast", training=True)
+    assert_right_over_very_many_rows(prepare(workload, device), device)
 
 
 def test_the_backward_uses_the_weights_that_the_forward_saw(device):

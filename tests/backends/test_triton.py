@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from mlpfuse import backends
 from mlpfuse.backends import autograd, check, triton_runner
+from mlpfuse.backends.buffers import MOST_ROWS_SUMMED, summing_count
 from mlpfuse.backends.device import card_of
 from mlpfuse.backends.torch import DTYPES, matmul_precision, run_chain, run_workload
 from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Card, Chain, Layer, Layout, Workload
@@ -17,7 +18,10 @@ from mlpfuse.kernels.launch import DoesNotFit
 from tests.chains import (
     ALL_MODES,
     ON_GPU,
+    WIDE_TAILS,
+    assert_right_in_a_wide_tail,
     assert_right_in_every_band,
+    assert_right_over_very_many_rows,
     assert_within_contract,
     chains,
     exact_output,
@@ -209,6 +213,25 @@ def test_gradients_repeat_bit_for_bit_and_show_an_overflow(device, method):
         assert all(map(torch.equal, first, again))
     grad[-1, 0] = math.inf
     assert not any(one.isfinite().all() for one in gradients(runner, grad, x, params))
+
+
+@pytest.mark.parametrize("method", ["recompute", "saved"])
+@pytest.mark.parametrize("tail", WIDE_TAILS)
+def test_an_fp32_output_far_in_its_tail(device, tail, method):
+    assert_right_in_a_wide_tail(lambda workload: prepare(workload, device, method=method), device, *tail)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_sums_over_very_many_rows(device, method):
+    workload = Workload.of(Chain.of([24, 64, 7]), "fp16-autocast", training=True)
+    assert_right_over_very_many_rows(prepare(workload, device, method=method), device)
+
+
+@given(rows=st.integers(1, 2**35), at_once=st.integers(0, 1000))
+def test_no_program_sums_too_many_rows_or_none(rows, at_once):
+    count = summing_count(rows, 64, at_once)
+    assert (count - 1) * 64 < rows <= count * MOST_ROWS_SUMMED
 
 
 def test_a_backward_in_pieces(device, monkeypatch):

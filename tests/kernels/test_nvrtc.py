@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from mlpfuse.backends.device import INTERPRETER
-from mlpfuse.chain import PLAIN, Workload
+from mlpfuse.chain import PLAIN, Activation, Chain, Layer, Workload
 from mlpfuse.kernels.cuda import nvrtc
 from mlpfuse.kernels.cuda.settings import plan
 from tests.backends.test_cuda import FITS
@@ -15,6 +15,12 @@ from tests.kernels.compile_for import EVERY_ACTIVATION
 WORKLOADS = {
     "slices": Workload.of(FITS["streamed+slices"], "fp16-autocast", training=True),
     "whole": Workload.of(FITS["resident+whole"], "bf16", training=True),
+    "fp32 output": replace(
+        Workload.of(
+            Chain((Layer(5, 24), Layer(24, 3, True, Activation("exp")))), "fp16-autocast", training=True
+        ),
+        output_dtype="fp32",
+    ),
     "every activation": Workload.of(EVERY_ACTIVATION),
 }
 

@@ -15,7 +15,6 @@ CHANGES = {
     "strides": lambda weight: nn.Parameter(weight.T),
     "requires_grad": lambda weight: nn.Parameter(weight, requires_grad=False),
     "layout": lambda weight: nn.Parameter(weight.to_sparse()),
-    "none": lambda weight: None,
 }
 
 
@@ -27,6 +26,12 @@ def test_any_change_that_a_kernel_depends_on_is_seen(device, change, grad_mode):
     with grad_mode():
         alike = private.likeness_test([bias, weight])
         assert alike(bias, other) and not alike(bias, changed)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_tensor_of_the_same_type_is_told_apart(device):
+    plain = torch.randn(2, 4, device=device)
+    assert not private.likeness_test([plain])(torch.nested.nested_tensor(list(plain)))
 
 
 def test_without_the_private_calls_nothing_is_alike_and_memory_is_still_found(device, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.blocks.reference import shaped
+from mlpfuse.backends.buffers import summing_count
 from mlpfuse.backends.torch import DTYPES
 from mlpfuse.backends.triton_runner import LEAST_ROWS_SUMMED, load_kernels, piece_rows
 from mlpfuse.block import BlockWorkload
@@ -75,9 +76,7 @@ class BlockRunner:
         step = self._piece_rows(rows, plane)
         pieces, count = -(-rows // step), 0
         if products := self._programs.get("products"):
-            count = min(
-                -(-step // LEAST_ROWS_SUMMED), max(1, kernels["products"].capacity // products.job_count)
-            )
+            count = summing_count(step, LEAST_ROWS_SUMMED, kernels["products"].capacity // products.job_count)
         sums = {
             "column_sums": (self._tiles(rows, plane), self._backward.column_targets),
             "weight_sums": (pieces * count, self._backward.weight_targets),

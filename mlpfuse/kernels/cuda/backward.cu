@@ -22,6 +22,8 @@ using OverRows = Cores<64, 8, true>;
 
 constexpr int TEAM_THREADS = GROUPS * GROUP_THREADS, TEAMS = THREADS / TEAM_THREADS;
 constexpr int STEP_COUNT = sizeof(STEPS) / sizeof(Step);
+// An fp32 output's gradient and slope can each be beyond 16 bits' range where their product is not.
+constexpr bool WIDE_TURN = WIDE_OUTPUT && !EDGES[DEPTH].linear;
 constexpr bool FINDS_INPUT = same(STEPS[STEP_COUNT - 1].kind, "input");
 
 template <int EDGE> constexpr int HELD = SLOTS[EDGE].held;
@@ -57,7 +59,7 @@ struct Member {
 
     INLINE void load_ends(i64 next) {
         x.load<SHARE<0>>(next_x, next, first<0>());
-        grad.load<SHARE<DEPTH>, true>(next_grad, next, first<DEPTH>());
+        if constexpr (!WIDE_TURN) grad.load<SHARE<DEPTH>, true>(next_grad, next, first<DEPTH>());
     }
 
     template <int EDGE> INLINE void stage(int slot, const u32* pairs) const {
@@ -191,6 +193,27 @@ struct Member {
         store_deltas<EDGE, N>(carried, slopes, column);
     }
 
+    // The turn at an fp32 output, whose gradient comes straight from global memory.
+    template <int N> INLINE void wide_turn(int column) {
+        float z[N / 2], carried[N / 2];
+        grad.load_wide<N>(carried, tile, column);
+        begin_products();
+        recompute<DEPTH, N>(z, column);
+        commit_products();
+        await_products();
+        pin_all<N / 2>(z);
+        clear_padding<DEPTH, N>(z, column);
+        UNROLLED for (int i = 0; i < N / 2; ++i) {
+            constexpr bool RELU = EDGES[DEPTH].plain_relu;
+            carried[i] = RELU ? (z[i] <= 0 ? 0 : carried[i]) : carried[i] * activation<DEPTH>(z[i]).slope;
+        }
+        UNROLLED for (int at = 0; at < N; at += 16) {
+            u32 deltas[4];
+            UNROLLED for (int i = 0; i < 4; ++i) deltas[i] = pair_of(carried[at / 2 + 2 * i], carried[at / 2 + 2 * i + 1]);
+            if (owns<DEPTH>(column + at)) store_cores(cores(DELTAS<DEPTH>, column + at), deltas);
+        }
+    }
+
     // Weight gradients are summed behind the last chunk's product, while that chunk is worked on.
     template <int EDGE, int N, int STEP, bool SUMMING> INLINE void back(int column) {
         float carried[N / 2];
@@ -253,6 +276,7 @@ struct Member {
                 [[maybe_unused]] constexpr bool LAST = AT + N == SHARE<EDGE>;
                 int column = first<EDGE>() + AT;
                 if IS("ahead") ahead<EDGE, N>(column);
+                else if constexpr (WIDE_TURN && EDGE == DEPTH) wide_turn<N>(column);
                 else if IS("turn") turn<EDGE, N>(column);
                 else if IS("back") back<EDGE, N, STEP, LAST>(column);
                 else input_gradient<N, STEP, LAST>(column, next);
@@ -294,7 +318,7 @@ KERNEL(hopper_backward)(const Arguments call) {
                 if (slice > 0 && FINDS_INPUT) member.x_grad.expect(next);
             }
             member.stage<0>(VALUES<0>, member.next_x);
-            member.stage<DEPTH>(DELTAS<DEPTH>, member.next_grad);
+            if constexpr (!WIDE_TURN) member.stage<DEPTH>(DELTAS<DEPTH>, member.next_grad);
             fence_shared();
             sync_team<TEAM_THREADS>(member.team);
             EACH(STEP, STEP_COUNT, 1)

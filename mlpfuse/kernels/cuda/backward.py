@@ -18,6 +18,8 @@ SHAPES = ((3, 1), (2, 1), (1, 2))
 #: Each slice rounds the input's gradient again.
 MOST_SLICES = 4
 MOST_PASSES = 3
+#: Stands for the input's gradient among those of the layers.
+_INPUT = -1
 
 
 @dataclass(frozen=True)
@@ -176,12 +178,12 @@ def plan(image: Image, needs: Sequence[bool], card: Card) -> tuple[Pass, ...]:
         if found := _pass(image, wanted, needs[0], slices, card):
             return (found,)
     passes: list[Pass] = []
-    left = sorted(wanted)
+    left = [_INPUT] * needs[0] + sorted(wanted)
     while left and len(passes) < MOST_PASSES:
         # The last layers first, since their passes need not go all the way back.
         for start in range(len(left)):
-            part = {layer: wanted[layer] for layer in left[start:]}
-            if found := _pass(image, part, needs[0] and not start, 1, card):
+            part = {layer: wanted[layer] for layer in left[start:] if layer != _INPUT}
+            if found := _pass(image, part, left[start] == _INPUT, 1, card):
                 break
         else:
             return ()

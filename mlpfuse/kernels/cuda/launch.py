@@ -45,7 +45,10 @@ class Kernel:
         words[0] = start + 8
         stream = _current_stream(self._device)
         call = (self._function, blocks, 1, 1, self._threads, 1, 1, self._shared, stream, start, 0)
-        if _launch(*call)[0]:
+        outcome = _launch(*call)
+        if outcome[0]:
             # A thread that has made no CUDA call yet, such as autograd's, has no context.
-            _checked(driver.cuCtxSetCurrent(self._context))
-            _checked(_launch(*call))
+            if not int(_checked(driver.cuCtxGetCurrent())):
+                _checked(driver.cuCtxSetCurrent(self._context))
+                outcome = _launch(*call)
+            _checked(outcome)

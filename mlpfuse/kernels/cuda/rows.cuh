@@ -25,10 +25,10 @@ template <int EDGE, int COLUMNS> INLINE void clear_padding(float* sums, int firs
     }
 }
 
-// COUNT values as 16-bit pairs, of which the first `valid` exist. They are fp32 in memory if WIDE.
+// COUNT values, of which the first `valid` exist. They are fp32 if WIDE, and otherwise two to a word.
 // With VECTOR they are adjacent and aligned, and exist all or not at all.
 template <int COUNT, bool WIDE, bool VECTOR>
-INLINE void load_run(u32* pairs, const void* tensor, i64 start, i64 stride, int valid) {
+INLINE auto load_words(const void* tensor, i64 start, i64 stride, int valid) {
     constexpr int WORDS = WIDE ? COUNT : COUNT / 2;
     Words<WORDS> raw = {};
     if constexpr (VECTOR) {
@@ -39,6 +39,13 @@ INLINE void load_run(u32* pairs, const void* tensor, i64 start, i64 stride, int 
             else raw.words[i / 2] |= u32(i < valid ? ((const u16*)tensor)[start + i * stride] : 0) << i % 2 * 16;
         }
     }
+    return raw;
+}
+
+// The same, as 16-bit pairs.
+template <int COUNT, bool WIDE, bool VECTOR>
+INLINE void load_run(u32* pairs, const void* tensor, i64 start, i64 stride, int valid) {
+    auto raw = load_words<COUNT, WIDE, VECTOR>(tensor, start, stride, valid);
     UNROLLED for (int i = 0; i < COUNT / 2; ++i) {
         const u32* words = raw.words + (WIDE ? 2 * i : i);
         if constexpr (WIDE) pairs[i] = pair_of(__uint_as_float(words[0]), __uint_as_float(words[1]));
@@ -79,34 +86,51 @@ template <int EDGE, bool WIDE, bool STRIDED = false> struct Rows {
     void* tensor;
     i64 count, row_stride = WIDTH, column_stride = 1;
 
-    // Rows past the end repeat the last one, which keeps them as finite as it is; or with ZERO they are zero.
-    template <int COLUMNS, bool ZERO = false> INLINE void load(u32* pairs, i64 tile, int first) const {
+    // Calls body(half, block, row, feature, valid) for each run that this thread holds of COLUMNS columns.
+    template <int COLUMNS, class Body> static INLINE void each_run(i64 tile, int first, Body body) {
         UNROLLED for (int half = 0; half < 2; ++half) {
-            i64 row = tile * TILE + own_row() + 8 * half, start = least(row, count - 1) * row_stride;
             UNROLLED for (int block = 0; block < COLUMNS; block += 4 * RUN) {
                 int feature = first + block + own_pair() * RUN;
-                int valid = ZERO && row >= count ? 0 : RAGGED ? WIDTH - feature : RUN;
-                u32 run[RUN / 2];
-                load_run<RUN, WIDE, VECTOR>(run, tensor, start + feature * column_stride, column_stride, valid);
-                UNROLLED for (int i = 0; i < RUN / 2; ++i) pairs[block / 4 + 2 * i + half] = run[i];
+                body(half, block, tile * TILE + own_row() + 8 * half, feature, RAGGED ? WIDTH - feature : RUN);
             }
         }
+    }
+
+    // Where value i of a run is among a thread's sums.
+    static INLINE int sum_at(int half, int block, int i) { return block / 2 + i / 2 * 4 + 2 * half + i % 2; }
+
+#define RUN_BODY [&](int half, int block, i64 row, int feature, int valid) __attribute__((always_inline))
+
+    // Rows past the end repeat the last one, which keeps them as finite as it is; or with ZERO they are zero.
+    template <int COLUMNS, bool ZERO = false> INLINE void load(u32* pairs, i64 tile, int first) const {
+        each_run<COLUMNS>(tile, first, RUN_BODY {
+            u32 run[RUN / 2];
+            i64 start = least(row, count - 1) * row_stride + feature * column_stride;
+            load_run<RUN, WIDE, VECTOR>(run, tensor, start, column_stride, ZERO && row >= count ? 0 : valid);
+            UNROLLED for (int i = 0; i < RUN / 2; ++i) pairs[block / 4 + 2 * i + half] = run[i];
+        });
+    }
+
+    // A dense fp32 tensor, unrounded and laid out as sums are. Rows past the end are zero.
+    template <int COLUMNS> INLINE void load_wide(float* sums, i64 tile, int first) const {
+        each_run<COLUMNS>(tile, first, RUN_BODY {
+            auto raw = load_words<RUN, true, VECTOR>(tensor, row * WIDTH + feature, 1, row < count ? valid : 0);
+            UNROLLED for (int i = 0; i < RUN; ++i) sums[sum_at(half, block, i)] = __uint_as_float(raw.words[i]);
+        });
     }
 
     // Columns before `owned` are left to another group.
     template <int COLUMNS, bool ADD = false>
     INLINE void store(const float* sums, i64 tile, int first, int owned = 0) const {
-        UNROLLED for (int half = 0; half < 2; ++half) {
-            i64 row = tile * TILE + own_row() + 8 * half;
-            UNROLLED for (int block = 0; block < COLUMNS; block += 4 * RUN) {
-                int feature = first + block + own_pair() * RUN;
-                int valid = row >= count || first + block < owned ? 0 : RAGGED ? WIDTH - feature : RUN;
-                float run[RUN];
-                UNROLLED for (int i = 0; i < RUN; ++i) run[i] = sums[block / 2 + i / 2 * 4 + 2 * half + i % 2];
-                store_run<RUN, WIDE, VECTOR, ADD>(run, tensor, row * WIDTH + feature, valid);
-            }
-        }
+        each_run<COLUMNS>(tile, first, RUN_BODY {
+            float run[RUN];
+            UNROLLED for (int i = 0; i < RUN; ++i) run[i] = sums[sum_at(half, block, i)];
+            bool writes = row < count && first + block >= owned;
+            store_run<RUN, WIDE, VECTOR, ADD>(run, tensor, row * WIDTH + feature, writes ? valid : 0);
+        });
     }
+
+#undef RUN_BODY
 
     // Asks for a whole tile of a dense tensor, so that its loads wait for L2 and not for memory.
     INLINE void expect(i64 tile) const {
