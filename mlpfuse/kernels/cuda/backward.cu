@@ -209,7 +209,8 @@ struct Member {
         }
         UNROLLED for (int at = 0; at < N; at += 16) {
             u32 deltas[4];
-            UNROLLED for (int i = 0; i < 4; ++i) deltas[i] = pair_of(carried[at / 2 + 2 * i], carried[at / 2 + 2 * i + 1]);
+            const float* pairs = carried + at / 2;
+            UNROLLED for (int i = 0; i < 4; ++i) deltas[i] = pair_of(pairs[2 * i], pairs[2 * i + 1]);
             if (owns<DEPTH>(column + at)) store_cores(cores(DELTAS<DEPTH>, column + at), deltas);
         }
     }
