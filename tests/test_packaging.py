@@ -70,7 +70,7 @@ def test_an_install_is_whole_and_runs_elsewhere(tmp_path, requirement):
     run(*PIP_INSTALL, "--target", site, requirement(source), cwd=tmp_path)
     shutil.rmtree(source)
 
-    assert files_in(ROOT / "mlpfuse", "*.py", "py.typed") <= files_in(site / "mlpfuse", "*")
+    assert files_in(ROOT / "mlpfuse", "*.py", "*.cu", "*.cuh", "py.typed") <= files_in(site / "mlpfuse", "*")
     assert files_in(ROOT / "profiles", "*.json") == files_in(site / "mlpfuse" / "profiles", "*.json")
 
     (tmp_path / "model.py").write_text(MODEL)
@@ -87,4 +87,4 @@ def test_an_install_is_whole_and_runs_elsewhere(tmp_path, requirement):
         "--json",
     )
     (chain,) = json.loads(run(sys.executable, "-S", "-c", LAUNCHER, path, *arguments, cwd=tmp_path))["chains"]
-    assert chain["backend"] == "triton" and chain["speedup"] > 1
+    assert chain["backend"] in ("triton", "cuda") and chain["speedup"] > 1

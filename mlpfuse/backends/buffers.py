@@ -10,7 +10,7 @@ from mlpfuse.backends.torch import DTYPES
 from mlpfuse.chain import Layout, Workload
 
 #: Tensor cores round their running sums toward zero, which over more rows than this would show.
-MOST_ROWS_SUMMED = 2**16
+MOST_ROWS_SUMMED = 2**15
 
 
 def summing_count(rows: int, least_rows: int, at_once: int) -> int:

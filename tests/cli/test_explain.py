@@ -60,7 +60,7 @@ def test_json_lists_the_chain(line):
 
 def test_the_shipped_table_predicts_a_gain():
     (chain,) = chains("my_models:field --input 1048576x32 --dtype fp16 --gpu H100")
-    assert chain["backend"] == "triton" and chain["speedup"] > 1
+    assert chain["backend"] in ("triton", "cuda") and chain["speedup"] > 1
 
 
 def test_autocast_applies_and_is_undone():

@@ -8,7 +8,7 @@ from mlpfuse.chain import MODES, Chain, Workload
 from mlpfuse.cost import cards, grid, schema, store
 from mlpfuse.cost.block_shapes import message
 from mlpfuse.cost.planner import planner_for
-from mlpfuse.options import FUSED_BACKENDS, Options
+from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
 
 pytestmark = pytest.mark.parametrize(
     "path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem
@@ -30,8 +30,19 @@ def test_it_prices_every_mode(path):
                 planner.decide(Workload.of(Chain.of(widths), mode, training=training), 4096)
                 for widths in ((10, 40, 40, 40, 2), (768, 3072, 768))
             )
-            assert small.backend == "triton" and small.speedup > 1, small.reason
+            assert (
+                small.backend in (BUILT_IN_BACKENDS if "16" in mode else ["triton"]) and small.speedup > 1
+            ), small.reason
             assert wide.backend == "torch" and wide.torch_us and "too wide" in wide.reason
+
+
+def test_each_of_our_backends_is_chosen_somewhere(path):
+    planner, chain = planner_for(path.stem, Options()), Chain.of((64, 128, 128, 128, 16))
+    chosen = [
+        planner.decide(Workload.of(chain, mode, training=True), 2**20).backend
+        for mode in ("fp32", "fp16-autocast")
+    ]
+    assert chosen == ["triton", "cuda"]
 
 
 def test_it_holds_the_whole_grid(path):
