@@ -6,7 +6,10 @@ from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    torch.set_num_threads(1)  # The tensors are small, and workers share the cores.
+
+# Tensors on the CPU are small, and workers share the cores, as do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 torch.backends.cudnn.allow_tf32 = False  # Twins are compared, and by default cuDNN rounds to TF32.
 
