@@ -14,7 +14,8 @@ from tests.kernels.odd_shapes import BLOCKS, CASES, HOPPER_CASES
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_no_bad_access_or_race_on_odd_shapes(tool):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
-    sanitizer += ["--report-api-errors", "no"] * (tool == "memcheck")  # cuda-bindings probes the driver for calls that it may lack.
+    if tool == "memcheck":  # cuda-bindings probes the driver for calls that it may lack.
+        sanitizer += ["--report-api-errors", "no"]
     ours = [
         "--kernel-name",
         "regex=^(chain|pack|reduce|recompute|pair_input|pair_weights|saved_weights|block|products)_kernel$",
