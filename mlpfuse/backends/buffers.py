@@ -11,12 +11,14 @@ from mlpfuse.chain import Layout, Workload
 
 #: Tensor cores round their running sums toward zero, which over more rows than this would show.
 MOST_ROWS_SUMMED = 2**15
+#: The most programs along the second side of a grid. It matters from 2^31 rows on.
+MOST_SUMMING = 2**16 - 1
 
 
 def summing_count(rows: int, least_rows: int, at_once: int) -> int:
     """How many programs sum over the rows, where the card runs ``at_once`` of them together."""
     at_once = max(1, at_once)
-    return min(-(-rows // least_rows), at_once * -(-rows // (at_once * MOST_ROWS_SUMMED)))
+    return min(-(-rows // least_rows), at_once * -(-rows // (at_once * MOST_ROWS_SUMMED)), MOST_SUMMING)
 
 
 class Gradients:

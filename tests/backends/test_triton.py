@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mlpfuse import backends
@@ -228,10 +228,12 @@ def test_sums_over_very_many_rows(device, method):
     assert_right_over_very_many_rows(prepare(workload, device, method=method), device)
 
 
+@example(rows=2**35, at_once=132)
 @given(rows=st.integers(1, 2**35), at_once=st.integers(0, 1000))
 def test_no_program_sums_too_many_rows_or_none(rows, at_once):
     count = summing_count(rows, 64, at_once)
-    assert (count - 1) * 64 < rows <= count * MOST_ROWS_SUMMED
+    assert (count - 1) * 64 < rows and count <= 65535  # CUDA's limit on a grid's second side.
+    assert rows <= count * MOST_ROWS_SUMMED or count == 65535
 
 
 def test_a_backward_in_pieces(device, monkeypatch):
