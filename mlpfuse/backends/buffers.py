@@ -25,20 +25,24 @@ class Gradients:
     """Kernels write them as contiguous, whatever the strides of the parameters."""
 
     def __init__(self, workload: Workload, layout: Layout, device: torch.device) -> None:
-        self.needs_input, *self._needs = layout.needed(workload.chain)
+        self._needs_input, *self._needs = layout.needed(workload.chain)
         shapes = zip(workload.chain.param_shapes, self._needs, strict=True)
         dtype = DTYPES[workload.param_dtype]
         self._forms = [(shape, (*shape[1:], 1), dtype) for shape, needed in shapes if needed]
         self._empty = allocator(device)
 
+    def of_input(self, x: Tensor) -> Tensor:
+        """Where it is not needed, no kernel writes it, and the input only fills the argument."""
+        return torch.empty_like(x) if self._needs_input else x
+
     def new(self) -> list[Tensor]:
-        """Those that are needed."""
+        """Those of the parameters that are needed."""
         empty = self._empty
         return [empty(*form) for form in self._forms]
 
     def result(self, x_grad: Tensor, grads: list[Tensor]) -> list[Tensor | None]:
         """What ``Runner.backward`` returns."""
-        first = x_grad if self.needs_input else None
+        first = x_grad if self._needs_input else None
         if len(grads) == len(self._needs):
             return [first, *grads]
         found = iter(grads)

@@ -9,6 +9,7 @@ import torch
 
 from mlpfuse.backends.cuda_runner import CudaRunner
 from mlpfuse.backends.device import card_of
+from mlpfuse.backends.protocol import contract_limit
 from mlpfuse.chain import PLAIN, Card, Layout, Workload
 from mlpfuse.kernels.cuda import settings
 from mlpfuse.kernels.cuda.image import edges_of
@@ -66,7 +67,7 @@ class CudaBackend:
         return tuple(edge.padded for edge in edges_of(workload))
 
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
-        return 2 * torch_error + 1e-6
+        return contract_limit(torch_error)
 
     def precompile(self, workload: Workload, card: Card, setting: str) -> None:
         from mlpfuse.kernels.cuda.nvrtc import binary

@@ -79,7 +79,7 @@ class CudaRunner:
         (image,) = saved or self.forward_saving(x.view(-1, self._n_in)[:1], params)[1]
         rows, gradients = x.numel() // self._n_in, self._gradients
         blocks = summing_count(rows, self._backward_rows, self._most_blocks)
-        x_grad = torch.empty_like(x) if gradients.needs_input else x  # Never written unless it is needed.
+        x_grad = gradients.of_input(x)
         sums = self._empty((blocks * self._block_sums,), (1,), torch.float32)
         for kernel in self._passes:
             kernel.launch(blocks, *map(_address, (x, grad, x_grad, image, sums)), rows)

@@ -11,6 +11,11 @@ from torch import Tensor
 from mlpfuse.chain import PLAIN, Card, Layout, Workload
 
 
+def contract_limit(torch_error: float) -> float:
+    """The error that mlpfuse's own kernels may have, where PyTorch's is ``torch_error``."""
+    return 2 * torch_error + 1e-6
+
+
 class Runner(Protocol):
     """One workload, ready to launch. Autograd does not see inside these calls.
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mlpfuse.backends.device import card_of
+from mlpfuse.backends.protocol import contract_limit
 from mlpfuse.block import AnyWorkload, BlockWorkload
 from mlpfuse.chain import PLAIN, Card, Layout, Workload
 from mlpfuse.kernels import settings, tiling
@@ -69,7 +70,7 @@ class TritonBackend:
         )
 
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
-        return 2 * torch_error + 1e-6
+        return contract_limit(torch_error)
 
     def precompile(self, workload: AnyWorkload, card: Card, setting: str) -> None:
         from mlpfuse.kernels.launch import precompile

@@ -81,9 +81,7 @@ class TritonRunner:
     ) -> list[Tensor | None]:
         rows = x.numel() // self._n_in
         packed = saved[0] if saved else self._pack(params)
-        x_grad = (
-            torch.empty_like(x) if self._gradients.needs_input else x
-        )  # Never written unless it is needed.
+        x_grad = self._gradients.of_input(x)
         if self._method == "recompute":
             sums = self._by_recomputing(grad, x, x_grad, packed, rows)
         elif self._method == "pair":

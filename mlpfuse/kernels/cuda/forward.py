@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mlpfuse.chain import Card, Layout, Workload
+from mlpfuse.chain import Card, Chain, Layout, Workload
 from mlpfuse.kernels.cuda.image import LINE_BYTES, Edge, Image, edges_of, head_lines, weight_lines
 from mlpfuse.kernels.cuda.source import GROUP_THREADS, IDLE_REGISTERS, Build, operand_registers
 
@@ -92,11 +92,12 @@ def _registers(edges: tuple[Edge, ...], at: int, chunk: int) -> int:
     return before // 4 + summed // 2 + (after - summed) // 4 * (at + 2 < len(edges))
 
 
-def _streaming(workload: Workload, chunks: tuple[int, ...], card: Card) -> tuple[tuple[int, ...], int] | None:
+def _streaming(
+    chain: Chain, edges: tuple[Edge, ...], chunks: tuple[int, ...], card: Card
+) -> tuple[tuple[int, ...], int] | None:
     """The layers to stream, the largest first, and the stages of their ring. None if nothing fits."""
-    edges = edges_of(workload)
     sizes = [weight_lines(edges, at) for at in range(len(chunks))]
-    room = card.shared_memory // LINE_BYTES - head_lines(workload.chain, edges) - MOST_STAGES
+    room = card.shared_memory // LINE_BYTES - head_lines(chain, edges) - MOST_STAGES
     if sum(sizes) <= room:
         return (), 1
     pieces, order = _pieces(edges, chunks), sorted(range(len(sizes)), key=lambda at: (-sizes[at], -at))
@@ -112,7 +113,7 @@ def plan(workload: Workload, card: Card) -> Forward | None:
     """As many groups as the registers allow. None where the chain does not fit."""
     edges = edges_of(workload)
     chunks = (CHUNK,) * (len(edges) - 1)
-    streaming = _streaming(workload, chunks, card)
+    streaming = _streaming(workload.chain, edges, chunks, card)
     if streaming is None:
         return None
     streamed, stages = streaming
