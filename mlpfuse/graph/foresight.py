@@ -139,7 +139,10 @@ def _same_dtype(guards: Guards, node: Node) -> Known:
         waiting += [parent for parent in parents if parent not in seen]
         seen.update(parents)
     first, *others = tensors
-    if private.any_autocast() or not first.value.is_floating_point():
+    if private.any_autocast():
+        guards.dead_ends.append(guards.require("{0}()", private.any_autocast))
+        raise Unknown
+    if not first.value.is_floating_point():
         raise Unknown
     if any(other.value.dtype is not first.value.dtype for other in others):
         raise Unknown

@@ -84,7 +84,7 @@ class Builtins:
             return type(reflection(value).real)
         if type(value) is not Symbol:
             if type(value).__module__.startswith(__package__):
-                raise Untraceable("asks for the class of a slice of modules")
+                raise Untraceable("asks for the class of a slice of modules or a signature")
             return type(value)
         if value._node.meta.get("tensor") and "known" not in value._node.meta:
             return Tensor

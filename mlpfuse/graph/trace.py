@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
-from mlpfuse.graph import bytecode, foresight, natives, ops, private, stubs
+from mlpfuse.graph import bytecode, foresight, natives, ops, private, signatures, stubs
 from mlpfuse.graph.guards import Guards, SideEffect, Source, Untraceable, describe_failure
 from mlpfuse.graph.modules import ModuleCaller
 from mlpfuse.graph.reader import History, is_from_torch
@@ -144,6 +144,8 @@ class Tracer(ModuleCaller):
                 self.guards.require("not hasattr({0}, {1})", source, args[1])
                 raise AttributeError(args[1])
             return self.registered(module, source, path, args[1])
+        if real is inspect.signature and len(args) == 1 and not kwargs:
+            return signatures.signature(args[0])
         if real is torch.is_tensor:
             return self._builtin_table["isinstance"](args[0], Tensor)
         if real is torch.overrides.has_torch_function:

@@ -3,6 +3,7 @@
 import enum
 import functools
 import gc
+import inspect
 import random
 import types
 import weakref
@@ -146,6 +147,43 @@ def _asks_about_shapes(m, x):
     broadcast = [1] * y.dim()
     broadcast[0] = -1
     return y.view(len(x), *y.shape[1:-1], 2, 4) * x.size(0) ** -0.5, y.sum(1).view(broadcast)
+
+
+def test_the_names_in_a_signature_are_followed_and_guarded(monkeypatch):
+    class Chunked(Net):
+        def tail(self, h):
+            return self.b(h)
+
+    def longer(self, h, scale=None):
+        return self.b(h)
+
+    def body(m, x):
+        names = inspect.signature(m.tail).parameters
+        return m.tail(m.a(x).relu()) * len(names) + ("scale" in names)
+
+    model, plain = twins(Chunked(body))
+    x = torch.randn(3, 8)
+    agree(model, plain, x)
+    monkeypatch.setattr(Chunked.tail, "__defaults__", (None,))
+    monkeypatch.setattr(Chunked.tail, "__code__", longer.__code__)
+    agree(model, plain, x)
+    assert fused_calls(model) == {("a", "b"): 2}
+    Chunked.tail.__signature__ = inspect.signature(lambda self, one, two, three: None)
+    agree(model, plain, x)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda found: found.parameters["scale"].default,
+        lambda found: hasattr(found, "bind"),
+        lambda found: len(str(found)),
+        lambda found: len(f"{found.parameters}"),
+    ],
+)
+def test_the_rest_of_a_signature_is_not_guessed(read):
+    model, plain = twins(Net(lambda m, x: _chain(m, x) * read(inspect.signature(m.v)), v=lambda scale=3: 0))
+    agree(model, plain, torch.randn(3, 8))
 
 
 def test_new_row_counts_do_not_trace_again():
@@ -347,6 +385,19 @@ def test_the_dtype_of_arithmetic_is_guarded_on_each_operand_and_on_autocast():
     agree(model, plain, x, x)
     with torch.autocast("cpu"), torch.no_grad():
         agree(model, plain, x, x)
+
+
+def test_a_call_under_autocast_leaves_later_calls_fused():
+    def body(m, x):
+        h = m.a(x).relu()
+        return m.b(h if h.dtype == m.b.weight.dtype else h.to(m.b.weight.dtype))
+
+    model, plain = twins(Net(body))
+    x = torch.randn(3, 8)
+    with torch.autocast("cpu"), torch.no_grad():
+        agree(model, plain, x)
+    agree(model, plain, x)
+    assert fused_calls(model) == {("a", "b"): 1}
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,19 @@ def test_a_published_model_is_unchanged_and_fused_as_the_docs_say(name):
     assert OBSTACLES.get(name, "") in reasons(model)
 
 
+def test_all_that_follows_berts_attention_runs_as_one_block(device):
+    model, (ids,) = _text("bert", intermediate_size=64)
+    model, ids = model.eval().to(device), ids.to(device)
+    expected = outcome(model, [ids])
+    torch.testing.assert_close(
+        outcome(mlpfuse.optimize(model, force=True), [ids]), expected, rtol=1e-3, atol=1e-4
+    )
+    parts = ("attention.output", "intermediate", "output")
+    assert set(fused_calls(model)) == {
+        tuple(f"encoder.layer.{at}.{part}.dense" for part in parts) for at in (0, 1)
+    }
+
+
 def test_the_gated_feed_forward_of_t5_runs_as_one_block(device):
     t5 = need("transformers.models.t5.modeling_t5")
     config = t5.T5Config(d_model=N_IN, d_ff=16, feed_forward_proj="gated-gelu")
