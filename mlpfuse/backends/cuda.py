@@ -56,11 +56,11 @@ class CudaBackend:
         return _installed()[0]
 
     def refusal(self, workload: Workload, card: Card) -> str | None:
-        plan = settings.plan(workload, card)
+        plan = settings.plan(workload, card, PLAIN)
         return plan if isinstance(plan, str) else None
 
     def settings(self, workload: Workload, card: Card) -> tuple[str, ...]:
-        plan = settings.plan(workload, card)
+        plan = settings.plan(workload, card, PLAIN)
         return () if isinstance(plan, str) else (plan.name,)
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:

@@ -26,7 +26,7 @@ WORKLOADS = {
 
 
 def builds(name):
-    return plan(WORKLOADS[name], INTERPRETER).builds(PLAIN)[0]
+    return plan(WORKLOADS[name], INTERPRETER, PLAIN).builds(PLAIN)[0]
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -72,7 +72,16 @@ struct Member {
     template <int EDGE, int N> INLINE void recompute(float* z, int column) const {
         constexpr Layer PLACE = LAYERS[EDGE - 1];
         int weights = PLACE.weight + column * (PLACE.out_stride / 8);
+        begin_products();
         apply_layer<EDGE - 1, N, HELD<EDGE - 1>>(z, OverColumns{line(VALUES<EDGE - 1>)}, weights, column);
+        commit_products();
+    }
+
+    // Waits for those columns, while LATER batches of products may still run.
+    template <int EDGE, int N, int LATER = 0> INLINE void await_edge(float* z, int column) const {
+        await_products<LATER>();
+        pin_all<N / 2>(z);
+        clear_padding<EDGE, N>(z, in_whole<EDGE>(column));
     }
 
     // Starts N columns of the gradient of an edge after its activation.
@@ -150,12 +159,8 @@ struct Member {
     // Keeps an edge's values, and the slopes that a later step needs.
     template <int EDGE, int N> INLINE void ahead(int column) {
         float z[N / 2];
-        begin_products();
         recompute<EDGE, N>(z, column);
-        commit_products();
-        await_products();
-        pin_all<N / 2>(z);
-        clear_padding<EDGE, N>(z, in_whole<EDGE>(column));
+        await_edge<EDGE, N>(z, column);
         UNROLLED for (int at = 0; at < N; at += 16) {
             u32 values[4], slopes[4];
             UNROLLED for (int i = 0; i < 4; ++i) {
@@ -172,14 +177,10 @@ struct Member {
     template <int EDGE, int N> INLINE void turn(int column) {
         float z[N / 2], carried[N / 2];
         u32 slopes[N / 4];
-        begin_products();
         recompute<EDGE, N>(z, column);
-        commit_products();
         if constexpr (EDGE < DEPTH) carry_back<EDGE, N>(carried, column);
         commit_products();
-        await_products<1>();
-        pin_all<N / 2>(z);
-        clear_padding<EDGE, N>(z, in_whole<EDGE>(column));
+        await_edge<EDGE, N, 1>(z, column);
         UNROLLED for (int at = 0; at < N; at += 16) {
             u32 values[4];
             UNROLLED for (int i = 0; i < 4; ++i) {
@@ -197,12 +198,8 @@ struct Member {
     template <int N> INLINE void wide_turn(int column) {
         float z[N / 2], carried[N / 2];
         grad.load_wide<N>(carried, tile, column);
-        begin_products();
         recompute<DEPTH, N>(z, column);
-        commit_products();
-        await_products();
-        pin_all<N / 2>(z);
-        clear_padding<DEPTH, N>(z, column);
+        await_edge<DEPTH, N>(z, column);
         UNROLLED for (int i = 0; i < N / 2; ++i) {
             constexpr bool RELU = EDGES[DEPTH].plain_relu;
             carried[i] = RELU ? (z[i] <= 0 ? 0 : carried[i]) : carried[i] * activation<DEPTH>(z[i]).slope;

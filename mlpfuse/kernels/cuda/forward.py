@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mlpfuse.chain import Card, Chain, Layout, Workload
-from mlpfuse.kernels.cuda.image import LINE_BYTES, Edge, Image, edges_of, head_lines, weight_lines
+from mlpfuse.chain import Card, Layout, Workload
+from mlpfuse.kernels.cuda.image import LINE_BYTES, Edge, Image, edges_of, weight_lines
 from mlpfuse.kernels.cuda.source import GROUP_THREADS, IDLE_REGISTERS, Build, operand_registers
 
 #: Groups on a multiprocessor. More of them fill more of each other's waits, and have fewer registers.
@@ -92,15 +92,14 @@ def _registers(edges: tuple[Edge, ...], at: int, chunk: int) -> int:
     return before // 4 + summed // 2 + (after - summed) // 4 * (at + 2 < len(edges))
 
 
-def _streaming(
-    chain: Chain, edges: tuple[Edge, ...], chunks: tuple[int, ...], card: Card
-) -> tuple[tuple[int, ...], int] | None:
+def _streaming(image: Image, chunks: tuple[int, ...], card: Card) -> tuple[tuple[int, ...], int] | None:
     """The layers to stream, the largest first, and the stages of their ring. None if nothing fits."""
-    sizes = [weight_lines(edges, at) for at in range(len(chunks))]
-    room = card.shared_memory // LINE_BYTES - head_lines(chain, edges) - MOST_STAGES
+    sizes = [weight_lines(image.edges, at) for at in range(len(chunks))]
+    room = card.shared_memory // LINE_BYTES - (image.lines - sum(sizes)) - MOST_STAGES
     if sum(sizes) <= room:
         return (), 1
-    pieces, order = _pieces(edges, chunks), sorted(range(len(sizes)), key=lambda at: (-sizes[at], -at))
+    pieces = _pieces(image.edges, chunks)
+    order = sorted(range(len(sizes)), key=lambda at: (-sizes[at], -at))
     for count in range(1, len(order) + 1):
         stage_lines = max(lines for at, _, lines in pieces if at in order[:count])
         stages = (room - sum(sizes[at] for at in order[count:])) // stage_lines
@@ -113,7 +112,7 @@ def plan(workload: Workload, card: Card) -> Forward | None:
     """As many groups as the registers allow. None where the chain does not fit."""
     edges = edges_of(workload)
     chunks = (CHUNK,) * (len(edges) - 1)
-    streaming = _streaming(workload.chain, edges, chunks, card)
+    streaming = _streaming(Image.of(workload), chunks, card)
     if streaming is None:
         return None
     streamed, stages = streaming

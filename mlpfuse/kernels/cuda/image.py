@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlpfuse.chain import IDENTITY, Activation, Chain, Layout, Workload
+from mlpfuse.chain import IDENTITY, Activation, Layout, Workload
 from mlpfuse.kernels.program import ABSENT
 from mlpfuse.kernels.tiling import MAX_WHOLE_WIDTH, round_up
 
@@ -90,13 +90,6 @@ def edges_of(workload: Workload) -> tuple[Edge, ...]:
 
 def weight_lines(edges: tuple[Edge, ...], layer: int) -> int:
     return edges[layer].padded * edges[layer + 1].padded // 8
-
-
-def head_lines(chain: Chain, edges: tuple[Edge, ...]) -> int:
-    """Those of the constant and the biases, which come before all weights."""
-    return CONSTANT_LINES + sum(
-        edge.padded * layer.bias for layer, edge in zip(chain.layers, edges[1:], strict=True)
-    )
 
 
 @dataclass(frozen=True)

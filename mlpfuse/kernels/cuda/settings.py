@@ -9,7 +9,7 @@ import functools
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from mlpfuse.chain import BYTES, PLAIN, Card, Layout, Workload
+from mlpfuse.chain import BYTES, Card, Layout, Workload
 from mlpfuse.kernels.cuda import backward, forward
 from mlpfuse.kernels.cuda.source import Build
 from mlpfuse.kernels.cuda.sums import reduction
@@ -72,7 +72,7 @@ def _obstacle(workload: Workload, card: Card) -> str | None:
 
 
 @functools.lru_cache(4096)
-def plan(workload: Workload, card: Card, layout: Layout = PLAIN) -> Plan | str:
+def plan(workload: Workload, card: Card, layout: Layout) -> Plan | str:
     """The plan, or why there is none."""
     if why := _obstacle(workload, card):
         return why
