@@ -17,6 +17,8 @@ Excluded = frozenset[tuple[int, int, str, str]]
 LEAST_GAIN = 0.02
 #: Host time for each layer that no series holds: checking its modules and parameters at every call.
 GUARD_US = 3.0
+#: Calling PyTorch's layers and fused ones in turn takes more host time than each takes in a loop of its own.
+MIXED_HOST = 1.15
 #: Guesses at a fused kernel's time have a long tail. A plan must gain at the first of these multiples of
 #: its guess, and is timed, where that is allowed, unless it gains at the second.
 LIKELY_TAIL, FAR_TAIL = 1.6, 2.0
@@ -42,6 +44,12 @@ def _cost(price: Price, device_only: bool) -> float:
     device = price.device + 0.5 * price.device_doubt
     host = 0 if device_only else price.fixed + price.host + 0.5 * price.host_doubt
     return max(host, device) + _HIDDEN_SHARE * min(host, device)
+
+
+def _charged_for_mixing(plan: Plan) -> Plan:
+    if all(span.backend != "torch" for span in plan.spans):
+        return plan
+    return plan._replace(price=plan.price._replace(host=MIXED_HOST * plan.price.host))
 
 
 def _front(plans: list[Plan], device_only: bool) -> list[Plan]:
@@ -117,7 +125,8 @@ class Prices:
                     step = self._plan(span, estimate, rows)
                     plans += [before.then(step) for before in fronts[span.start] + unfused[span.start]]
             fronts.append(_front(plans, device_only))
-        best = min(plans, key=lambda plan: _cost(plan.price, device_only), default=None)
+        charged = map(_charged_for_mixing, plans)
+        best = min(charged, key=lambda plan: _cost(plan.price, device_only), default=None)
         if best is None:
             return None
         price = best.price._replace(fixed=best.price.fixed + GUARD_US * self.menu.depth)

@@ -87,6 +87,15 @@ def test_under_capture_host_time_does_not_count():
     assert toy.planner(table).decide(toy.FIELD, 8, device_only=True).backend == "torch"
 
 
+@pytest.mark.parametrize(("fused_us", "backend"), [(450, "triton"), (600, "torch")])
+def test_a_split_with_pytorch_must_pay_for_the_mixing(fused_us, backend):
+    workload, table = Workload.of(Chain.of((16, 32, 32, 512, 512))), toy.table_of([])
+    table.series[Candidate(workload, "torch")] = Series((8,), (10,), 1000)
+    table.series[Candidate(workload.span(3, 4), "torch")] = Series((8,), (5,), 250)
+    table.series[Candidate(workload.span(0, 3), "triton", "wide")] = Series((8,), (5,), fused_us)
+    assert toy.planner(table).decide(workload, 8).backend == backend
+
+
 def test_each_backend_is_chosen_where_it_wins():
     table, tcnn = toy.small_table(), Candidate(toy.FIELD, "tcnn", "jit")
     table.series[tcnn] = Series((8, 2**20), (1, 20), 60)
