@@ -25,10 +25,7 @@ _ONE_CHANNEL = "after a channels-last tensor of one channel, the memory format i
 
 def arranged(template: Block, inputs: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
     """The inputs as the kernels take them, and whether they are planar."""
-    # Channels-last tensors are rows already, and PyTorch's convolutions keep them so.
-    as_rows = template.planar and all(
-        x.dim() > 3 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous() for x in inputs
-    )
+    as_rows = template.planar and all(map(_stays_channels_last, inputs))
     planar = template.planar and not as_rows
     if planar and any(x.dim() > 3 and x.shape[1] == x.stride(1) == 1 for x in inputs):
         raise Unsupported(_ONE_CHANNEL)
@@ -37,6 +34,14 @@ def arranged(template: Block, inputs: Sequence[Tensor]) -> tuple[list[Tensor], b
         if at and positions(x, planar) != positions(found[0], planar):
             raise Unsupported("its inputs differ in shape, and broadcasting is not fused")
     return [x if x.is_contiguous() else _contiguous(template, at, x) for at, x in enumerate(found)], planar
+
+
+def _stays_channels_last(x: Tensor) -> bool:
+    """Such a tensor is rows already. PyTorch goes by all strides, even those of dimensions of size 1."""
+    if x.dim() < 4 or x.is_contiguous() or (x.is_cuda and not torch.backends.cudnn.enabled):
+        return False
+    rows = x.movedim(1, -1)
+    return all(stride == math.prod(rows.shape[at + 1 :]) for at, stride in enumerate(rows.stride()))
 
 
 def plane_obstacle(plane: int, options: Options) -> str | None:
@@ -71,7 +76,7 @@ def sized(template: Block, tensors: Sequence[Tensor], *, planar: bool) -> Block:
         raise Unsupported("a parameter has changed shape")
     if planar and any(param.dim() > 3 and param.stride(-1) != 1 for param in params):
         raise Unsupported("the weights are channels-last and the input is not")
-    if template.planar and not planar and any(layer.n_in == 1 for layer in block.layers):
+    if template.planar and not planar and 1 in block.sizes:
         raise Unsupported(_ONE_CHANNEL)
     return block
 

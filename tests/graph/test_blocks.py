@@ -75,6 +75,47 @@ def test_one_channel_keeps_pytorchs_memory_format_and_mask(n_in, width):
     assert fused_calls(model)
 
 
+def _convolutions(body):
+    layers = {"up": nn.Conv2d(8, 16, 1), "down": nn.Conv2d(16, 4, 1), "one": nn.Conv2d(16, 1, 1)}
+    return twins(Net(body, join=nn.Conv2d(9, 4, 1), drop=nn.Dropout(0.5), **layers))
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: m.down(m.drop(m.up(x).relu())),
+        lambda m, x: m.down(m.up(x).relu()).contiguous(),
+        lambda m, x: m.down(m.drop(m.up(x).relu().contiguous())),
+        lambda m, x: m.down(m.up(x).relu()).contiguous(memory_format=torch.channels_last),
+        lambda m, x: m.one(m.up(x).relu()).sigmoid(),
+        lambda m, x: m.drop(m.join(torch.cat([x, m.one(m.up(x)).sigmoid()], 1))),
+    ],
+)
+def test_convolutions_have_pytorchs_strides_and_masks_on_any_input(body):
+    model, plain = _convolutions(body)
+    for x in (
+        torch.randn(2, 8, 3, 5),
+        torch.randn(2, 3, 5, 8).movedim(-1, 1),
+        torch.randn(3, 5, 8).permute(2, 0, 1).unsqueeze(0),
+        torch.randn(1, 15, 8).transpose(1, 2).reshape(1, 8, 3, 5),
+        torch.randn(2, 15, 8).transpose(1, 2).unsqueeze(-1),
+    ):
+        found = []
+        for one in (model, plain):
+            torch.manual_seed(0)
+            found.append(one(x))
+        torch.testing.assert_close(*found, check_stride=True)
+
+
+@pytest.mark.usefixtures("_reference")
+def test_a_chain_does_not_swallow_a_change_of_memory_format():
+    model, plain = twins(Net(lambda m, x: m.b(m.a(x).relu()).contiguous(memory_format=torch.channels_last)))
+    x = torch.randn(2, 3, 5, 8)
+    torch.testing.assert_close(model(x), plain(x), check_stride=True)
+    assert fused_calls(model) == {("a", "b"): 1}
+
+
 def test_heads_that_share_only_a_trained_sum_keep_separate_graphs(device):
     def heads(m, x):
         h = m.a(x) + m.shift

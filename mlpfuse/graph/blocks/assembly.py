@@ -45,6 +45,8 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
         return None
     outputs = sorted({index[maker] for maker in leaving.values()})
     planar = any(ops.op_name(unit.nodes[0]) in ops.CONVOLUTIONS for unit in units)
+    if planar and any(ops.op_name(node) == "contiguous" for unit in units for node in unit.nodes):
+        return None  # On a channels-last tensor it changes the strides, and so the masks of later dropouts.
     ranks, n_ins = _ranks(units, planar), {index[unit]: unit.dense.n_in for unit in units if unit.dense}
     # Two names for one output must be one tensor, and a copy is not.
     if ranks is None or len(outputs) != len(set(leaving.values())):
