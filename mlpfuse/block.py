@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -28,6 +28,7 @@ KINDS: dict[str, tuple[int | None, tuple[str, ...]]] = {
 }
 ROW_NORMS = ("layer_norm", "rms_norm")
 DROPOUTS = ("dropout", "dropout_")
+_FIXED_SLOPES = ("add", "shift", "concat", "part", *DROPOUTS)
 
 _EXTRAS = {"add": "residual", "mul": "gate", "concat": "concat", "dropout": "dropout", "dropout_": "dropout"}
 _EXTRAS |= {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm", "batch_norm": "BatchNorm"}
@@ -179,6 +180,17 @@ class Block:
                 layer = replace(layer, activation=self.ops[at].activation)
             runs[at] = (*before, layer)
         return tuple(Chain(run) for run in runs.values() if len(run) > 1 and not self.planar)
+
+    def shaping(self, outputs: Iterable[int]) -> list[bool]:
+        """For each tensor, whether its values enter the gradients that flow back from these ops."""
+        passed, read = set(outputs), set[int]()
+        for at, op in reversed(list(enumerate(self.ops))):
+            if at in passed:
+                passed.update(op.args)
+            if at in read or (at in passed and op.kind not in _FIXED_SLOPES):
+                read.update(op.args)
+        params = (at in read or (at in passed and role != "bias") for at, role in self.param_names)
+        return [*(at in read for at in range(self.input_count)), *params]
 
     def spread(self, flags: Sequence[bool]) -> list[bool]:
         """For each op, whether it depends on one of the flagged tensors."""

@@ -33,7 +33,10 @@ keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 _set_excluded = _find("_C._SetExcludeDispatchKeyGuard")
 _AUTOGRAD_KEYS = [_find("_C.DispatchKey.AutogradFunctionality"), _find("_C.DispatchKey.ADInplaceOrView")]
 _find("autograd.forward_ad._current_level")
+_unsafe_view = _find("ops.aten._unsafe_view.default")
 _find("Tensor._version")
+_find("Tensor._backward_hooks")
+_find("Tensor._post_accumulate_grad_hooks")
 _forward_ad = torch.autograd.forward_ad
 
 #: The current CUDA device. The public call also checks that CUDA is initialised, at thrice the cost.
@@ -101,6 +104,15 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
 def versions(tensors: Iterable[Tensor]) -> list[int]:
     """Counters that most changes in place raise."""
     return [tensor._version for tensor in tensors]
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def with_own_node(tensor: Tensor) -> Tensor:
+    """The same memory under a new node of the graph. Autograd does not take it for a view."""
+    return _unsafe_view(tensor, tensor.shape)
 
 
 def hooks_on_saved_tensors() -> bool:

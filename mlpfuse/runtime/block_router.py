@@ -82,14 +82,17 @@ class BlockRouter(BaseRouter):
         routes = self._kinds.get(key) or self._new_kind(key, lambda: self._routes(given, planar, plane))
         if isinstance(routes, str):
             return self._decline(routes)
+        heads = len(self.chain.outputs) > 1 and routes.workload.training
+        if heads and any(map(private.has_gradient_hooks, params)):
+            return self._decline("a parameter has a gradient hook, which an unused head would call with None")
         if x.is_cuda and x.device.index != private.current_device():
             with torch.cuda.device(x.device):
                 return self(*tensors)
         route = self._route(routes, rows)
         if not route or not route.legs:
             return None
-        outputs = autograd.call(route.legs[0].runner, given, self._note_unfused)
-        return outputs if planar is self.chain.planar else [y.movedim(-1, 1) for y in outputs]
+        moved = planar is not self.chain.planar
+        return autograd.call(route.legs[0].runner, given, self._note_unfused, channels_last=moved)
 
     def traced(self, *tensors: Tensor) -> Sequence[Tensor]:
         """The block as a registered op, for a graph that is being compiled."""

@@ -15,7 +15,18 @@ from mlpfuse.cost.block_shapes import gated
 from mlpfuse.options import Options
 from mlpfuse.runtime import ops
 from tests.backends.test_blocks import sample
-from tests.hazards.twins import N_IN, N_OUT, WIDTH, Twins, cotangent, gradients, infer, step, through
+from tests.hazards.twins import (
+    N_IN,
+    N_OUT,
+    WIDTH,
+    Twins,
+    assert_same,
+    cotangent,
+    gradients,
+    infer,
+    step,
+    through,
+)
 
 
 class Residual(nn.Module):
@@ -120,6 +131,47 @@ def test_an_unused_head_gets_no_gradient_and_cannot_spoil_the_others(device):
     assert twins.agree(through(lambda model, x: model(x)[0]))["right.weight"] is None
 
 
+def test_one_head_may_be_stepped_before_the_others_backward(device):
+    def in_turn(model, x):
+        left, right = model(x)
+        right.sum().backward(retain_graph=True)
+        torch.optim.SGD(model.right.parameters(), 0.1).step()
+        nn.init.zeros_(model.left.bias)
+        left.square().sum().backward()
+        return gradients(model)
+
+    Twins(device, Heads, run=in_turn)
+
+
+@pytest.mark.parametrize("name", ["trunk.weight", "trunk.bias", "left.weight"])
+def test_a_head_refuses_what_has_changed_since_its_forward(device, name):
+    twins = Twins(device, Heads, run=through(lambda model, x: torch.cat(model(x), 1)))
+    left, _ = twins.model(twins.x)
+    nn.init.zeros_(twins.model.get_parameter(name))
+    with pytest.raises(RuntimeError, match=r"in.?place"):
+        left.sum().backward()
+
+
+def test_hooks_on_an_unused_head_are_not_called(device):
+    def left_alone(model, x):
+        outputs = model(x)
+        for y in outputs:
+            y.register_hook(lambda grad: 2 * grad)
+        return outputs[0]
+
+    def clamp(param):
+        param.grad.clamp_(-1, 1)
+
+    Twins(device, Heads, run=through(left_alone))
+    for hook in (
+        lambda p: p.register_hook(torch.tanh),
+        lambda p: p.register_post_accumulate_grad_hook(clamp),
+    ):
+        twins = Twins(device, Heads, run=infer)
+        twins.change(lambda model, hook=hook: hook(model.right.weight))
+        twins.agree(through(left_alone), fused=False)
+
+
 def test_heads_on_a_frozen_trunk_keep_separate_graphs(device):
     def separately(model, x):
         for y in model(x):
@@ -185,6 +237,33 @@ def test_convolutions_keep_their_memory_format(device, layout):
     assert extras(twins.model) == ("1x1 conv", "BatchNorm")
     twins.agree(lambda model, x: infer(model, x).stride())
     twins.agree_always(x[0][None, :, :4, :4].clone(memory_format=layout))
+
+
+def test_a_channels_last_output_is_no_view(device):
+    def changed(model, x):
+        y, shift = infer(model, x), torch.ones(1, device=device, requires_grad=True)
+        y += shift
+        return (
+            model(x).detach_(),
+            step(model, x, lambda x: model(x).relu_()),
+            torch.autograd.grad(y.sum(), shift),
+        )
+
+    x = torch.randn(3, N_IN, 5, 7, device=device).to(memory_format=torch.channels_last)
+    Twins(device, convolutions, run=changed, x=x)
+
+
+@pytest.mark.parametrize(
+    ("width", "eps", "value"), [(192, 1e-12, 3.3), (64, 1e-12, 0.1), (100, 1e-5, 1000.3)]
+)
+def test_layer_norm_of_equal_values_is_zero(device, width, eps, value):
+    def build():
+        return nn.Sequential(nn.LayerNorm(width, eps), nn.Linear(width, WIDTH), nn.Linear(WIDTH, N_OUT))
+
+    twins = Twins(device, build, run=infer, x=torch.randn(2, width, device=device))
+    found = infer(twins.model, torch.full_like(twins.x, value))
+    assert_same(found, infer(twins.plain, torch.zeros_like(twins.x)), tolerance=1e-6)
+    assert extras(twins.model) == ("LayerNorm",)
 
 
 def test_batch_norm_follows_its_mode_and_statistics(device):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from mlpfuse.backends import private
 from mlpfuse.backends.autograd import STALE_WEIGHT, dense, range_scale
 from mlpfuse.backends.blocks.reference import draw_masks, run_workload
-from mlpfuse.block import BlockWorkload
+from mlpfuse.block import Block, BlockWorkload
 
 if TYPE_CHECKING:
     from mlpfuse.backends.blocks.runner import BlockRunner
@@ -53,15 +53,35 @@ def gradients_by_torch(
     return [next(found) if needed else None for needed in needs]
 
 
-def _versions(loose: dict[int, Tensor]) -> list[int]:
+class _Job(NamedTuple):
+    runner: BlockRunner
+    on_unfused: Callable[[], None] | None
+    channels_last: bool
+
+    def as_given(self, outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Detached, since autograd forbids a view some changes in place that the original allows."""
+        return tuple(y.movedim(-1, 1).detach() for y in outputs) if self.channels_last else tuple(outputs)
+
+
+def _versions(loose: dict[int, Tensor]) -> dict[int, int]:
     """A tensor that was made in inference mode has no counter, and cannot be changed outside it."""
-    return private.versions(tensor for tensor in loose.values() if not tensor.is_inference())
+    counted = {at: tensor for at, tensor in loose.items() if not tensor.is_inference()}
+    return dict(zip(counted, private.versions(counted.values()), strict=True))
+
+
+def _require_unchanged(
+    block: Block, grads: Sequence[Tensor | None], before: dict[int, int], now: dict[int, int]
+) -> None:
+    """Only what shapes these gradients counts, so one head may be stepped before another's backward."""
+    shaping = block.shaping(at for at, grad in zip(block.outputs, grads, strict=True) if grad is not None)
+    if any(shaping[at] and now[at] != version for at, version in before.items()):
+        raise RuntimeError(STALE_WEIGHT)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: tuple[BlockRunner, Callable[[], None] | None], *tensors: Tensor) -> Any:
-        runner = job[0]
+    def forward(ctx: Any, job: _Job, *tensors: Tensor) -> Any:
+        runner = job.runner
         masks = draw_masks(runner.workload, tensors[0])
         outputs, saved = runner.forward(tensors, masks)
         # The caller may change in place what PyTorch would not have saved, such as a residual. Only a
@@ -73,19 +93,20 @@ class _Fused(torch.autograd.Function):
         ctx.shapes = [tensor.shape for tensor in tensors]
         ctx.save_for_backward(*masks, *saved, *(one for at, one in enumerate(tensors) if at not in ctx.loose))
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return job.as_given(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (runner, on_unfused), loose, rest = ctx.job, ctx.loose, iter(ctx.saved_tensors)
+        (runner, on_unfused, channels_last), loose, rest = ctx.job, ctx.loose, iter(ctx.saved_tensors)
+        if channels_last:
+            grads = tuple(grad if grad is None else grad.movedim(1, -1) for grad in grads)
         # Hooks on saved tensors may hand them back in another layout.
         masks, saved = ([dense(next(rest)) for _ in range(count)] for count in ctx.counts)
         tensors = [loose[at] if at in loose else next(rest) for at in range(len(ctx.shapes))]
         if not private.keeps_graph():
             ctx.loose = None
         if torch.is_grad_enabled() or not all(map(private.has_storage, grads)) or private.interception():
-            if _versions(loose) != ctx.versions:
-                raise RuntimeError(STALE_WEIGHT)
+            _require_unchanged(runner.workload.chain, grads, ctx.versions, _versions(loose))
             if on_unfused:
                 on_unfused()
             return None, *gradients_by_torch(runner.workload, grads, tensors, masks, ctx.needs_input_grad[1:])
@@ -100,9 +121,19 @@ _apply = super(torch.autograd.Function, _Fused).apply
 
 
 def call(
-    runner: BlockRunner, tensors: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
+    runner: BlockRunner,
+    tensors: Sequence[Tensor],
+    on_unfused: Callable[[], None] | None = None,
+    *,
+    channels_last: bool = False,
 ) -> Sequence[Tensor]:
-    """Run the block. ``on_unfused`` hears of each backward that has to go through torch ops."""
-    if runner.workload.training:
-        return _apply((runner, on_unfused), *tensors)
-    return runner.forward(tensors, draw_masks(runner.workload, tensors[0]))[0]
+    """Run the block. ``on_unfused`` hears of each backward that has to go through torch ops.
+
+    With ``channels_last``, the features of the outputs move to dimension 1.
+    """
+    job = _Job(runner, on_unfused, channels_last)
+    if not runner.workload.training:
+        return job.as_given(runner.forward(tensors, draw_masks(runner.workload, tensors[0]))[0])
+    outputs = _apply(job, *tensors)
+    # On the node that heads share, an unused head's hooks would be called with None.
+    return outputs if len(outputs) == 1 else [*map(private.with_own_node, outputs)]

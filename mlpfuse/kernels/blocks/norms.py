@@ -20,12 +20,20 @@ def _mean(a: tl.tuple, b: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _less(x: tl.tuple, level: tl.tensor) -> tl.tuple:
+    result = ()
+    for part in tl.static_range(len(x)):
+        result += (x[part].to(tl.float32) - level,)
+    return result
+
+
+@triton.jit
 def standardise(x: tl.tuple, STEP: tl.constexpr) -> tl.tuple:
     """The result, and the factor that each row was scaled by."""
-    mean = _mean(x, None, STEP.edge) if STEP.centred else 0.0
-    centred = ()
-    for part in tl.static_range(len(x)):
-        centred += (x[part].to(tl.float32) - mean,)
+    centred = _less(x, _mean(x, None, STEP.edge) if STEP.centred else 0.0)
+    if STEP.centred:
+        # In a row of equal values only the mean's rounding is left, which a small epsilon would blow up.
+        centred = _less(centred, _mean(centred, None, STEP.edge))
     factor = tl.rsqrt(_mean(centred, centred, STEP.edge) + STEP.number)
     result = ()
     for part in tl.static_range(len(x)):
