@@ -89,6 +89,26 @@ def shape(guards: Guards, node: Any) -> Known:
     return Known(guards.attribute(tensor.source, "shape"), tensor.value.shape)
 
 
+def layer_width(guards: Guards, node: Node) -> Known:
+    """The value of ``h.shape[-1]`` or ``h.size(-1)``, where ``h`` comes from a layer."""
+    name, subject = ops.op_name(node), node.args[0]
+    if name == "getitem" and node.args[1] == -1 and isinstance(subject, Node):
+        whole = ops.op_name(subject) in ("shape", "size") and ops.argument(subject, 1, "dim") in (
+            None,
+            "shape",
+        )
+        subject = subject.args[0] if whole else None
+    elif name != "size" or ops.argument(node, 1, "dim") != -1:
+        raise Unknown
+    if not isinstance(subject, Node) or ops.op_name(subject) != "linear" or len(subject.args) < 2:
+        raise Unknown
+    weight = shape(guards, subject.args[1])
+    if len(weight.value) != 2:
+        raise Unknown
+    guards.require("len({0}) == 2", weight.source)
+    return Known(guards.item(weight.source, 0), weight.value[0])
+
+
 def _derive(guards: Guards, node: Node) -> Known:
     if not node.meta.get("pure"):
         raise Unknown

@@ -76,6 +76,8 @@ class Recorder:
         name = ops.op_name(node)
         if node.meta.get("pure") and (name in foresight.SINGLETONS or name == "device"):
             return self.singleton(symbol)
+        if name in ("size", "getitem") and (width := self._layer_width(node)):
+            return width
         if name in _GIVES_TRUTH:
             self.unsettled_nodes.append(node)
             self._check_running_code()
@@ -84,6 +86,16 @@ class Recorder:
             self.graph.erase_node(self.nodes.pop())
             return Symbol(self, given)
         return symbol
+
+    def _layer_width(self, read: Node) -> int | None:
+        """As a number, so that code which cuts a layer's output by it is a gate like any other."""
+        try:
+            source, width = foresight.layer_width(self.guards, read)
+        except foresight.Unknown:
+            return None
+        read.meta["pure"] = True
+        self.guards.require("{0} == {1}", source, int(width))
+        return int(width)
 
     def _casts_to_own_dtype(self, cast: Node) -> bool:
         """PyTorch then returns the tensor itself, so the cast need not end a chain."""
@@ -102,6 +114,8 @@ class Recorder:
         if any(isinstance(arg, list) for arg in args) and function is not operator.getitem:
             return function(*map(self.settle, args))  # As in [1] * x.dim(), which is then written to.
         symbol = self.function(function, args)
+        if type(symbol) is int:
+            return symbol
         inputs = symbol._node.all_input_nodes
         symbol._node.meta["pure"] = all(node.meta.get("pure") for node in inputs)
         symbol._node.meta["tensor"] = any(node.meta.get("tensor") for node in inputs)

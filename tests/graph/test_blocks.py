@@ -10,6 +10,7 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 from torch.utils.checkpoint import checkpoint
 
+import mlpfuse
 from mlpfuse.graph import dynamo, private
 from mlpfuse.runtime import ops
 from tests.graph.helpers import Net, agree, fused_calls, reference_routers, twins
@@ -56,11 +57,105 @@ def test_chunks_may_be_sliced():
 
 
 @pytest.mark.usefixtures("_reference")
-@pytest.mark.parametrize("shape", [(), (1, 8)])
+@pytest.mark.parametrize("shape", [(), (1,), (1, 8)])
 def test_a_parameter_that_broadcasts_ends_the_block(shape):
     model, plain = twins(Net(lambda m, x: x + m.gain * gate(m, x), gain=nn.Parameter(torch.randn(shape))))
     agree(model, plain, torch.randn(3, 8))
     assert fused_calls(model) == {("a", "b", "c"): 1}
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize("shape", [(), (3, 1), (8,), (3, 8)])
+@pytest.mark.parametrize("join", [torch.add, torch.mul])
+def test_a_tensor_that_may_broadcast_does_not_cost_a_gate(shape, join):
+    model, plain = twins(Net(lambda m, x, other: x + join(other, gate(m, x))))
+    agree(model, plain, torch.randn(3, 8), torch.randn(shape))
+    assert fused_calls(model) == {("a", "b", "c"): 1}
+
+
+def _product(parts):
+    value, gate = parts
+    return value * F.silu(gate)
+
+
+def _by_its_own_width(h):
+    half = h.shape[-1] // 2
+    return F.silu(h[..., :half]) * h[..., half:]
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    "cut",
+    [
+        F.glu,
+        nn.GLU(2),
+        _by_its_own_width,
+        lambda h: h[:, :, :8] * h[:, :, 8:],
+        lambda h: _product(torch.chunk(h, chunks=2, dim=-1)),
+        lambda h: _product(h.split(split_size=8, dim=-1)),
+        lambda h: _product(torch.split(h, h.size(-1) // 2, -1)),
+    ],
+)
+def test_ways_to_write_a_chunked_gate(cut):
+    model, plain = twins(Net(lambda m, x: m.b(m.cut(m.wide(x))), wide=nn.Linear(8, 16), cut=cut))
+    agree(model, plain, torch.randn(2, 3, 8))
+    assert fused_calls(model) == {("wide", "b"): 1}
+
+
+@pytest.mark.usefixtures("_reference")
+def test_a_gate_follows_its_layers_width_and_its_own_axis():
+    model, plain = twins(Net(lambda m, x: m.b(_by_its_own_width(m.wide(x))), wide=nn.Linear(8, 16)))
+    agree(model, plain, torch.randn(3, 8))
+    model.wide, model.b = plain.wide, plain.b = nn.Linear(8, 6), nn.Linear(3, 2)
+    agree(model, plain, torch.randn(3, 8))
+    assert fused_calls(model) == {("wide", "b"): 2}
+
+    model, plain = twins(Net(lambda m, x: m.b(F.glu(m.a(x), 1))))
+    agree(model, plain, torch.randn(2, 4, 8))
+    assert not fused_calls(model)
+
+
+def _late_head(first, second=lambda m, h, y: m.c(h)):
+    def body(m, x):
+        h = m.a(x).tanh()
+        y = first(m.b(h))
+        return y, second(m, h, y)
+
+    return Net(body, d=nn.Linear(8, 8), e=nn.Linear(8, 8))
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    ("model", "fused"),
+    [
+        (_late_head(lambda y: y.softmax(-1)), ["abc"]),
+        (_late_head(lambda y: y.view(y.shape[0], 2, 4).sum(-1).relu()), ["abc"]),
+        (_late_head(lambda y: y.softmax(-1), lambda m, h, y: m.c(h).sigmoid() * y), ["abc"]),
+        (_late_head(lambda y: y.softmax(-1), lambda m, h, y: m.e(m.d(m.c(h) + y).relu())), ["abc", "de"]),
+        (_late_head(lambda y: y.softmax(-1), lambda m, h, y: m.c(h + y)), []),
+        (_late_head(lambda y: y.softmax(-1).neg().mul_(2)), []),
+        (_late_head(lambda y: F.dropout(y.softmax(-1)), lambda m, h, y: m.c(F.dropout(h))), []),
+    ],
+)
+def test_ops_on_one_head_wait_for_the_next(model, fused):
+    model, plain = twins(model)
+    agree(model, plain, torch.randn(3, 8))
+    assert sorted(map("".join, fused_calls(model))) == fused
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda m, h: F.layer_norm(h, m.gain.shape, m.gain, None, 1e-5),
+        lambda m, h: m.gain * (h * torch.rsqrt(h.to(torch.float32).pow(2).mean(-1, keepdim=True) + 1e-6)),
+    ],
+)
+def test_ways_to_write_a_norm(norm):
+    model, plain = twins(Net(lambda m, x: m.b(m.a(norm(m, x))), gain=nn.Parameter(torch.rand(8))))
+    agree(model, plain, torch.randn(3, 8))
+    (entry,) = mlpfuse.activity(model).chains
+    assert entry.extras and entry.calls == {"reference": 1}
 
 
 @pytest.mark.usefixtures("_reference")
@@ -135,7 +230,7 @@ def test_a_residual_may_come_from_inference_mode(device):
     with torch.inference_mode():
         shortcut = torch.randn(ROWS, N_IN, device=device)
     pair = Twins(
-        device, lambda: Net(lambda m, x, y: gate(m, x) + y), run=through(lambda m, x: m(x, shortcut))
+        device, lambda: Net(lambda m, x, y: m.b(m.a(x).relu()) + y), run=through(lambda m, x: m(x, shortcut))
     )
     pair.agree(through(lambda m, x: checkpoint(lambda x: m(x, shortcut), x, use_reentrant=False)))
 
@@ -153,9 +248,23 @@ def test_an_unused_head_gets_no_gradient_under_compile(device):
 
 
 def test_the_backend_does_not_take_a_wider_residual_for_autocast(device, compiled):
-    plain, x = Net(lambda m, x: gate(m, x.half()) + x).to(device).half(), torch.randn(3, 8, device=device)
+    def body(m, x):
+        return x + gate(m, (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).half())
+
+    plain, x = Net(body).to(device).half(), torch.randn(3, 8, device=device)
     with torch.no_grad():
         torch.testing.assert_close(compiled(copy.deepcopy(plain))(x), plain(x))
+
+
+def test_the_backend_fuses_glu_and_moves_ops_behind_the_heads(device, compiled):
+    def body(m, x):
+        h = F.glu(m.wide(x))
+        return m.b(h).softmax(-1), m.c(h)
+
+    plain, x = Net(body, wide=nn.Linear(8, 16)).to(device), torch.randn(3, 8, device=device)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(copy.deepcopy(plain))(x), plain(x))
+    assert ops.calls == {"triton": 1}
 
 
 def test_the_backend_lets_one_block_make_anothers_parameter(device, compiled):

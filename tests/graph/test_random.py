@@ -43,6 +43,9 @@ STEPS = {
     "join": lambda m, p, q: m.narrow(torch.cat((p, q), 1)),
     "gate": lambda m, p, q: torch.mul(*m.widen(p).chunk(2, -1)),
     "half": lambda m, p, q: m.widen(p)[..., 8:],
+    "glu": lambda m, p, q: F.glu(m.widen(p)),
+    "own half": lambda m, p, q: (h := m.widen(p))[:, : h.size(-1) // 2] * h[:, h.shape[-1] // 2 :],
+    "softmax": lambda m, p, q: p.softmax(-1),
     "broadcast": lambda m, p, q: p + q[:1],
     "detach": lambda m, p, q: p.detach(),
     "write weight": lambda m, p, q: (m.a.weight.data.mul_(0.9), p)[1],
@@ -63,7 +66,7 @@ def test_rewriting_never_changes_a_result():
     fused, blocks = [], []
 
     @settings(max_examples=600)
-    @given(st.lists(_steps, min_size=3, max_size=12), st.lists(_back, min_size=1, max_size=2))
+    @given(st.lists(_steps, min_size=3, max_size=12), st.lists(_back, min_size=1, max_size=3))
     def check(steps, results):
         torch.manual_seed(0)
         block = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from mlpfuse.block import DROPOUTS, Block, Op
+from mlpfuse.chain import Activation
 from mlpfuse.graph import ops
 from mlpfuse.graph.blocks.units import Unit
 
@@ -38,9 +39,11 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
             return None
         if unit.op.kind == "alias":
             index[unit] = args[0]
-        else:
-            index[unit] = len(steps)
-            steps.append(replace(unit.op, args=args))
+            continue
+        if unit.op.kind == "glu" and steps[args[0]].kind != "linear":
+            return None
+        steps += _glu(steps, *args) if unit.op.kind == "glu" else [replace(unit.op, args=args)]
+        index[unit] = len(steps) - 1
     if not all(maker in members for maker in leaving.values()):
         return None
     outputs = sorted({index[maker] for maker in leaving.values()})
@@ -56,6 +59,13 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
         return None
     results = {node: outputs.index(index[maker]) for node, maker in leaving.items()}
     return Assembled(block, ranks, tuple(inputs), results)
+
+
+def _glu(steps: Sequence[Op], layer: int) -> list[Op]:
+    """The ops that follow ``steps`` for ``F.glu`` of this layer's output."""
+    half, at = steps[layer].width // 2, len(steps)
+    value, gate = (Op("part", (layer,), half, number=start) for start in (0, half))
+    return [value, gate, Op("activate", (at + 1,), activation=Activation("sigmoid")), Op("mul", (at, at + 2))]
 
 
 def _ranks(units: Sequence[Unit], planar: bool) -> tuple[int, ...] | None:

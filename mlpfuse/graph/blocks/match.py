@@ -22,6 +22,9 @@ from mlpfuse.options import Options
 _PROLOGUE = ("layer_norm", "rms_norm", "batch_norm", "scale", "shift", "concat", "activate")
 _NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
 _NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "renormed", "_weight_norm"}
+#: Ops on one head's result that may wait until the other heads are done.
+_MAY_WAIT = _NOT_RANDOM - {"linear"} | {"sum", "mean", "permute", "chunk", "split"}
+_MOST_WAITING = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ class BlockMatch:
     params: tuple[tuple[Node, bool], ...]  # Each with whether it must be transposed.
     results: dict[Node, int]  # The nodes that others use, and which output each is.
     denses: tuple[Dense, ...]
+    waiting: tuple[Node, ...]  # Other ops that stand among its nodes and need its results.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -66,6 +70,8 @@ def gather(match: BlockMatch) -> BlockMatch:
     """Move the block's nodes together, to where the last one stands."""
     for node in match.nodes[:-1]:
         match.nodes[-1].prepend(node)
+    for node in reversed(match.waiting):
+        match.nodes[-1].append(node)
     return match
 
 
@@ -87,21 +93,28 @@ class _Grower:
                 for members in sorted(dict.fromkeys(options), key=len, reverse=True):
                     if match := self._match(members):
                         self.taken |= members
+                        self.taken.update(filter(None, map(self.units.holding.get, match.waiting)))
                         yield match
                         break
 
     def _growth(self, seed: Unit, prologue: bool) -> Iterator[frozenset[Unit]]:
-        """Ever larger sets of units, until something else needs one of their values."""
-        members, start = {seed}, self.place[seed.nodes[0]]
+        """Ever larger sets of units, until something that cannot wait needs one of their values."""
+        members, waiting, start = {seed}, set[Node](), self.place[seed.nodes[0]]
         self._draw_in(members, start, prologue)
         for node in self.units.nodes[start + 1 :]:
             unit = self.units.holding.get(node)
             uses = any(self.units.holding.get(arg) in members for arg in node.all_input_nodes)
-            if unit in members or not uses:
+            waits = not waiting.isdisjoint(node.all_input_nodes)
+            if unit in members or not (uses or waits):
                 if unit is None and ops.is_barrier(node):
                     return
                 continue
-            if unit is None or unit in self.taken or (unit.dense and not _is_narrow(unit.dense)):
+            if unit is None or waits:
+                if len(waiting) == _MOST_WAITING or not self._may_wait(node):
+                    return
+                waiting.add(node)
+                continue
+            if unit in self.taken or (unit.dense and not _is_narrow(unit.dense)):
                 return
             members.add(unit)
             self._draw_in(members, start, prologue)
@@ -110,6 +123,11 @@ class _Grower:
                 return
             if layers > 1:
                 yield frozenset(members)
+
+    def _may_wait(self, node: Node) -> bool:
+        unit = self.units.holding.get(node)
+        plain = node.meta.get("pure") or node.target is ops.unpack or ops.op_name(node) in _MAY_WAIT
+        return bool(plain) and not (ops.is_barrier(node) or node in self.chain_of or unit in self.taken)
 
     def _draw_in(self, members: set[Unit], start: int, prologue: bool) -> None:
         """Add what only the members use: the other half of a gate, or a norm before the first layer."""
@@ -135,7 +153,8 @@ class _Grower:
         if (chains and self.compiling) or not all(map(inside.issuperset, chains)):
             return None
         leaving = [node for node in nodes if not inside.issuperset(node.users)]
-        if not self._may_move(members, nodes, leaving):
+        waiting = self._waiting(nodes)
+        if waiting is None or not self._may_move(members, nodes) or self._risks_too_much(members):
             return None
         ordered = sorted(members, key=lambda unit: self.place[unit.nodes[-1]])
         found = assemble(ordered, {node: self.units.made_by.get(node) for node in leaving})
@@ -145,13 +164,39 @@ class _Grower:
         if any(param in inside or not isinstance(param, Node) for param, _ in params):
             return None
         denses = tuple(unit.dense for unit in ordered if unit.dense)
-        return BlockMatch(found.block, found.ranks, tuple(nodes), found.inputs, params, found.results, denses)
+        return BlockMatch(
+            found.block, found.ranks, tuple(nodes), found.inputs, params, found.results, denses, waiting
+        )
 
-    def _may_move(self, members: frozenset[Unit], nodes: list[Node], leaving: list[Node]) -> bool:
+    def _waiting(self, nodes: list[Node]) -> tuple[Node, ...] | None:
+        """The ops that must move behind the block. None where one cannot, or where the block needs it."""
+        inside, waiting = set(nodes), dict[Node, None]()
+        for node in self.units.nodes[self.place[nodes[0]] : self.place[nodes[-1]] + 1]:
+            waits = any(arg in waiting for arg in node.all_input_nodes)
+            if node in inside:
+                if waits:
+                    return None
+            elif waits or not inside.isdisjoint(node.all_input_nodes):
+                if not self._may_wait(node):
+                    return None
+                waiting[node] = None
+        return tuple(waiting)
+
+    def _risks_too_much(self, members: frozenset[Unit]) -> bool:
+        """A mask or a gain after the last layer may well broadcast, and each call then declines the block.
+
+        That is a small loss only where plain chains would still fuse all the layers.
+        """
+        layers = [unit.nodes[0] for unit in members if unit.dense]
+        joins = {unit for unit in members if unit.op.kind in ("add", "mul")}
+        sized = members | {arg for unit in members - joins for arg in unit.args}
+        end = max(map(self.place.__getitem__, layers))
+        doubtful = any(self.place[unit.nodes[0]] > end and not sized.issuperset(unit.args) for unit in joins)
+        return doubtful and not all(layer in self.chain_of for layer in layers)
+
+    def _may_move(self, members: frozenset[Unit], nodes: list[Node]) -> bool:
         """A block runs where its last op stood, so its other ops must be free to move there."""
         inside, end = set(nodes), self.place[nodes[-1]]
-        if any(self.place[user] < end for node in leaving for user in node.users if user not in inside):
-            return False
         draws = [self.place[unit.nodes[0]] for unit in members if unit.op.kind in DROPOUTS]
         for node in self.units.nodes[self.place[nodes[0]] : end]:
             computes = node.op.startswith("call") and not node.meta.get("pure")

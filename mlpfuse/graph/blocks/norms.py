@@ -59,11 +59,12 @@ def _function(node: Node, name: str) -> Norm | None:
 
 def _is_one_axis(shape: Any, params: list[Any]) -> bool:
     """A computed shape will do where it is one size, or that of a parameter, which each call checks."""
-    if isinstance(shape, Node):
-        owner = shape.args[0] if ops.op_name(shape) == "shape" else None
-        known = owner.meta.get("known") if isinstance(owner, Node) and owner in params else None
-        return known is not None and known.value.dim() == 1
-    return isinstance(shape, (tuple, list)) and len(shape) == 1
+    if not isinstance(shape, Node):
+        return isinstance(shape, (tuple, list)) and len(shape) == 1
+    owner = shape.args[0] if ops.op_name(shape) == "shape" else None
+    known = owner.meta.get("known") if isinstance(owner, Node) else None
+    sources = [one.meta["known"].source for one in params if isinstance(one, Node) and "known" in one.meta]
+    return known is not None and known.source in sources and known.value.dim() == 1
 
 
 def _batch_norm(node: Node, tensors: Any, eps: Any) -> Norm | None:
@@ -109,8 +110,9 @@ def _written_out(node: Node) -> Norm | None:
         return None
     eps = formula.number(next((arg for arg in shifted.args if arg is not mean), None))
     over_rows = ops.argument(mean, 1, "dim") in (-1, (-1,), [-1]) and ops.argument(mean, 2, "keepdim") is True
-    scales = last.args == (x, root) or (last.args == (root, x) and ops.op_name(last) == "mul")
-    if eps is None or not over_rows or not scales or (casts and len(x.users) != 2):
+    orders = (last.args, last.args[::-1])[: 1 + (ops.op_name(last) == "mul")]
+    scales = (x, root) in orders or (given, root) in orders
+    if eps is None or not over_rows or not scales or (casts and not {square, last}.issuperset(x.users)):
         return None
     nodes: tuple[Node, ...] = (*[node] * casts, square, mean, shifted, root, last)
     gives = (

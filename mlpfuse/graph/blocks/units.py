@@ -11,11 +11,12 @@ from torch.fx import Graph, Node
 from mlpfuse.block import Op
 from mlpfuse.chain import IDENTITY
 from mlpfuse.graph import formula, ops
-from mlpfuse.graph.blocks import norms
+from mlpfuse.graph.blocks import norms, parts
 from mlpfuse.graph.dense import Dense, as_convolution, as_dense, fixed_shape
 from mlpfuse.graph.readings import Reading, Readings
 
 ALIAS = Op("alias")  # The tensor itself, or a copy.
+GLU = Op("glu")  # One node that amounts to four ops.
 
 
 @dataclass(eq=False)
@@ -77,17 +78,10 @@ class Units:
         name = ops.op_name(node)
         if dense := as_dense(node) or as_convolution(node):
             return [] if self._skipped(dense.name) else _layer(dense)
-        if name in ("chunk", "split", "getitem"):
+        if name in ("chunk", "split", "getitem", "glu"):
             return self._parts(node)
         if name == "cat":
-            parts, axis = (
-                ops.argument(node, 0, "tensors"),
-                node.kwargs.get("axis", ops.argument(node, 1, "dim", 0)),
-            )
-            plain = isinstance(parts, (tuple, list)) and len(parts) > 1 and "out" not in node.kwargs
-            return (
-                [Unit(Op("concat"), tuple(parts), (node,), axis=axis)] if plain and type(axis) is int else []
-            )
+            return _concatenation(node)
         if found := norms.read(node):
             sorted_nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
             params = tuple((param, False) for param in found.params)
@@ -117,56 +111,27 @@ class Units:
         return None
 
     def _parts(self, node: Node) -> list[Unit]:
-        """Columns of a layer's output, by ``chunk``, ``split`` or a slice."""
-        maker = self.made_by.get(node.args[0]) if node.args and isinstance(node.args[0], Node) else None
-        if maker is None or maker.op.kind != "linear" or len(node.args) < 2:
+        """Columns of a layer's output."""
+        x: Any = node.args[0] if node.args else None
+        maker = self.made_by.get(x) if isinstance(x, Node) else None
+        if maker is None or maker.op.kind != "linear":
             return []
-        (x, how), width = node.args[:2], maker.op.width
-
-        def part(start: int, size: int, nodes: tuple[Node, ...], axis: Any, *ranks: int) -> Unit:
-            return Unit(Op("part", width=size, number=start), (x,), nodes, axis=axis, ranks=ranks)  # type: ignore[arg-type]
-
-        if ops.op_name(node) == "getitem":
-            lead, columns = how if type(how) is tuple and len(how) == 2 else (None, None)
-            bounds = (
-                (columns.start, columns.stop) if type(columns) is slice and columns.step is None else ("",)
-            )
-            if lead not in (..., slice(None)) or not all(
-                bound is None or type(bound) is int for bound in bounds
-            ):
-                return []
-            taken = range(width)[slice(*bounds)]
-            return [part(taken.start, len(taken), (node,), -1 if lead is ... else 1)] * bool(taken)
-        sizes, axis = _sizes(ops.op_name(node), how, width), ops.argument(node, 2, "dim", 0)
-        lead_in = (node, *node.users) if [user.target for user in node.users] == [ops.unpack] else (node,)
-        items = list(lead_in[-1].users)
-        indices: list[Any] = [item.args[1] if ops.op_name(item) == "getitem" else None for item in items]
-        if (
-            type(axis) is not int
-            or not sizes
-            or len(indices) != len(sizes)
-            or not all(index in indices for index in range(len(sizes)))
-        ):
-            return []
-        if lead_in[-1] is not node and lead_in[-1].args[1] != len(sizes):
-            return []
+        if ops.op_name(node) == "glu":
+            axis = ops.argument(node, 1, "dim", -1)
+            return [Unit(GLU, (x,), (node,), axis=axis)] * (type(axis) is int and maker.op.width % 2 == 0)
         return [
-            part(sum(sizes[:index]), sizes[index], (*lead_in * (item is items[0]), item), axis)
-            for item, index in zip(items, indices, strict=True)
+            Unit(
+                Op("part", width=len(part.columns), number=part.columns.start),
+                (x,),
+                part.nodes,
+                axis=part.axis,
+            )
+            for part in parts.read(node, maker.op.width)
         ]
 
 
 def _is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and not node.meta.get("pure")
-
-
-def _sizes(name: str, how: Any, width: int) -> list[int]:
-    if isinstance(how, (tuple, list)):
-        return list(how) if name == "split" and all(type(size) is int and size > 0 for size in how) else []
-    if type(how) is not int or how < 1:
-        return []
-    size = how if name == "split" else -(-width // how)
-    return [min(size, width - start) for start in range(0, width, size)]
 
 
 def _layer(dense: Dense) -> list[Unit]:
@@ -177,6 +142,12 @@ def _layer(dense: Dense) -> list[Unit]:
     op = Op("linear", width=dense.n_out, params=("weight", "bias")[: 1 + inner])
     unit = Unit(op, (dense.x,), (product,), params, dense, axis=-1, ranks=(2,) * (name in ("addmm", "mm")))
     return [replace(unit, axis=1, ranks=(2 + int(name[4]),)) if name in ops.CONVOLUTIONS else unit]
+
+
+def _concatenation(node: Node) -> list[Unit]:
+    joined, axis = ops.argument(node, 0, "tensors"), node.kwargs.get("axis", ops.argument(node, 1, "dim", 0))
+    plain = isinstance(joined, (tuple, list)) and len(joined) > 1 and "out" not in node.kwargs
+    return [Unit(Op("concat"), tuple(joined), (node,), axis=axis)] if plain and type(axis) is int else []
 
 
 def _dropout(node: Node) -> Unit | None:
@@ -197,7 +168,7 @@ def _arithmetic(node: Node) -> Unit | None:
         return None
     gives = "first" * ops.is_in_place(node)
     for x, vector in (args, args[::-1])[: 2 - ops.is_in_place(node)]:
-        if len(fixed_shape(vector) or ()) == 1:
+        if len(shape := fixed_shape(vector) or ()) == 1 and shape != (1,):
             op = Op("shift", params=("bias",)) if name == "add" else Op("scale", params=("weight",))
             return Unit(replace(op, gives=gives), (x,), (node,), ((vector, False),), axis=-1)  # type: ignore[arg-type]
     if any(fixed_shape(arg) is not None for arg in args):
