@@ -89,17 +89,19 @@ def shape(guards: Guards, node: Any) -> Known:
     return Known(guards.attribute(tensor.source, "shape"), tensor.value.shape)
 
 
-def layer_width(guards: Guards, node: Node) -> Known:
-    """The value of ``h.shape[-1]`` or ``h.size(-1)``, where ``h`` comes from a layer."""
-    name, subject = ops.op_name(node), node.args[0]
-    if name == "getitem" and node.args[1] == -1 and isinstance(subject, Node):
-        whole = ops.op_name(subject) in ("shape", "size") and ops.argument(subject, 1, "dim") in (
-            None,
-            "shape",
-        )
-        subject = subject.args[0] if whole else None
-    elif name != "size" or ops.argument(node, 1, "dim") != -1:
-        raise Unknown
+def _last_size_of(read: Node) -> Any:
+    """The ``h`` of ``h.shape[-1]``, ``h.size()[-1]`` or ``h.size(-1)``. None for any other node."""
+    subject = read.args[0]
+    if ops.op_name(read) == "size":
+        return subject if ops.argument(read, 1, "dim") == -1 else None
+    if read.args[1] == -1 and isinstance(subject, Node) and ops.op_name(subject) in ("shape", "size"):
+        return subject.args[0]
+    return None
+
+
+def layer_width(guards: Guards, read: Node) -> Known:
+    """What a ``size`` or ``getitem`` node gives, where that is the width of a layer's output."""
+    subject = _last_size_of(read)
     if not isinstance(subject, Node) or ops.op_name(subject) != "linear" or len(subject.args) < 2:
         raise Unknown
     weight = shape(guards, subject.args[1])

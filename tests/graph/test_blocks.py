@@ -144,6 +144,18 @@ def test_ops_on_one_head_wait_for_the_next(model, fused):
 
 
 @pytest.mark.usefixtures("_reference")
+def test_an_op_waits_for_one_block_only():
+    def body(m, x):
+        h, g = m.a(x).tanh(), m.d(x).tanh()
+        gap = m.b(h) - m.e(g)
+        return gap, m.f(g), m.c(h)
+
+    model, plain = twins(Net(body, **{name: nn.Linear(8, 8) for name in "def"}))
+    agree(model, plain, torch.randn(3, 8))
+    assert fused_calls(model) == {("a", "b", "c"): 1}
+
+
+@pytest.mark.usefixtures("_reference")
 @pytest.mark.parametrize(
     "norm",
     [

@@ -31,7 +31,7 @@ STEPS = {
     "add_": lambda m, p, q: p.add_(q.clone()),
     "mul": lambda m, p, q: p * q,
     "mul_": lambda m, p, q: p.mul_(q),
-    "view": lambda m, p, q: p.view(-1).view(q.shape),
+    "view": lambda m, p, q: p.reshape(-1).view(q.shape),
     "clone": lambda m, p, q: p.clone(),
     "idle dropout": lambda m, p, q: F.dropout(p, 0.5, False),
     "dropout": lambda m, p, q: F.dropout(p, 0.5),

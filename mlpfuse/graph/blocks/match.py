@@ -84,6 +84,7 @@ class _Grower:
         self.units, self.place, self.compiling = units, units.place, compiling
         self.chain_of = {node: chain.nodes for chain in chains for node in chain.nodes}
         self.taken: set[Unit] = set()
+        self.pinned = set(self.chain_of)  # Nodes that another match holds or moves.
 
     def blocks(self) -> Iterator[BlockMatch]:
         for seed in self.units.all:
@@ -93,6 +94,7 @@ class _Grower:
                 for members in sorted(dict.fromkeys(options), key=len, reverse=True):
                     if match := self._match(members):
                         self.taken |= members
+                        self.pinned.update(match.nodes, match.waiting)
                         self.taken.update(filter(None, map(self.units.holding.get, match.waiting)))
                         yield match
                         break
@@ -125,9 +127,8 @@ class _Grower:
                 yield frozenset(members)
 
     def _may_wait(self, node: Node) -> bool:
-        unit = self.units.holding.get(node)
         plain = node.meta.get("pure") or node.target is ops.unpack or ops.op_name(node) in _MAY_WAIT
-        return bool(plain) and not (ops.is_barrier(node) or node in self.chain_of or unit in self.taken)
+        return bool(plain) and node not in self.pinned and not ops.is_barrier(node)
 
     def _draw_in(self, members: set[Unit], start: int, prologue: bool) -> None:
         """Add what only the members use: the other half of a gate, or a norm before the first layer."""
