@@ -24,7 +24,7 @@ from mlpfuse.runtime import (
 )
 from mlpfuse.runtime.describe import PLAIN_TYPES, Unsupported, check_device
 from mlpfuse.runtime.route import BlockRoutes, Routes
-from mlpfuse.runtime.router import BaseRouter, left_alone
+from mlpfuse.runtime.router import NO_STORAGE, BaseRouter, left_alone
 
 
 class BlockRouter(BaseRouter):
@@ -47,15 +47,16 @@ class BlockRouter(BaseRouter):
             return outputs or None  # The list is empty where the tensors do not fit the block.
         if reason := private.interception():
             return self._decline(reason)
-        if not all(type(tensor) in PLAIN_TYPES for tensor in tensors):
-            return self._decline("an input or a parameter is a tensor subclass, or no tensor")
+        params = tensors[self._count :]
+        if not all(type(tensor) in PLAIN_TYPES for tensor in tensors[: self._count]):
+            return self._decline("an input is a tensor subclass, or no tensor")
         try:
             inputs, planar = describe_block.arranged(self.chain, tensors[: self._count])
-            given, params = (*map(dense, inputs), *tensors[self._count :]), tensors[self._count :]
+            inputs = [*map(dense, inputs)]
             x, where = inputs[0], "cuda" if inputs[0].is_cuda else "cpu"
             shape = describe_block.positions(x, planar)
             rows, plane = math.prod(shape), math.prod(shape[1:]) if planar else 0
-            key = (
+            call = (
                 planar,
                 plane % 8 == 0,
                 x.dim(),
@@ -66,20 +67,16 @@ class BlockRouter(BaseRouter):
                     (one.device, one.dtype, one.shape[1 if planar else -1], one.requires_grad)
                     for one in inputs
                 ],
-                *[
-                    (p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0)
-                    for p in params
-                ],
             )
         except Unsupported as why:
             return self._decline(str(why))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError):
-            return self._decline("a tensor is sparse, nested, a scalar or without storage")
+            return self._decline(NO_STORAGE)
         if planar and (why_not := describe_block.plane_obstacle(plane, self.options)):
             return self._decline(why_not)
-        routes = self._kinds.get(key) or self._new_kind(key, lambda: self._routes(given, planar, plane))
+        routes = self._routes_for(call, params, inputs, planar, plane)
         if isinstance(routes, str):
             return self._decline(routes)
         heads = len(self.chain.outputs) > 1 and routes.workload.training
@@ -92,7 +89,9 @@ class BlockRouter(BaseRouter):
         if not route or not route.legs:
             return None
         moved = planar is not self.chain.planar
-        return autograd.call(route.legs[0].runner, given, self._note_unfused, channels_last=moved)
+        return autograd.call(
+            route.legs[0].runner, (*inputs, *params), self._note_unfused, channels_last=moved
+        )
 
     def traced(self, *tensors: Tensor) -> Sequence[Tensor]:
         """The block as a registered op, for a graph that is being compiled."""
@@ -126,7 +125,10 @@ class BlockRouter(BaseRouter):
             return left_alone(str(reason))
         return self._predicted(workload, rows, gpu or x.device)
 
-    def _routes(self, tensors: Sequence[Tensor], planar: bool, plane: int) -> Routes:
+    def _describe(
+        self, params: Sequence[Tensor], inputs: Sequence[Tensor], planar: bool, plane: int
+    ) -> Routes:
+        tensors = (*inputs, *params)
         x, needs = tensors[0], tuple(tensor.requires_grad for tensor in tensors)
         training = torch.is_grad_enabled() and any(needs)
         check_device(x, tensors[1:], self.options)

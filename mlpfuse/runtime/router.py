@@ -43,6 +43,7 @@ UNFUSED_DECAY, UNFUSED_LIMIT = 0.9, 1.5
 HIGHER_ORDER = (
     "it keeps needing higher derivatives, batched gradients or some heads' alone, which PyTorch does faster"
 )
+NO_STORAGE = "a tensor is sparse, nested, a scalar or without storage"
 
 _UNSEEN: tuple[Callable[..., bool], Routes | str] = (private.never, "")
 
@@ -59,7 +60,7 @@ def left_alone(reason: str) -> Decision:
 
 
 def _facts(p: Tensor) -> tuple[Any, ...]:
-    return type(p), p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0
+    return p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0
 
 
 def _aligned(params: Sequence[Tensor]) -> bool:
@@ -69,6 +70,9 @@ def _aligned(params: Sequence[Tensor]) -> bool:
 class BaseRouter:
     """What the routers of chains and of blocks share."""
 
+    #: Makes the routes for a new kind of call, from the parameters and the inputs of ``_routes_for``.
+    _describe: Callable[..., Routes]
+
     def __init__(self, options: Options) -> None:
         self.options = options
         #: Calls outside compiled graphs, by the backend that ran them, and the latest one's decision.
@@ -76,6 +80,8 @@ class BaseRouter:
         self.last: Decision | None = None
         self._on_cpu_too = options.force and interpreting()
         self._kinds: dict[tuple[Any, ...], Routes | str] = {}
+        #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
+        self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Routes | str]] = {}
         self._unfused_score = 0.0
 
     def _may_compile(self, tensors: Sequence[Tensor]) -> bool:
@@ -85,13 +91,26 @@ class BaseRouter:
                 return False
         return not private.MISSING
 
-    def _new_kind(self, key: tuple[Any, ...], describe: Callable[[], Routes]) -> Routes | str:
-        if len(self._kinds) >= MAX_KINDS_OF_CALL:
-            return f"it was called with over {MAX_KINDS_OF_CALL} mixes of dtype and layout"
+    def _routes_for(self, call: tuple[Any, ...], params: Sequence[Tensor], *inputs: Any) -> Routes | str:
+        """With the parameters, ``call`` holds all that a workload and a layout depend on."""
+        alike, routes = self._latest.get(call, _UNSEEN)
         try:
-            self._kinds[key] = describe()
-        except Unsupported as reason:
-            self._kinds[key] = str(reason)
+            if alike(*params) and _aligned(params):
+                return routes
+            if any(type(param) not in PLAIN_TYPES for param in params):
+                return "a parameter is a tensor subclass, or no tensor"
+            key = (call, *map(_facts, params))
+        except (RuntimeError, AttributeError):
+            return NO_STORAGE
+        if key not in self._kinds:
+            if len(self._kinds) >= MAX_KINDS_OF_CALL:
+                return f"it was called with over {MAX_KINDS_OF_CALL} mixes of dtype and layout"
+            try:
+                self._kinds[key] = self._describe(params, *inputs)
+            except Unsupported as reason:
+                self._kinds[key] = str(reason)
+        if _aligned(params):
+            self._latest[call] = private.likeness_test(params), self._kinds[key]
         return self._kinds[key]
 
     def _route(self, routes: Routes, rows: int) -> Route | None:
@@ -135,8 +154,6 @@ class Router(BaseRouter):
         super().__init__(options)
         self.chain, self.widens = chain, widens
         self._site = ops.site_text(chain, options, widens)
-        #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
-        self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Routes | str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Router, widens=self.widens), (self.chain, self.options)
@@ -156,7 +173,6 @@ class Router(BaseRouter):
                 x, kind = as_rows(x)
             device, dtype, width = x.device, x.dtype, x.shape[-1]
             where = "cuda" if x.is_cuda else "cpu"
-            # With the parameters, all that a workload and a layout depend on, read as cheaply as it can be.
             call = (
                 kind,
                 device,
@@ -168,18 +184,11 @@ class Router(BaseRouter):
                 if torch.is_autocast_enabled(where)
                 else dtype is torch.float32 and tf32_enabled(),
             )
-            alike, routes = self._latest.get(call, _UNSEEN)
-            key = None if alike(*params) and _aligned(params) else (call, *map(_facts, params))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, AttributeError):
-            return self._decline("a tensor is sparse, nested, a scalar or without storage")
-        if key:
-            routes = self._kinds.get(key) or self._new_kind(
-                key, functools.partial(self._routes, x, params, kind)
-            )
-            if key in self._kinds and _aligned(params):
-                self._latest[call] = private.likeness_test(params), routes
+            return self._decline(NO_STORAGE)
+        routes = self._routes_for(call, params, x, kind)
         if isinstance(routes, str):
             return self._decline(routes)
         if where == "cuda" and device.index != current_device():
@@ -209,11 +218,9 @@ class Router(BaseRouter):
             return left_alone(str(reason))
         return self._predicted(workload, private.size_hint(math.prod(x.shape[:-1])), gpu or x.device)
 
-    def _routes(self, x: Tensor, params: Sequence[Tensor], kind: str) -> Routes:
+    def _describe(self, params: Sequence[Tensor], x: Tensor, kind: str) -> Routes:
         needs = tuple(tensor.requires_grad for tensor in (x, *params))
         training = torch.is_grad_enabled() and any(needs)
-        if any(type(param) not in PLAIN_TYPES for param in params):
-            raise Unsupported("a parameter is a tensor subclass")
         check_device(x, params, self.options)
         workload = workload_of(
             self.chain, x, params, self.options, widens=self.widens, training=training, on_gpu=x.is_cuda
