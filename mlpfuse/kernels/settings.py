@@ -101,6 +101,9 @@ def _forward(workload: Workload, card: Card, name: str, widths: tuple[int, ...])
     if name in ("streamed-64", "packed-64"):
         # The least shared memory, and twice the programs for a small batch.
         return Tiling(64, 4, 2, whole_bytes=2**14, whole_width=128, slice=32)
+    if name == "overlapped":
+        # Two programs fit, and one saves its values while the other multiplies (1004 against 1157).
+        return Tiling(64, 4, 3, whole_width=128, slice=32)
     raise ValueError(f"the Triton backend has no setting {name!r}")
 
 
@@ -138,7 +141,9 @@ def candidates(workload: Workload, card: Card) -> tuple[str, ...]:
         small = [f"{streaming[-1]}-64"] * (tight or not programs)
         return (*["resident"] * (programs > 0), *streaming, *small)
     forward = "resident" if programs > 1 else "streamed"
-    return (*(f"{forward}+{method}" for method in _methods(workload)), *["streamed-64+saved"] * tight)
+    names = [f"{forward}+{method}" for method in _methods(workload)]
+    crowded = any(min(layer.n_in, layer.n_out) > 128 for layer in workload.chain.layers)
+    return (*names, *["streamed-64+saved"] * tight, *["overlapped+saved"] * (crowded and not tight))
 
 
 def resolve(workload: Workload, card: Card, name: str) -> Setting:
@@ -157,7 +162,7 @@ def resolve(workload: Workload, card: Card, name: str) -> Setting:
             forward, method, Tiling(128, 8, 3, slice=32, registers=128), Tiling(64, 8, 3, slice=128)
         )
     if method == "saved":
-        backward = _forward(workload, card, forward_name, widths[::-1])
+        backward = _forward(workload, card, forward_name.replace("overlapped", "streamed"), widths[::-1])
         if forward.resident:
             # Saving passes through shared memory, where a third stage would crowd out the second program.
             forward, backward = replace(forward, stages=2), replace(backward, stages=2)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mlpfuse import backends
 from mlpfuse.backends import autograd, check, triton_runner
 from mlpfuse.backends.buffers import MOST_ROWS_SUMMED, summing_count
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import INTERPRETER, card_of
 from mlpfuse.backends.torch import DTYPES, matmul_precision, run_chain, run_workload
 from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Card, Chain, Layer, Layout, Workload
 from mlpfuse.kernels.launch import DoesNotFit
@@ -83,6 +83,13 @@ def test_every_backward_method_in_every_mode(device, mode, method):
     workload = Workload.of(Chain.of([24, 64, 7], "gelu"), mode, training=True)
     runner = TRITON.prepare(workload, device, f"resident+{method}")
     check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 300))
+
+
+def test_the_overlapped_forward_trains_two_wide_layers(device):
+    workload = Workload.of(Chain.of([20, 200, 136, 5], "tanh"), "fp16-autocast", training=True)
+    assert "overlapped+saved" in TRITON.settings(workload, INTERPRETER)
+    runner = TRITON.prepare(workload, device, "overlapped+saved")
+    check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 150))
 
 
 @pytest.mark.parametrize("mode", ["fp16", "fp16-autocast"])
