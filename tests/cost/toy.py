@@ -13,6 +13,7 @@ from mlpfuse.backends.torch import run_workload
 from mlpfuse.chain import BYTES, PLAIN, Card, Chain, Workload
 from mlpfuse.cost import grid, schema
 from mlpfuse.cost.menu import candidate_of
+from mlpfuse.cost.plan import MIXED_HOST
 from mlpfuse.cost.planner import Planner
 from mlpfuse.cost.rig import Rig
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
@@ -117,7 +118,9 @@ def series_of(candidate):
 def wall_of(workload, spans, rows):
     parts = [candidate_of(workload, span) for span in spans] or [Candidate(workload, "torch")]
     series = [series_of(part) for part in parts]
-    host = sum(one.host_us for one in series) + max(one.fixed_us for one in series)
+    mixed = len({part.backend == "torch" for part in parts}) > 1
+    host = sum(one.host_us for one in series) * (MIXED_HOST if mixed else 1)
+    host += max(one.fixed_us for one in series)
     return max(host, sum(one.at(rows) for one in series))
 
 

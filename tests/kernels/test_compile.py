@@ -10,12 +10,12 @@ from tests.kernels.compile_for import SHARED_MEMORY, workloads_for
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_kernels_compile_and_fit_each_cards_shared_memory(arch):
+def test_kernels_compile_and_fit_each_cards_shared_memory(arch, tmp_path):
     hidden = ("TRITON_INTERPRET", "TRITON_STORE_BINARY_ONLY")
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for", arch],
         env={name: value for name, value in os.environ.items() if name not in hidden}
-        | {"TRITON_DISABLE_LINE_INFO": "1"},
+        | {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_CACHE_DIR": str(tmp_path)},  # A shared one may lack PTX.
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
