@@ -23,9 +23,9 @@ STALE_WEIGHT = (
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy where it is not contiguous and aligned."""
+    """The tensor, or a copy where it is not contiguous and aligned, or its sign is only a flag."""
     address = tensor.data_ptr()  # Zero for the gradients that autograd knows to be all zeros.
-    if tensor.is_contiguous() and address and not address % 16:
+    if tensor.is_contiguous() and address and not address % 16 and not tensor.is_neg():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -111,7 +111,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 
 def with_own_node(tensor: Tensor) -> Tensor:
-    """The same memory under a new node of the graph. Autograd does not take it for a view."""
+    """A contiguous tensor under a new node of the graph. Autograd does not take it for a view."""
     return _unsafe_view(tensor, tensor.shape)
 
 

@@ -104,11 +104,11 @@ def layer_width(guards: Guards, read: Node) -> Known:
     subject = _last_size_of(read)
     if not isinstance(subject, Node) or ops.op_name(subject) != "linear" or len(subject.args) < 2:
         raise Unknown
-    weight = shape(guards, subject.args[1])
-    if len(weight.value) != 2:
+    source, weight = _given_tensor(guards, subject.args[1])  # type: ignore[arg-type]
+    if not isinstance(weight, torch.nn.Parameter) or weight.dim() != 2:  # Another may differ at each call.
         raise Unknown
-    guards.require("len({0}) == 2", weight.source)
-    return Known(guards.item(weight.source, 0), weight.value[0])
+    guards.require("{0}.dim() == 2", source)
+    return Known(guards.item(guards.attribute(source, "shape"), 0), weight.shape[0])
 
 
 def _derive(guards: Guards, node: Node) -> Known:

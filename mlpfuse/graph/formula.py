@@ -37,7 +37,7 @@ WIDENS = frozenset({"exp", "softplus", "pow", "square"})
 def passes_through(node: Node) -> bool:
     name = ops.op_name(node)
     if name not in ops.DROPOUTS:
-        return name in PASSES and not node.kwargs  # A keyword may ask for another memory format.
+        return name in PASSES and set(node.kwargs.values()) <= {torch.contiguous_format}
     default = "alpha" not in name
     training = ops.argument(node, 2, "training", node.kwargs.get("train", default))
     rate = number(ops.argument(node, 1, "p", 0.5))

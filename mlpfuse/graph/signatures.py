@@ -16,7 +16,14 @@ def _refuse(*_: Any) -> NoReturn:
     raise Untraceable("reads more of a signature than its names")
 
 
-class _Parameters(Mapping[str, Any]):
+class _Partial:
+    """What the real object would answer is not guessed."""
+
+    __getattr__ = __repr__ = __eq__ = __hash__ = _refuse
+    __class__ = property(_refuse)  # type: ignore[assignment]
+
+
+class _Parameters(_Partial, Mapping[str, Any]):
     def __init__(self, names: tuple[str, ...]) -> None:
         self._names = names
 
@@ -29,14 +36,12 @@ class _Parameters(Mapping[str, Any]):
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
-    __getitem__ = __getattr__ = __repr__ = _refuse
+    __getitem__ = _refuse
 
 
-class _Signature:
+class _Signature(_Partial):
     def __init__(self, names: tuple[str, ...]) -> None:
         self.parameters = _Parameters(names)
-
-    __getattr__ = __repr__ = __eq__ = __hash__ = _refuse
 
 
 def signature(callee: Any) -> Any:

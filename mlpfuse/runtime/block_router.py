@@ -88,10 +88,8 @@ class BlockRouter(BaseRouter):
         route = self._route(routes, rows)
         if not route or not route.legs:
             return None
-        moved = planar is not self.chain.planar
-        return autograd.call(
-            route.legs[0].runner, (*inputs, *params), self._note_unfused, channels_last=moved
-        )
+        outputs = autograd.call(route.legs[0].runner, (*inputs, *params), self._note_unfused)
+        return outputs if planar is self.chain.planar else [*map(autograd.channels_first, outputs)]
 
     def traced(self, *tensors: Tensor) -> Sequence[Tensor]:
         """The block as a registered op, for a graph that is being compiled."""

@@ -97,8 +97,8 @@ class BaseRouter:
         try:
             if alike(*params) and _aligned(params):
                 return routes
-            if any(type(param) not in PLAIN_TYPES for param in params):
-                return "a parameter is a tensor subclass, or no tensor"
+            if any(type(param) not in PLAIN_TYPES or param.is_neg() for param in params):
+                return "a parameter is a tensor subclass, a negated view or no tensor"
             key = (call, *map(_facts, params))
         except (RuntimeError, AttributeError):
             return NO_STORAGE
@@ -169,7 +169,7 @@ class Router(BaseRouter):
             return self._decline("the input is a tensor subclass")
         kind = "dense"
         try:
-            if not x.is_contiguous() or x.data_ptr() % 16:
+            if not x.is_contiguous() or x.data_ptr() % 16 or x.is_neg():
                 x, kind = as_rows(x)
             device, dtype, width = x.device, x.dtype, x.shape[-1]
             where = "cuda" if x.is_cuda else "cpu"

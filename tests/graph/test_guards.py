@@ -177,6 +177,7 @@ def test_the_names_in_a_signature_are_followed_and_guarded(monkeypatch):
     [
         lambda found: found.parameters["scale"].default,
         lambda found: hasattr(found, "bind"),
+        lambda found: found.__class__ is inspect.Signature,
         lambda found: len(str(found)),
         lambda found: len(f"{found.parameters}"),
     ],
@@ -184,6 +185,13 @@ def test_the_names_in_a_signature_are_followed_and_guarded(monkeypatch):
 def test_the_rest_of_a_signature_is_not_guessed(read):
     model, plain = twins(Net(lambda m, x: _chain(m, x) * read(inspect.signature(m.v)), v=lambda scale=3: 0))
     agree(model, plain, torch.randn(3, 8))
+
+
+def test_a_width_that_an_input_sets_does_not_trace_again():
+    model, plain = twins(Net(lambda m, x, keys: (y := F.linear(_chain(m, x).cos(), keys)) / y.shape[-1]))
+    for count in (2, 3):
+        agree(model, plain, torch.randn(3, 8), torch.randn(count, 8))
+    assert traces(model) == 1 and fused_calls(model) == {("a", "b"): 2}
 
 
 def test_new_row_counts_do_not_trace_again():

@@ -24,6 +24,7 @@ from tests.hazards.twins import (
     cotangent,
     gradients,
     infer,
+    sequential,
     step,
     through,
 )
@@ -216,6 +217,24 @@ def test_any_rank_and_no_rows(device, shape):
     Twins(device, Residual).agree_always(torch.randn(shape, device=device), fused=0 not in shape)
 
 
+@pytest.mark.parametrize("build", [sequential, Residual])
+def test_a_sign_that_is_only_a_flag_counts(device, build):
+    def negated_gradient(model, x):
+        y = model(x)
+        return torch.autograd.grad(y, [*model.parameters()], torch._neg_view(cotangent(y)))
+
+    def negate_bias(model):
+        layer = next(model.children())
+        layer.bias = nn.Parameter(torch._neg_view(layer.bias))
+
+    twins = Twins(device, build)
+    for x in (torch.complex(twins.x, twins.x).conj().imag, torch._neg_view(twins.x)):
+        twins.agree(infer, x)
+        twins.agree(negated_gradient, x)
+    twins.change(negate_bias)
+    twins.agree(infer, fused=False)
+
+
 def test_strided_and_permuted_inputs_keep_the_outputs_strides(device):
     def call(model, x):
         y = model(x)
@@ -237,6 +256,16 @@ def test_convolutions_keep_their_memory_format(device, layout):
     assert extras(twins.model) == ("1x1 conv", "BatchNorm")
     twins.agree(lambda model, x: infer(model, x).stride())
     twins.agree_always(x[0][None, :, :4, :4].clone(memory_format=layout))
+
+
+def test_channels_last_heads_keep_the_stride_of_a_single_image(device):
+    def build():
+        model = Heads()
+        model.trunk, model.left, model.right = (nn.Conv2d(N_IN, N_IN, 1) for _ in range(3))
+        return model
+
+    x = torch.randn(1, 5, 7, N_IN, device=device).movedim(-1, 1)
+    Twins(device, build, run=lambda model, x: [(y, y.stride()) for y in model(x)], x=x)
 
 
 def test_a_channels_last_output_is_no_view(device):

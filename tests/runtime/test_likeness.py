@@ -14,6 +14,7 @@ CHANGES = {
     "rank": lambda weight: nn.Parameter(weight[None]),
     "strides": lambda weight: nn.Parameter(weight.T),
     "requires_grad": lambda weight: nn.Parameter(weight, requires_grad=False),
+    "sign": lambda weight: nn.Parameter(torch._neg_view(weight)),
     "layout": lambda weight: nn.Parameter(weight.to_sparse()),
 }
 

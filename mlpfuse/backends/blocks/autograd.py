@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -53,16 +53,6 @@ def gradients_by_torch(
     return [next(found) if needed else None for needed in needs]
 
 
-class _Job(NamedTuple):
-    runner: BlockRunner
-    on_unfused: Callable[[], None] | None
-    channels_last: bool
-
-    def as_given(self, outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """Detached, since autograd forbids a view some changes in place that the original allows."""
-        return tuple(y.movedim(-1, 1).detach() for y in outputs) if self.channels_last else tuple(outputs)
-
-
 def _versions(loose: dict[int, Tensor]) -> dict[int, int]:
     """A tensor that was made in inference mode has no counter, and cannot be changed outside it."""
     counted = {at: tensor for at, tensor in loose.items() if not tensor.is_inference()}
@@ -80,8 +70,8 @@ def _require_unchanged(
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: _Job, *tensors: Tensor) -> Any:
-        runner = job.runner
+    def forward(ctx: Any, job: tuple[BlockRunner, Callable[[], None] | None], *tensors: Tensor) -> Any:
+        runner = job[0]
         masks = draw_masks(runner.workload, tensors[0])
         outputs, saved = runner.forward(tensors, masks)
         # The caller may change in place what PyTorch would not have saved, such as a residual. Only a
@@ -93,13 +83,11 @@ class _Fused(torch.autograd.Function):
         ctx.shapes = [tensor.shape for tensor in tensors]
         ctx.save_for_backward(*masks, *saved, *(one for at, one in enumerate(tensors) if at not in ctx.loose))
         ctx.set_materialize_grads(False)
-        return job.as_given(outputs)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (runner, on_unfused, channels_last), loose, rest = ctx.job, ctx.loose, iter(ctx.saved_tensors)
-        if channels_last:
-            grads = tuple(grad if grad is None else grad.movedim(1, -1) for grad in grads)
+        (runner, on_unfused), loose, rest = ctx.job, ctx.loose, iter(ctx.saved_tensors)
         # Hooks on saved tensors may hand them back in another layout.
         masks, saved = ([dense(next(rest)) for _ in range(count)] for count in ctx.counts)
         tensors = [loose[at] if at in loose else next(rest) for at in range(len(ctx.shapes))]
@@ -116,24 +104,29 @@ class _Fused(torch.autograd.Function):
         return None, *(one if one is None or one.shape == shape else one.view(shape) for one, shape in found)
 
 
+class _ChannelsFirst(torch.autograd.Function):
+    """``movedim`` would give a view, on which autograd forbids some changes that the original allows."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        return y.movedim(-1, 1).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return grads[0].movedim(1, -1)
+
+
 #: Without the wrapper in Python, whose work the router has done.
 _apply = super(torch.autograd.Function, _Fused).apply
+channels_first = super(torch.autograd.Function, _ChannelsFirst).apply
 
 
 def call(
-    runner: BlockRunner,
-    tensors: Sequence[Tensor],
-    on_unfused: Callable[[], None] | None = None,
-    *,
-    channels_last: bool = False,
+    runner: BlockRunner, tensors: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
 ) -> Sequence[Tensor]:
-    """Run the block. ``on_unfused`` hears of each backward that has to go through torch ops.
-
-    With ``channels_last``, the features of the outputs move to dimension 1.
-    """
-    job = _Job(runner, on_unfused, channels_last)
+    """Run the block. ``on_unfused`` hears of each backward that has to go through torch ops."""
     if not runner.workload.training:
-        return job.as_given(runner.forward(tensors, draw_masks(runner.workload, tensors[0]))[0])
-    outputs = _apply(job, *tensors)
+        return runner.forward(tensors, draw_masks(runner.workload, tensors[0]))[0]
+    outputs = _apply((runner, on_unfused), *tensors)
     # On the node that heads share, an unused head's hooks would be called with None.
     return outputs if len(outputs) == 1 else [*map(private.with_own_node, outputs)]
