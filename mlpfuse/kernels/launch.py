@@ -56,6 +56,19 @@ class _Constant:
         return hash(self._name)
 
 
+def steady_key(function: Any, seen: set[int]) -> str:
+    """Has Triton hash a kernel's callees before it.
+
+    Otherwise the key that Triton 3.6 gives depends on what the process compiled earlier, and its
+    disk cache misses.
+    """
+    seen.add(id(function))
+    for callee in map(function.fn.__globals__.get, function.fn.__code__.co_names):
+        if isinstance(callee, triton.JITFunction) and id(callee) not in seen:
+            steady_key(callee, seen)
+    return function.cache_key
+
+
 @dataclass(frozen=True)
 class Pointer:
     dtype: str
@@ -75,6 +88,7 @@ class Build:
 
     def compile(self, card: Card) -> Any:
         """The binary, with as many of the stages as fit the card's shared memory. Needs no GPU."""
+        steady_key(self.function, set())
         *names, constant_name = self.function.arg_names
         signature: dict[str, Any] = {}
         aligned: list[tuple[int, ...]] = []

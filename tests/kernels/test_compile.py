@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.hazards.twins import python
 from tests.kernels.compile_for import SHARED_MEMORY, workloads_for
 
 
@@ -28,3 +29,16 @@ def test_kernels_compile_and_fit_each_cards_shared_memory(arch, tmp_path):
         for role, (shared, on_tensor_cores) in kernels.items():
             assert shared <= SHARED_MEMORY[arch]
             assert on_tensor_cores == (role not in ("pack", "reduce", "weight_sums", "column_sums"))
+
+
+def test_cache_keys_do_not_depend_on_which_kernel_comes_first():
+    source = """
+        import sys
+        from mlpfuse.kernels import builds, launch
+        from mlpfuse.kernels.blocks import builds as block_builds
+
+        found = sorted({**vars(builds), **vars(block_builds)}.items())[:: int(sys.argv[1])]
+        print(sorted(launch.steady_key(one, set()) for name, one in found if name.endswith("_kernel")))
+    """
+    forward, backward = (python(source, step, TRITON_INTERPRET="0") for step in (1, -1))
+    assert forward == backward and forward.count(",") > 5
