@@ -40,6 +40,14 @@ _WIDE_MIDDLES = (
     Chain.of((128, 256, 128)),
 )
 
+#: So small that even in fp32 or TF32 the backward may recompute them. Random draws have few of these too.
+_TINY = (
+    Chain.of((2, 20, 20, 20, 20, 1), "tanh"),
+    Chain.of([16] * 8),
+    Chain.of((8, 32, 32, 4), "silu"),
+    Chain.of((32, 64, 16)),
+)
+
 #: Chains on which tinycudann is timed: its JIT takes seconds for each, and cannot run ahead.
 _TCNN_CHAINS = {False: 14, True: 6}
 
@@ -103,6 +111,7 @@ def _workloads(quick: bool) -> Iterator[tuple[Workload, bool]]:
         [Workload.of(chain, "tf32") for chain in COMMON[::2]],
         [Workload.of(COMMON[i], mode, training=True) for i in (0, 2, 5) for mode in ("fp32", "tf32")],
         [Workload.of(chain, "bf16-autocast", training=True) for chain in _WIDE_MIDDLES],
+        [Workload.of(chain, mode, training=True) for chain in _TINY for mode in ("fp32", "tf32")],
     ]
     yield from ((workload, True) for workload in first)
     for index in range(_QUICK_ROUNDS if quick else _ROUNDS):

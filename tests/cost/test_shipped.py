@@ -5,7 +5,7 @@ import pytest
 from mlpfuse import backends
 from mlpfuse.block import BlockWorkload
 from mlpfuse.chain import MODES, Chain, Workload
-from mlpfuse.cost import cards, grid, schema, store
+from mlpfuse.cost import cards, grid, regret, schema, store
 from mlpfuse.cost.block_shapes import message
 from mlpfuse.cost.planner import planner_for
 from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
@@ -49,6 +49,14 @@ def test_it_holds_the_whole_grid(path):
     table = store.resolve(str(path))
     wanted = grid.candidates(table.card, {name: backends.get(name) for name in FUSED_BACKENDS})
     assert set(wanted) == {*table.series, *table.failures} and len(table.failures) < 5
+
+
+def test_it_prices_every_way_to_run_a_random_chain(path):
+    """A method that was never timed in some precision is never chosen there."""
+    planner = planner_for(path.stem, Options(backends=BUILT_IN_BACKENDS))
+    for case in regret.draw_cases(300, 0, planner.estimator.table):
+        ways = planner.menu(case.workload).candidates(0, len(case.workload.chain.layers))
+        assert all(planner.estimator.estimates(ways)), case.workload
 
 
 def test_it_prices_blocks(path):
