@@ -98,7 +98,7 @@ def is_plain_fake(value: Any) -> bool:
 
 def float_hint(value: Any) -> float | None:
     """The present value of a symbolic float, without a guard on it."""
-    return value.node.hint if isinstance(value, torch.SymFloat) else None
+    return value.node.hint if isinstance(value, torch.SymFloat) else None  # type: ignore[return-value]
 
 
 def autocast_widens(name: str) -> bool:
