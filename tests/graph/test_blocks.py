@@ -189,17 +189,17 @@ def _convolutions(body):
 
 @pytest.mark.usefixtures("_reference")
 @pytest.mark.parametrize(
-    "body",
+    ("body", "fused"),
     [
-        lambda m, x: m.down(m.drop(m.up(x).relu())),
-        lambda m, x: m.down(m.up(x).relu()).contiguous(),
-        lambda m, x: m.down(m.drop(m.up(x).relu().contiguous())),
-        lambda m, x: m.down(m.up(x).relu()).contiguous(memory_format=torch.channels_last),
-        lambda m, x: m.one(m.up(x).relu()).sigmoid(),
-        lambda m, x: m.drop(m.join(torch.cat([x, m.one(m.up(x)).sigmoid()], 1))),
+        (lambda m, x: m.down(m.drop(m.up(x).relu())), 2),
+        (lambda m, x: m.down(m.up(x).relu()).contiguous(), 0),
+        (lambda m, x: m.down(m.drop(m.up(x).relu().contiguous())), 0),
+        (lambda m, x: m.down(m.up(x).relu()).contiguous(memory_format=torch.channels_last), 2),
+        (lambda m, x: m.one(m.up(x).relu()).sigmoid(), 1),
+        (lambda m, x: m.drop(m.join(torch.cat([x, m.one(m.up(x)).sigmoid()], 1))), 1),
     ],
 )
-def test_convolutions_have_pytorchs_strides_and_masks_on_any_input(body):
+def test_convolutions_have_pytorchs_strides_and_masks_on_any_input(body, fused):
     model, plain = _convolutions(body)
     for x in (
         torch.randn(2, 8, 3, 5),
@@ -213,6 +213,7 @@ def test_convolutions_have_pytorchs_strides_and_masks_on_any_input(body):
             torch.manual_seed(0)
             found.append(one(x))
         torch.testing.assert_close(*found, check_stride=True)
+    assert sum(fused_calls(model).values()) == fused
 
 
 @pytest.mark.usefixtures("_reference")
