@@ -38,7 +38,7 @@ def optimize(
         measure: Time a chain once, and keep the result, where no table answers.
         skip: Glob patterns of module names to leave alone.
     """
-    from mlpfuse.graph import install, private, state, variant
+    from mlpfuse.capture import install, private, state, variant
 
     _check_model(model)
     options = check_options(precision, backends, force, profile, measure, skip)
@@ -70,8 +70,8 @@ def explain(
     A copy of the model is run, in the present grad mode and autocast. ``args`` is a tuple or one argument.
     ``gpu`` names a card with a cost table to predict for, whatever device the model is on.
     """
-    from mlpfuse.cost.planner import planner_for
-    from mlpfuse.graph import find, private, state
+    from mlpfuse.autotune.planner import planner_for
+    from mlpfuse.capture import find, private, state
 
     _check_model(model)
     options = check_options(precision, backends, force, profile, measure, skip)
@@ -88,7 +88,7 @@ def explain(
 
 def activity(model: nn.Module) -> Report:
     """What an optimized model has run so far: each chain's latest decision, and its calls by backend."""
-    from mlpfuse.graph import find
+    from mlpfuse.capture import find
 
     _check_model(model)
     return Report(tuple(find.entries(model)), "Calls since optimize")
@@ -96,7 +96,7 @@ def activity(model: nn.Module) -> Report:
 
 def restore(model: Model) -> Model:
     """Undo ``optimize``, in place. A model that was not optimized is left as it is."""
-    from mlpfuse.graph import install
+    from mlpfuse.capture import install
 
     _check_model(model)
     install.restore(model)

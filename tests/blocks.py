@@ -3,9 +3,9 @@
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from mlpfuse.block import DROPOUTS, KINDS
-from mlpfuse.cost.block_shapes import Sketch
-from mlpfuse.kernels.blocks.settings import refusal
+from mlpfuse.autotune.block_shapes import Sketch
+from mlpfuse.backends.triton.graph.configs import refusal
+from mlpfuse.ir.graph import DROPOUTS, KINDS
 from tests.chains import ON_GPU, activations
 
 _SMOOTH = ("gelu", "relu", "tanh", "silu", "leaky_relu", "elu", "sigmoid", "mish", "none")

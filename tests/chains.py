@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from mlpfuse.backends import autograd
 from mlpfuse.backends.check import sample
-from mlpfuse.backends.torch import activate, run_chain
-from mlpfuse.chain import ACTIVATIONS, MODES, Activation, Chain, Layer, Workload
+from mlpfuse.ir.activations import ACTIVATIONS, Activation, activate
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.reference import run_chain
+from mlpfuse.ir.workload import MODES, Workload
 
 ON_GPU = torch.cuda.is_available()
 

@@ -39,7 +39,7 @@ def taken(*, fewer_programs=True):
 
 def _fewer_programs_add_up_gradients():
     """The interpreter pays for each program, whatever its size. A GPU runs the real size."""
-    from mlpfuse.kernels.program import Reduction
+    from mlpfuse.schedule.program import Reduction
 
     return [
         patch.object(Reduction, "block", 512),

@@ -14,7 +14,7 @@ from torch import nn
 
 import mlpfuse
 from mlpfuse import backends
-from mlpfuse.graph import private, variant
+from mlpfuse.capture import private, variant
 from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, reference_routers, traces, twins
 from tests.zoo import CASES
 

@@ -1,4 +1,4 @@
-"""The ways to run a chain. Each fused backend is one module with a ``BACKEND``, loaded on first use."""
+"""The ways to run a graph. Each has a module ``backend`` with a ``BACKEND``, loaded on first use."""
 
 from __future__ import annotations
 
@@ -11,4 +11,4 @@ if TYPE_CHECKING:
 
 def get(name: str) -> Backend:
     """The backend of one of the names in ``options.FUSED_BACKENDS``."""
-    return importlib.import_module(f"{__name__}.{name}").BACKEND
+    return importlib.import_module(f"{__name__}.{name}.backend").BACKEND

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.private import has_storage, interception, versions
 from mlpfuse.backends.protocol import Runner
-from mlpfuse.backends.torch import DTYPES, run_workload
-from mlpfuse.block import AnyWorkload
-from mlpfuse.chain import Workload, storage
+from mlpfuse.ir.reference import DTYPES, run_workload
+from mlpfuse.ir.workload import AnyWorkload, Workload, storage
+from mlpfuse.private import has_storage, interception, versions
 
 STALE_WEIGHT = (
     "mlpfuse: a weight or an input was changed in place between a fused forward and a backward that needs it "

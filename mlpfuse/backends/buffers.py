@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.private import allocator
-from mlpfuse.backends.torch import DTYPES
-from mlpfuse.chain import Layout, Workload
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.workload import Layout, Workload
+from mlpfuse.private import allocator
 
 #: Tensor cores round their running sums toward zero, which over more rows than this would show.
 MOST_ROWS_SUMMED = 2**15

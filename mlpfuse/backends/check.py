@@ -14,8 +14,9 @@ from torch import Tensor
 
 from mlpfuse.backends.autograd import gradients
 from mlpfuse.backends.protocol import Backend, Runner
-from mlpfuse.backends.torch import DTYPES, activate, layer_params, matmul_precision
-from mlpfuse.chain import PLAIN, Activation, Layout, Workload, storage
+from mlpfuse.ir.activations import Activation, activate
+from mlpfuse.ir.reference import DTYPES, layer_params, matmul_precision
+from mlpfuse.ir.workload import PLAIN, Layout, Workload, storage
 
 #: Within this many standard deviations of a kink, rounding may put a value on its other side.
 KINK_MARGIN = {"fp16": 3e-3, "tf32": 3e-3, "bf16": 2.4e-2, "fp32": 1e-5}

@@ -5,11 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mlpfuse.chain import Card
+
+@dataclass(frozen=True)
+class Card:
+    """The facts about a GPU that decide what runs on it and which table describes it."""
+
+    name: str
+    capability: tuple[int, int]
+    sm_count: int
+    memory: int  # bytes
+    shared_memory: int  # The most bytes that one block may use.
+
 
 #: Stands for the CPU where Triton's interpreter runs the kernels.
 INTERPRETER = Card("Triton interpreter", (9, 0), 2, 0, 232448)

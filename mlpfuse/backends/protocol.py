@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from mlpfuse.chain import PLAIN, Card, Layout, Workload
+from mlpfuse.backends.device import Card
+from mlpfuse.ir.workload import PLAIN, Layout, Workload
 
 
 def contract_limit(torch_error: float) -> float:

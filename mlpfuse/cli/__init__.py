@@ -8,7 +8,8 @@ from typing import Any
 
 import typer
 
-from mlpfuse.cli import bench, doctor, explain, profile, show
+from mlpfuse.cli import doctor, explain, profile, show
+from mlpfuse.cli.bench import command as bench
 
 
 def _with_short_errors(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,16 +12,16 @@ from pathlib import Path
 import torch
 import typer
 
-from mlpfuse import backends
-from mlpfuse.backends import private
-from mlpfuse.backends.device import card_of, interpreting
-from mlpfuse.chain import Card, Chain, Workload
+from mlpfuse import backends, private
+from mlpfuse.autotune.benchmarker import summary
+from mlpfuse.backends.device import Card, card_of, interpreting
+from mlpfuse.capture import state
 from mlpfuse.cli import terminal
 from mlpfuse.cli.show import contents
 from mlpfuse.cost import store
-from mlpfuse.cost.rig import summary
 from mlpfuse.cost.table import TableError
-from mlpfuse.graph import state
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload
 from mlpfuse.options import FUSED_BACKENDS
 
 _PROBE = Workload.of(Chain.of((16, 32, 16), bias=False))

@@ -9,23 +9,24 @@ from typing import Annotated
 
 from typer import Option
 
-from mlpfuse.block import AnyWorkload, BlockWorkload
-from mlpfuse.chain import MODES, Chain, Workload
+from mlpfuse.autotune import grid, shapes, sweep
+from mlpfuse.autotune.benchmarker import Rig
+from mlpfuse.autotune.local import worth_timing
+from mlpfuse.autotune.workers import Failed
 from mlpfuse.cli import terminal
-from mlpfuse.cost import cards, grid, notation, shapes, store, sweep
-from mlpfuse.cost.local import worth_timing
-from mlpfuse.cost.menu import Menu
-from mlpfuse.cost.rig import Rig
+from mlpfuse.cost import cards, notation, store
+from mlpfuse.cost.search_space import Menu
 from mlpfuse.cost.table import Candidate, Series
-from mlpfuse.cost.workers import Failed
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import MODES, AnyWorkload, BlockWorkload, Workload
 
 QUICK_SECONDS = 100.0
 _FAILURES_SHOWN = 10
 
 
 def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[AnyWorkload]:
+    from mlpfuse.capture.find import workloads
     from mlpfuse.cli.factory import DTYPES, load_example
-    from mlpfuse.graph.find import workloads
 
     model, args = load_example(spec, inputs)
     dtypes = {param.dtype for param in model.parameters()}

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
+from mlpfuse.autotune import regret as benchmark
+from mlpfuse.autotune.planner import planner_for
+from mlpfuse.autotune.regret import EAGER, Case, Outcome, Spans
+from mlpfuse.autotune.sweep import SAVE_SECONDS
 from mlpfuse.cli import terminal
 from mlpfuse.cost import notation, store
-from mlpfuse.cost import regret as benchmark
-from mlpfuse.cost.planner import planner_for
-from mlpfuse.cost.regret import EAGER, Case, Outcome, Spans
-from mlpfuse.cost.sweep import SAVE_SECONDS
 from mlpfuse.cost.table import Table
 from mlpfuse.options import Options
 

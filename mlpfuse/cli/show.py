@@ -10,13 +10,15 @@ import torch
 from typer import Option
 
 from mlpfuse import backends
+from mlpfuse.autotune.planner import Planner
 from mlpfuse.backends.device import card_of
-from mlpfuse.chain import ACTIVATIONS, MODES, Chain, Workload
 from mlpfuse.cli import terminal
 from mlpfuse.cost import store
 from mlpfuse.cost.decision import Decision
-from mlpfuse.cost.planner import Planner
 from mlpfuse.cost.table import Table
+from mlpfuse.ir.activations import ACTIVATIONS
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import MODES, Workload
 from mlpfuse.options import FUSED_BACKENDS, Options
 
 WIDTHS = (16, 32, 64, 128, 256, 512, 1024)

@@ -11,10 +11,10 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from mlpfuse.autotune import workers
+from mlpfuse.autotune.benchmarker import Rig
+from mlpfuse.autotune.planner import available
 from mlpfuse.backends.device import card_of
-from mlpfuse.cost import workers
-from mlpfuse.cost.planner import available
-from mlpfuse.cost.rig import Rig
 from mlpfuse.options import FUSED_BACKENDS
 
 _LOG_SECONDS = 15

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, get_args
 
-from mlpfuse.block import KINDS, Block, BlockWorkload, Op
-from mlpfuse.chain import IDENTITY, MODES, DType, Precision
 from mlpfuse.cost.notation import MAX_WIDTH, activation_text, parse_activation
+from mlpfuse.ir.activations import IDENTITY
+from mlpfuse.ir.graph import KINDS, Block, Op
+from mlpfuse.ir.workload import MODES, BlockWorkload, DType, Precision
 
 MAX_OPS = 256
 _GIVES = ("first", "wide", *get_args(DType))

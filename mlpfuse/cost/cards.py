@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import accumulate
 
-from mlpfuse.chain import Card
+from mlpfuse.backends.device import Card
 
 _BRANDS = {"nvidia", "geforce", "tesla", "quadro", "gpu"}
 

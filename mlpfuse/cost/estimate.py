@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlpfuse.backends.protocol import Backend
-from mlpfuse.block import BlockWorkload
-from mlpfuse.chain import Chain
 from mlpfuse.cost import features
 from mlpfuse.cost.fit import Model, Point, Prediction
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import BlockWorkload
 
 #: With fewer workloads than this, a backend's series answer for their own shapes only.
 FEWEST_WORKLOADS = 6

@@ -7,8 +7,9 @@ from itertools import pairwise
 from math import log2
 from typing import NamedTuple
 
-from mlpfuse.block import DROPOUTS, ROW_NORMS, BlockWorkload
-from mlpfuse.chain import BYTES, Activation, Workload, storage
+from mlpfuse.ir.activations import Activation
+from mlpfuse.ir.graph import DROPOUTS, ROW_NORMS
+from mlpfuse.ir.workload import BYTES, BlockWorkload, Workload, storage
 
 #: Arithmetic for each element inside a fused kernel, on a scale where 1 is one special function.
 _EFFORT = {"none": 0, "relu": 0, "leaky_relu": 0.2, "softplus": 2, "mish": 2.5, "gelu": 1.5, "sin": 2}

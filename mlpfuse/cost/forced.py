@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mlpfuse.cost.decision import Span
-from mlpfuse.cost.menu import Menu, join_torch
+from mlpfuse.cost.search_space import Menu, join_torch
 
 
 def forced_spans(menu: Menu, exclude: frozenset[tuple[int, int, str, str]]) -> tuple[Span, ...]:

@@ -6,8 +6,9 @@ import functools
 import re
 from typing import Any, get_args
 
-from mlpfuse.block import AnyWorkload
-from mlpfuse.chain import IDENTITY, MODES, Activation, Chain, DType, Layer, Precision, Workload, storage
+from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.workload import MODES, AnyWorkload, DType, Precision, Workload, storage
 
 MAX_WIDTH = 2**31
 

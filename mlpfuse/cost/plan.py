@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.estimate import Estimate, Estimator, Price
-from mlpfuse.cost.menu import Menu, join_torch
+from mlpfuse.cost.search_space import Menu, join_torch
 from mlpfuse.cost.table import Candidate
 
 Excluded = frozenset[tuple[int, int, str, str]]

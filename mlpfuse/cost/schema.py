@@ -8,10 +8,10 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from mlpfuse.block import AnyWorkload, BlockWorkload
-from mlpfuse.chain import Card, Workload
+from mlpfuse.backends.device import Card
 from mlpfuse.cost import block_notation, notation
 from mlpfuse.cost.table import Candidate, Series, Table, TableError
+from mlpfuse.ir.workload import AnyWorkload, BlockWorkload, Workload
 
 VERSION = 1
 MAX_BYTES = 16 * 2**20

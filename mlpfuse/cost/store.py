@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mlpfuse import backends
-from mlpfuse.chain import Card
+from mlpfuse.backends.device import Card
 from mlpfuse.cost import cards, schema
 from mlpfuse.cost.table import Table, TableError
 from mlpfuse.options import FUSED_BACKENDS

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mlpfuse.chain import Card
+from mlpfuse.backends.device import Card
 
 #: The row counts at which series are timed. A series ends early where calls get long or large.
 ROWS = (8, 512, 4096, 16384, 65536, 2**18, 2**20)

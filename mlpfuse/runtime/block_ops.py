@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends import private
+from mlpfuse import private
+from mlpfuse.autotune.planner import planner_for
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.blocks import autograd, reference
-from mlpfuse.backends.torch import DTYPES
-from mlpfuse.block import Block, BlockWorkload
-from mlpfuse.chain import Layout
-from mlpfuse.cost.planner import planner_for
+from mlpfuse.ir.graph import Block
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.workload import BlockWorkload, Layout
 from mlpfuse.options import Options
 from mlpfuse.runtime import describe_block, ops
 from mlpfuse.runtime.describe import Unsupported, check_device

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.device import interpreting
-from mlpfuse.backends.torch import tf32_enabled
-from mlpfuse.chain import Chain, DType, Layout, Precision, Workload, storage
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.reference import tf32_enabled
+from mlpfuse.ir.workload import DType, Layout, Precision, Workload, storage
 from mlpfuse.options import Options
 
 NAMES: dict[torch.dtype, DType] = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}

@@ -10,10 +10,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.private import size_hint
-from mlpfuse.block import ROW_NORMS, Block, BlockWorkload
-from mlpfuse.chain import Layout
+from mlpfuse.ir.graph import ROW_NORMS, Block
+from mlpfuse.ir.workload import BlockWorkload, Layout
 from mlpfuse.options import Options
+from mlpfuse.private import size_hint
 from mlpfuse.runtime import describe
 from mlpfuse.runtime.describe import NAMES, Unsupported, check_dtypes, precisions
 

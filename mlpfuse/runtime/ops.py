@@ -18,12 +18,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends import autograd, private
-from mlpfuse.backends.torch import DTYPES, run_chain, run_workload
-from mlpfuse.block import AnyWorkload, Block
-from mlpfuse.chain import Chain, Layout, Workload
+from mlpfuse import private
+from mlpfuse.autotune.planner import planner_for
+from mlpfuse.backends import autograd
 from mlpfuse.cost.decision import Decision
-from mlpfuse.cost.planner import planner_for
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.graph import Block
+from mlpfuse.ir.reference import DTYPES, run_chain, run_workload
+from mlpfuse.ir.workload import AnyWorkload, Layout, Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime.describe import Unsupported, as_rows, check_device, layout_of, workload_of
 from mlpfuse.runtime.route import Leg, Route, Routes, is_capturing

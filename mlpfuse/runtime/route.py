@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlpfuse.autotune.planner import planner_for
 from mlpfuse.backends import autograd
-from mlpfuse.backends.private import autograd_inside_op
-from mlpfuse.backends.torch import run_workload
-from mlpfuse.block import AnyWorkload
-from mlpfuse.chain import Layout, Workload
 from mlpfuse.cost.decision import Decision, Span
-from mlpfuse.cost.planner import planner_for
+from mlpfuse.ir.reference import run_workload
+from mlpfuse.ir.workload import AnyWorkload, Layout, Workload
 from mlpfuse.options import Options
+from mlpfuse.private import autograd_inside_op
 from mlpfuse.runtime.runners import Request, Unavailable, runner_for, warn_once
 
 #: Candidates that may fail for one chain before it is left alone.

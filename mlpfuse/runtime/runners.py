@@ -13,7 +13,7 @@ from mlpfuse import backends, warn
 from mlpfuse.backends import check
 from mlpfuse.backends.aside import aside
 from mlpfuse.backends.protocol import Runner
-from mlpfuse.chain import Layout
+from mlpfuse.ir.workload import Layout
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mlpfuse import backends
-from mlpfuse.backends import check, triton_runner
+from mlpfuse.autotune.block_shapes import Sketch, encoder_layer, gated, message, normalised
+from mlpfuse.backends import check
 from mlpfuse.backends.blocks import autograd, reference
 from mlpfuse.backends.blocks.check import errors, sample_params
 from mlpfuse.backends.device import card_of
-from mlpfuse.backends.torch import DTYPES
-from mlpfuse.block import BlockWorkload
-from mlpfuse.chain import PLAIN, Layout
-from mlpfuse.cost.block_shapes import Sketch, encoder_layer, gated, message, normalised
-from mlpfuse.kernels.blocks.settings import SETTINGS
-from mlpfuse.kernels.launch import DoesNotFit
+from mlpfuse.backends.triton.chain import runner as triton_runner
+from mlpfuse.backends.triton.graph.configs import SETTINGS
+from mlpfuse.backends.triton.launch import DoesNotFit
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.workload import PLAIN, BlockWorkload, Layout
 from tests.blocks import blocks
 from tests.chains import ALL_MODES, ON_GPU
 

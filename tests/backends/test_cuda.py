@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 
 from mlpfuse import backends
 from mlpfuse.backends import autograd, check
-from mlpfuse.backends.cuda_runner import CudaRunner
+from mlpfuse.backends.cuda.configs import plan
+from mlpfuse.backends.cuda.runner import CudaRunner
 from mlpfuse.backends.device import INTERPRETER
-from mlpfuse.backends.torch import run_workload
-from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Chain, Layer, Layout, Workload
-from mlpfuse.kernels.cuda.settings import plan
+from mlpfuse.ir.activations import ACTIVATIONS, Activation
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.reference import run_workload
+from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from tests.chains import (
     HALF_MODES,
     ON_GPU,

@@ -11,14 +11,17 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from mlpfuse.backends import tcnn, tcnn_runner
 from mlpfuse.backends.device import INTERPRETER
-from mlpfuse.backends.tcnn_packing import HIDDEN, Packing, Shape
-from mlpfuse.backends.torch import DTYPES, run_chain, run_workload
-from mlpfuse.chain import ACTIVATIONS, Activation, Chain, Layer, Layout, Workload
+from mlpfuse.backends.tcnn import backend
+from mlpfuse.backends.tcnn import runner as tcnn_runner
+from mlpfuse.backends.tcnn.packing import HIDDEN, Packing, Shape
+from mlpfuse.ir.activations import ACTIVATIONS, Activation
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.reference import DTYPES, run_chain, run_workload
+from mlpfuse.ir.workload import Layout, Workload
 from tests.backends import fake_tinycudann
 
-BACKEND = tcnn.BACKEND
+BACKEND = backend.BACKEND
 CPU = torch.device("cpu")
 SMALL = Chain.of((16, 24, 24, 3))
 
@@ -30,11 +33,11 @@ DRIFT = 0.03
 def install(monkeypatch):
     def install(module):
         monkeypatch.setitem(sys.modules, "tinycudann", module)
-        tcnn._library.cache_clear()
+        backend._library.cache_clear()
         return module
 
     yield install
-    tcnn._library.cache_clear()
+    backend._library.cache_clear()
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.tcnn)])
@@ -352,7 +355,7 @@ def test_a_broken_install_is_a_reason(install, monkeypatch, tmp_path, source, wo
         (tmp_path / "tinycudann.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
         del sys.modules["tinycudann"]
-    assert words in BACKEND.missing() and tcnn.INSTALL in BACKEND.missing()
+    assert words in BACKEND.missing() and backend.INSTALL in BACKEND.missing()
     assert BACKEND.version() is None
     with pytest.raises(RuntimeError, match=words):
         BACKEND.prepare(Workload.of(SMALL), CPU, "nojit")

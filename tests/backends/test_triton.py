@@ -9,12 +9,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mlpfuse import backends
-from mlpfuse.backends import autograd, check, triton_runner
+from mlpfuse.backends import autograd, check
 from mlpfuse.backends.buffers import MOST_ROWS_SUMMED, summing_count
-from mlpfuse.backends.device import INTERPRETER, card_of
-from mlpfuse.backends.torch import DTYPES, matmul_precision, run_chain, run_workload
-from mlpfuse.chain import ACTIVATIONS, PLAIN, Activation, Card, Chain, Layer, Layout, Workload
-from mlpfuse.kernels.launch import DoesNotFit
+from mlpfuse.backends.device import INTERPRETER, Card, card_of
+from mlpfuse.backends.triton.chain import runner as triton_runner
+from mlpfuse.backends.triton.launch import DoesNotFit
+from mlpfuse.ir.activations import ACTIVATIONS, Activation
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.reference import DTYPES, matmul_precision, run_chain, run_workload
+from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from tests.chains import (
     ALL_MODES,
     ON_GPU,

@@ -4,8 +4,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from mlpfuse.cli import bench_measure, build_app
-from mlpfuse.cli.bench_cases import CASES, MODULES, Job
+from mlpfuse.cli import build_app
+from mlpfuse.cli.bench import measure
+from mlpfuse.cli.bench.cases import CASES, MODULES, Job
 
 
 def bench(line):
@@ -14,8 +15,8 @@ def bench(line):
 
 @pytest.fixture
 def small(device, monkeypatch, tmp_path):
-    monkeypatch.setattr(bench_measure, "ROUNDS", 1)
-    monkeypatch.setattr(bench_measure, "LEAST_STEPS", 1)
+    monkeypatch.setattr(measure, "ROUNDS", 1)
+    monkeypatch.setattr(measure, "LEAST_STEPS", 1)
     return f"--widths 8-16-4 --rows 24 --force --backends triton --device {device} --json {tmp_path}/out.json"
 
 
@@ -60,7 +61,7 @@ def test_the_floor_is_the_larger_of_two_times(case, floor):
 
 @pytest.mark.parametrize("activation", MODULES)
 def test_each_model_is_the_chain_that_it_names(activation):
-    from mlpfuse.backends.torch import run_chain
+    from mlpfuse.ir.reference import run_chain
 
     job = Job("", (4, 8, 8, 2), activation, bias=True, mode="fp32", rows=5)
     model, x = job.model(), torch.randn(5, 4)

@@ -7,11 +7,13 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-from mlpfuse.chain import Chain, Workload
+from mlpfuse.autotune import grid
 from mlpfuse.cli import build_app, terminal
 from mlpfuse.cli import regret as regret_command
-from mlpfuse.cost import grid, store
+from mlpfuse.cost import store
 from mlpfuse.cost.table import Candidate
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload
 from tests.cost import toy
 
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from mlpfuse import backends
+from mlpfuse.autotune import grid
 from mlpfuse.cli import doctor
-from mlpfuse.cost import grid, store
+from mlpfuse.cost import store
 from tests.cli.test_profile import run
 from tests.cost import toy
 

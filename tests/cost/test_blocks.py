@@ -8,14 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlpfuse import backends
+from mlpfuse.autotune import benchmarker
+from mlpfuse.autotune.block_shapes import gated, message, radiance
+from mlpfuse.autotune.local import worth_timing
 from mlpfuse.backends.device import card_of
-from mlpfuse.block import BlockWorkload
-from mlpfuse.chain import MODES, Chain
-from mlpfuse.cost import rig, schema
-from mlpfuse.cost.block_shapes import gated, message, radiance
-from mlpfuse.cost.local import worth_timing
-from mlpfuse.cost.menu import Menu
+from mlpfuse.cost import schema
+from mlpfuse.cost.search_space import Menu
 from mlpfuse.cost.table import ROWS, Candidate, Series
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import MODES, BlockWorkload
 from tests.blocks import blocks
 from tests.cost import toy
 
@@ -66,9 +67,9 @@ def test_a_large_block_in_fp32_is_neither_compiled_nor_timed():
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_block_is_checked_and_timed_beside_pytorch(device, training, monkeypatch):
-    monkeypatch.setattr(rig, "ROWS", (8, 16, 32))
+    monkeypatch.setattr(benchmarker, "ROWS", (8, 16, 32))
     workload = BlockWorkload.of(gated(16, 16), "fp16-autocast", training=training)
-    bench = rig.Rig(device, card_of(device), ("triton",), 2**26)
+    bench = benchmarker.Rig(device, card_of(device), ("triton",), 2**26)
     state = torch.get_rng_state()
     eager, fused, _ = worth_timing(Menu(workload, bench.card, TRITON))
     assert bench.series(eager, None).error is None

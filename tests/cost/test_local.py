@@ -13,11 +13,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mlpfuse
 from mlpfuse import warn
-from mlpfuse.chain import Chain, Workload
-from mlpfuse.cost import local, store
-from mlpfuse.cost.menu import Menu
-from mlpfuse.cost.planner import Planner
+from mlpfuse.autotune import local
+from mlpfuse.autotune.planner import Planner
+from mlpfuse.cost import store
+from mlpfuse.cost.search_space import Menu
 from mlpfuse.cost.table import Candidate
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload
 from tests.cost import toy
 
 TINY = Workload.of(Chain.of((4, 8, 2)), "fp32", training=True)

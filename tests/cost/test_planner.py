@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from mlpfuse.chain import Chain, Workload
-from mlpfuse.cost import fit, regret
+from mlpfuse.autotune import regret
+from mlpfuse.autotune.planner import Planner, planner_for
+from mlpfuse.cost import fit
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.fit import nonnegative
-from mlpfuse.cost.planner import Planner, planner_for
 from mlpfuse.cost.table import ROWS, Candidate, Series
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from tests.cost import toy
 

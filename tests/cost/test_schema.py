@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlpfuse.chain import ACTIVATIONS, Activation, Chain, Layer, Workload
 from mlpfuse.cost import notation, schema
 from mlpfuse.cost.table import Candidate, Series, TableError, interpolate
+from mlpfuse.ir.activations import ACTIVATIONS, Activation
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.workload import Workload
 from tests.cost import toy
 
 TEXT = (Path(__file__).parent / "version1.json").read_text()

@@ -3,11 +3,12 @@
 import pytest
 
 from mlpfuse import backends
-from mlpfuse.block import BlockWorkload
-from mlpfuse.chain import MODES, Chain, Workload
-from mlpfuse.cost import cards, grid, regret, schema, store
-from mlpfuse.cost.block_shapes import message
-from mlpfuse.cost.planner import planner_for
+from mlpfuse.autotune import grid, regret
+from mlpfuse.autotune.block_shapes import message
+from mlpfuse.autotune.planner import planner_for
+from mlpfuse.cost import cards, schema, store
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import MODES, BlockWorkload, Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
 
 pytestmark = pytest.mark.parametrize(

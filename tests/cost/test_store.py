@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from mlpfuse import backends
-from mlpfuse.chain import Chain, Workload
-from mlpfuse.cost import cards, planner, store
+from mlpfuse.autotune import planner
+from mlpfuse.cost import cards, store
 from mlpfuse.cost.table import Candidate, TableError, resolve
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from tests.cost import toy
 

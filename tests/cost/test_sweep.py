@@ -3,13 +3,15 @@ import time
 
 import pytest
 
+from mlpfuse.autotune import grid, regret
+from mlpfuse.autotune.benchmarker import Rig
+from mlpfuse.autotune.planner import available
+from mlpfuse.autotune.sweep import outstanding, sweep
 from mlpfuse.backends.device import card_of
-from mlpfuse.chain import Chain, Workload, storage
-from mlpfuse.cost import grid, regret, store
-from mlpfuse.cost.planner import available
-from mlpfuse.cost.rig import Rig
-from mlpfuse.cost.sweep import outstanding, sweep
+from mlpfuse.cost import store
 from mlpfuse.cost.table import ROWS, Candidate
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload, storage
 from tests.cost import toy
 
 

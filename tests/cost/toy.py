@@ -9,14 +9,17 @@ from itertools import pairwise
 import torch
 
 from mlpfuse import backends
-from mlpfuse.backends.torch import run_workload
-from mlpfuse.chain import BYTES, PLAIN, Card, Chain, Workload
-from mlpfuse.cost import grid, schema
-from mlpfuse.cost.menu import candidate_of
+from mlpfuse.autotune import grid
+from mlpfuse.autotune.benchmarker import Rig
+from mlpfuse.autotune.planner import Planner
+from mlpfuse.backends.device import Card
+from mlpfuse.cost import schema
 from mlpfuse.cost.plan import MIXED_HOST
-from mlpfuse.cost.planner import Planner
-from mlpfuse.cost.rig import Rig
+from mlpfuse.cost.search_space import candidate_of
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.reference import run_workload
+from mlpfuse.ir.workload import BYTES, PLAIN, Workload
 from mlpfuse.options import Options
 
 CPU = torch.device("cpu")

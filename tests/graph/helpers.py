@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 import mlpfuse
 from mlpfuse.backends.blocks import reference
-from mlpfuse.backends.torch import run_chain
+from mlpfuse.capture.stubs import STATE
 from mlpfuse.cost.decision import Decision, Span
-from mlpfuse.graph.stubs import STATE
-from mlpfuse.runtime import block_router, describe_block, router
+from mlpfuse.ir.reference import run_chain
+from mlpfuse.runtime import block_dispatcher, describe_block, dispatcher
 from mlpfuse.runtime.describe import Unsupported
 
 
@@ -33,7 +33,7 @@ class ReferenceRouter:
         return Decision((Span(0, len(self.chain.layers), "reference"),), "a test")
 
 
-class ReferenceBlockRouter(block_router.BlockRouter):
+class ReferenceBlockRouter(block_dispatcher.BlockRouter):
     """The same for a block. It declines what the real router would."""
 
     def __call__(self, *tensors):
@@ -53,8 +53,8 @@ class ReferenceBlockRouter(block_router.BlockRouter):
 @contextlib.contextmanager
 def reference_routers():
     with (
-        mock.patch.object(router, "Router", ReferenceRouter),
-        mock.patch.object(block_router, "BlockRouter", ReferenceBlockRouter),
+        mock.patch.object(dispatcher, "Router", ReferenceRouter),
+        mock.patch.object(block_dispatcher, "BlockRouter", ReferenceBlockRouter),
     ):
         yield
 

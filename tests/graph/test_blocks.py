@@ -11,7 +11,8 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils.checkpoint import checkpoint
 
 import mlpfuse
-from mlpfuse.graph import dynamo, private
+from mlpfuse import dynamo
+from mlpfuse.capture import private
 from mlpfuse.runtime import ops
 from tests.graph.helpers import Net, agree, fused_calls, reference_routers, twins
 from tests.hazards.twins import N_IN, ROWS, Twins, gradients, infer, through

@@ -8,7 +8,8 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 
 import mlpfuse
-from mlpfuse.graph import dynamo, private
+from mlpfuse import dynamo
+from mlpfuse.capture import private
 from mlpfuse.runtime import ops
 from tests.graph.helpers import Net, agree, fused_calls, mlp, twins
 from tests.zoo import CASES
@@ -153,6 +154,6 @@ def test_importing_the_module_registers_the_name_where_the_package_is_not_instal
         "import importlib.metadata as m; found = m.entry_points\n"
         "m.entry_points = lambda **k: found(group='none') if 'dynamo' in str(k) else found(**k)\n"
         "import torch; assert 'mlpfuse' not in torch.compiler.list_backends()\n"
-        "import mlpfuse.graph.dynamo; assert 'mlpfuse' in torch.compiler.list_backends()"
+        "import mlpfuse.dynamo; assert 'mlpfuse' in torch.compiler.list_backends()"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mlpfuse
-from mlpfuse.graph.state import MAX_TRACES
+from mlpfuse.capture.state import MAX_TRACES
 from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, traces, twins
 
 pytestmark = pytest.mark.usefixtures("reference")

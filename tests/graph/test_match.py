@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import mlpfuse
-from mlpfuse.chain import Activation
-from mlpfuse.graph.find import workloads
+from mlpfuse.capture.find import workloads
+from mlpfuse.ir.activations import Activation
 from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, twins
 
 pytestmark = pytest.mark.usefixtures("reference")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import mlpfuse
-from mlpfuse.graph import bytecode
+from mlpfuse.capture.tracer import bytecode
 from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, traces
 
 pytestmark = pytest.mark.usefixtures("reference")

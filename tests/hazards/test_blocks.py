@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mlpfuse
-from mlpfuse.block import BlockWorkload
-from mlpfuse.cost.block_shapes import gated
+from mlpfuse.autotune.block_shapes import gated
+from mlpfuse.ir.workload import BlockWorkload
 from mlpfuse.options import Options
 from mlpfuse.runtime import ops
 from tests.backends.test_blocks import sample
@@ -352,7 +352,7 @@ def test_the_registered_op_passes_opcheck(device):
     workload = BlockWorkload.of(gated(N_IN, WIDTH), "fp32")
     tensors = [tensor.requires_grad_() for tensor in sample(workload, device, 6)]
     spec = ops.spec_text(workload, Options(backends=("triton",), force=True))
-    assert set(torch.library.opcheck(torch.ops.mlpfuse.block, (tensors, [], spec)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.mlpfuse.ir.graph, (tensors, [], spec)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.gpu

@@ -176,7 +176,7 @@ def test_more_than_two_to_the_31_elements(each):
 
 @pytest.mark.parametrize("force", [True, False])
 def test_ten_thousand_row_counts(device, force):
-    from mlpfuse.kernels.launch import Build
+    from mlpfuse.backends.triton.launch import Build
 
     twins = Twins(device, run=infer, fused=force or None, force=force)
     x = torch.randn(200_000, N_IN, device=device)

@@ -10,7 +10,7 @@ from torch import nn
 
 import mlpfuse
 from mlpfuse import warn
-from mlpfuse.backends import tcnn
+from mlpfuse.backends.tcnn import backend
 from tests.hazards.twins import N_IN, Twins, infer, python, sequential
 
 
@@ -20,7 +20,7 @@ def unseen(width):
 
 
 def test_a_kernel_that_fails_to_compile(device, monkeypatch):
-    from mlpfuse.kernels import launch
+    from mlpfuse.backends.triton import launch
 
     monkeypatch.setattr(warn, "_warned", set())
     broken = mock.Mock(side_effect=RuntimeError("ptxas fatal"))
@@ -43,7 +43,7 @@ def test_a_broken_tinycudann(device, tmp_path, monkeypatch):
     (tmp_path / "tinycudann.py").write_text("raise OSError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "tinycudann", raising=False)
-    monkeypatch.setattr(tcnn, "_library", tcnn._library.__wrapped__)
+    monkeypatch.setattr(backend, "_library", backend._library.__wrapped__)
     with warnings.catch_warnings(record=True, action="always") as caught:
         Twins(device, backends=None).agree(infer)
     assert len(caught) <= 1
@@ -90,7 +90,7 @@ def test_a_missing_private_call_leaves_the_model_unfused(device):
         from unittest import mock
         with mock.patch.object(torch._C, "_has_storage"):
             del torch._C._has_storage
-            import mlpfuse.backends.private
+            import mlpfuse.private
             torch._C._has_storage = None
         from tests.hazards.twins import Twins, infer
         twins = Twins(torch.device(sys.argv[1]), fused=False)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mlpfuse
-from mlpfuse.graph import dynamo
+from mlpfuse import dynamo
 from mlpfuse.runtime import ops
 from tests.chains import needs_hopper
 from tests.hazards.test_cuda import replayed_training

@@ -58,7 +58,7 @@ def fuse(model, **options):
 @contextlib.contextmanager
 def launches():
     """Lists the kernels launched meanwhile, whatever the model's own report says."""
-    from mlpfuse.kernels import launch
+    from mlpfuse.backends.triton import launch
 
     seen, this_thread, verify = [], threading.local(), check.verify
 
@@ -79,7 +79,7 @@ def launches():
 
     kinds = [launch.Compiled, launch.Interpreted]
     if torch.cuda.is_available():
-        from mlpfuse.kernels.cuda.launch import Kernel
+        from mlpfuse.backends.cuda.launch import Kernel
 
         kinds.append(Kernel)
     with contextlib.ExitStack() as stack:

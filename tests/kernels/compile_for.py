@@ -3,12 +3,14 @@
 import json
 import sys
 
-from mlpfuse.backends.triton import BACKEND as TRITON
-from mlpfuse.backends.triton import builds_of
-from mlpfuse.block import BlockWorkload
-from mlpfuse.chain import ACTIVATIONS, Activation, Card, Chain, Layer, Workload
-from mlpfuse.cost.block_shapes import gated
-from mlpfuse.kernels.launch import DoesNotFit
+from mlpfuse.autotune.block_shapes import gated
+from mlpfuse.backends.device import Card
+from mlpfuse.backends.triton.backend import BACKEND as TRITON
+from mlpfuse.backends.triton.backend import builds_of
+from mlpfuse.backends.triton.launch import DoesNotFit
+from mlpfuse.ir.activations import ACTIVATIONS, Activation
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.workload import BlockWorkload, Workload
 
 #: The most shared memory that one block may have, by compute capability.
 SHARED_MEMORY = {"80": 166912, "86": 101376, "89": 101376, "90": 232448}

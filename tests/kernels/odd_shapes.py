@@ -3,11 +3,11 @@
 import torch
 
 from mlpfuse import backends
+from mlpfuse.autotune.block_shapes import encoder_layer, normalised, radiance
 from mlpfuse.backends.check import sample
 from mlpfuse.backends.device import card_of
-from mlpfuse.block import BlockWorkload
-from mlpfuse.chain import Chain, Layout, Workload
-from mlpfuse.cost.block_shapes import encoder_layer, normalised, radiance
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import BlockWorkload, Layout, Workload
 from tests.backends import test_blocks
 
 CASES = [

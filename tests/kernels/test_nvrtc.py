@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from mlpfuse.backends.cuda import nvrtc
+from mlpfuse.backends.cuda.configs import plan
 from mlpfuse.backends.device import INTERPRETER
-from mlpfuse.chain import PLAIN, Activation, Chain, Layer, Workload
-from mlpfuse.kernels.cuda import nvrtc
-from mlpfuse.kernels.cuda.settings import plan
+from mlpfuse.ir.activations import Activation
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.workload import PLAIN, Workload
 from tests.backends.test_cuda import FITS
 from tests.kernels.compile_for import EVERY_ACTIVATION
 

@@ -1,4 +1,4 @@
-from mlpfuse.kernels.ptxas import mended
+from mlpfuse.backends.triton.ptxas import mended
 
 PTX = """
 cvt.u64.u32 %rd1, %r7;

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlpfuse.backends.device import INTERPRETER
-from mlpfuse.chain import MODES, PLAIN, Workload
-from mlpfuse.kernels import settings, tiling
+from mlpfuse.backends.triton.chain import configs
+from mlpfuse.ir.workload import MODES, PLAIN, Workload
+from mlpfuse.schedule import tiling
 from tests.chains import chains
 
 
@@ -13,7 +14,7 @@ from tests.chains import chains
 def test_tiles_fit_registers_and_no_later_layer_is_sliced_twice(chain, mode, name):
     workload = Workload.of(chain, mode)
     tiles = tiling.tile_widths(
-        chain.widths, workload.precision, settings.resolve(workload, INTERPRETER, name).forward
+        chain.widths, workload.precision, configs.resolve(workload, INTERPRETER, name).forward
     )
     sliced = [tile < width for tile, width in zip(tiles, chain.widths, strict=True)]
     assert all(16 <= tile <= tiling.MAX_WHOLE_WIDTH and tile.bit_count() == 1 for tile in tiles)

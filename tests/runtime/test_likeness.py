@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from mlpfuse.backends import private
+from mlpfuse import private
 
 CHANGES = {
     "type": lambda weight: weight.detach().requires_grad_(),

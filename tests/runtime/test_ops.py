@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from mlpfuse.backends.torch import run_chain
-from mlpfuse.chain import Chain, Workload
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.reference import run_chain
+from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime import ops
-from mlpfuse.runtime.router import Router
+from mlpfuse.runtime.dispatcher import Router
 from tests.chains import assert_within_contract, exact_output
 from tests.runtime.test_router import CHAIN, FORCED, tensors
 
@@ -14,7 +15,7 @@ SPEC = ops.spec_text(Workload.of(CHAIN, "fp32"), FORCED)
 
 def test_opcheck_of_the_forward(device):
     x, params = tensors(device, rows=9, grad=True)
-    results = torch.library.opcheck(torch.ops.mlpfuse.chain.default, (x, params, SPEC))
+    results = torch.library.opcheck(torch.ops.mlpfuse.ir.chain.default, (x, params, SPEC))
     assert set(results.values()) == {"SUCCESS"}
 
 

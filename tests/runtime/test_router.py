@@ -7,14 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from mlpfuse.backends import private
+from mlpfuse import private
 from mlpfuse.backends.check import sample
-from mlpfuse.backends.torch import run_chain
-from mlpfuse.backends.triton import BACKEND as TRITON
-from mlpfuse.chain import Chain, Workload
+from mlpfuse.backends.triton.backend import BACKEND as TRITON
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.reference import run_chain
+from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime import runners
-from mlpfuse.runtime.router import Router, never_gains
+from mlpfuse.runtime.dispatcher import Router, never_gains
 from tests.chains import assert_within_contract, exact_output
 
 CHAIN = Chain.of([24, 40, 8], "tanh")

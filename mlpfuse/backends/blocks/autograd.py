@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends import private
+from mlpfuse import private
 from mlpfuse.backends.autograd import STALE_WEIGHT, dense, range_scale
 from mlpfuse.backends.blocks.reference import draw_masks, run_workload
-from mlpfuse.block import Block, BlockWorkload
+from mlpfuse.ir.graph import Block
+from mlpfuse.ir.workload import BlockWorkload
 
 if TYPE_CHECKING:
-    from mlpfuse.backends.blocks.runner import BlockRunner
+    from mlpfuse.backends.triton.graph.runner import BlockRunner
 
 
 def gradients(
@@ -118,7 +119,7 @@ class _ChannelsFirst(torch.autograd.Function):
 
 #: Without the wrapper in Python, whose work the router has done.
 _apply = super(torch.autograd.Function, _Fused).apply
-channels_first = super(torch.autograd.Function, _ChannelsFirst).apply
+to_channels_first = super(torch.autograd.Function, _ChannelsFirst).apply
 
 
 def call(

@@ -13,12 +13,12 @@ from torch import Tensor
 from mlpfuse.backends import check
 from mlpfuse.backends.blocks.autograd import gradients
 from mlpfuse.backends.blocks.reference import values
-from mlpfuse.backends.torch import DTYPES, matmul_precision
-from mlpfuse.block import DROPOUTS, BlockWorkload
-from mlpfuse.chain import PLAIN, Layout, storage
+from mlpfuse.ir.graph import DROPOUTS
+from mlpfuse.ir.reference import DTYPES, matmul_precision
+from mlpfuse.ir.workload import PLAIN, BlockWorkload, Layout, storage
 
 if TYPE_CHECKING:
-    from mlpfuse.backends.blocks.runner import BlockRunner
+    from mlpfuse.backends.triton.graph.runner import BlockRunner
 
 PLANES = 2
 

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlpfuse.backends.torch import DTYPES, activate
-from mlpfuse.block import DROPOUTS, Block, BlockWorkload, Op
+from mlpfuse.ir.activations import activate
+from mlpfuse.ir.graph import DROPOUTS, Block, Op
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.workload import BlockWorkload
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,1 @@
+"""Timing candidates, and choosing among them."""

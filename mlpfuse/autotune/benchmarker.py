@@ -1,0 +1,152 @@
+"""Checking and timing candidates on one device."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mlpfuse import backends
+from mlpfuse.autotune.block_steps import BlockStage
+from mlpfuse.autotune.steps import ROUTER_US, Stage, rows_that_fit
+from mlpfuse.autotune.timer import Clock
+from mlpfuse.backends import check
+from mlpfuse.backends.device import Card, on_device
+from mlpfuse.cost.decision import Span
+from mlpfuse.cost.search_space import candidate_of
+from mlpfuse.cost.table import ROWS, Candidate, Series, Table
+from mlpfuse.ir.workload import Workload
+
+if TYPE_CHECKING:
+    from mlpfuse.backends.protocol import Backend, Runner
+
+#: A series ends after a call this long. Time is linear in rows by then.
+_LONG_US = 2000
+
+
+def _rounded(value: float, digits: int = 3) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def _host_parts(whole: float, empty: float, runner: Runner | None) -> tuple[float, float]:
+    fixed = min(empty + (ROUTER_US if runner else 0), 0.9 * whole)
+    return _rounded(whole - fixed), _rounded(fixed)
+
+
+def summary(error: BaseException) -> str:
+    """One short line. A compiler's message can hold a whole kernel, with the cause at its end."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 200 else f'{text[:100]} ... {text[-100:]}'}"
+
+
+def is_out_of_memory(message: str) -> bool:
+    """Such a failure says nothing about the candidate, so it is not kept."""
+    return any(words in message.lower() for words in ("outofmemory", "out of memory", "out_of_memory"))
+
+
+@dataclass(frozen=True)
+class Rig:
+    """A device and the backends to try on it. It can be sent to worker processes."""
+
+    device: torch.device
+    card: Card
+    names: tuple[str, ...]
+    budget: int  # The bytes of device memory that one timing may use.
+    guest: bool = False  # It runs inside a user's program.
+
+    def backend(self, name: str) -> Backend:
+        return backends.get(name)
+
+    def backends(self) -> dict[str, Backend]:
+        return {name: self.backend(name) for name in self.names}
+
+    def empty_table(self) -> Table:
+        versions = {
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+        }
+        versions |= {name: backend.version() for name, backend in self.backends().items()}
+        revisions = {name: backend.revision for name, backend in self.backends().items()}
+        return Table(self.card, {name: str(text) for name, text in versions.items() if text}, revisions)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        with on_device(self.device):
+            yield
+
+    def wait(self) -> None:
+        """Raises where a kernel has faulted, after which this process cannot use the device."""
+        Clock(self.device).wait()
+
+    def precompile(self, candidate: Candidate) -> None:
+        self.backend(candidate.backend).precompile(candidate.workload, self.card, candidate.setting)
+
+    def prepare(self, candidate: Candidate) -> Runner | None:
+        if candidate.backend == "torch":
+            return None
+        return self.backend(candidate.backend).prepare(candidate.workload, self.device, candidate.setting)
+
+    def _staged(self, candidate: Candidate, runner: Runner | None) -> tuple[Stage | BlockStage, Any]:
+        kind: Any = Stage if isinstance(candidate.workload, Workload) else BlockStage
+        stage = kind(candidate.workload, self.device)
+        return stage, stage.whole(runner, hooks=not self.guest)
+
+    def host(self, candidate: Candidate, runner: Runner | None) -> tuple[float, float]:
+        """A series' ``host_us`` and ``fixed_us`` alone."""
+        stage, forward = self._staged(candidate, runner)
+        with stage.active():
+            host, fixed = Clock(self.device).host(stage.step(forward, ROWS[1]), stage.empty_step())
+        return _host_parts(host, fixed, runner)
+
+    def series(self, candidate: Candidate, runner: Runner | None) -> Series:
+        """Check the candidate's numbers, then time it over all row counts. Raises if they are wrong."""
+        workload, clock = candidate.workload, Clock(self.device)
+        most = rows_that_fit(workload, self.budget)
+        if most < ROWS[2]:
+            raise torch.OutOfMemoryError(f"{self.budget >> 20} MiB is too little to time this chain")
+        errors = check.verify(self.backend(candidate.backend), runner, self.device) if runner else None
+        stage, forward = self._staged(candidate, runner)
+        times: list[float] = []
+        spreads: list[float] = []
+        with stage.active():
+            host, fixed = clock.host(stage.step(forward, ROWS[1]), stage.empty_step())
+            for rows in ROWS:
+                last = times[-1] if times else 0.0
+                if rows > most or last > (_LONG_US if rows > ROWS[2] else 5 * _LONG_US):
+                    break
+                time, spread = clock.device_time(stage.step(forward, rows), host, 3 * last)
+                times.append(_rounded(time))
+                spreads.append(spread)
+        return Series(
+            ROWS[: len(times)],
+            tuple(times),
+            *_host_parts(host, fixed, runner),
+            round(statistics.fmean(spreads), 3),
+            _rounded(errors.output, 2) if errors else None,
+            _rounded(errors.gradient, 2) if errors and errors.gradient is not None else None,
+        )
+
+    def walls(
+        self,
+        workload: Workload,
+        rows: int,
+        plans: Sequence[tuple[Span, ...]],
+        runners: Mapping[Candidate, Runner | None],
+    ) -> list[float]:
+        """The wall time of each plan, run for real. The empty plan is eager PyTorch."""
+        stage = Stage(workload, self.device)
+        forwards = [
+            stage.plan(spans, [runners.get(candidate_of(workload, span)) for span in spans])
+            if spans
+            else stage.eager()
+            for spans in plans
+        ]
+        with stage.active():
+            walls = Clock(self.device).walls([stage.step(forward, rows) for forward in forwards])
+        return [_rounded(wall, 4) for wall in walls]

@@ -1,0 +1,148 @@
+"""Timing one chain in the middle of a user's forward, where no table answers."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from mlpfuse.autotune.benchmarker import Rig, is_out_of_memory, summary
+from mlpfuse.autotune.workers import cores
+from mlpfuse.backends.protocol import Runner
+from mlpfuse.cost.search_space import Menu
+from mlpfuse.cost.table import Candidate, Table
+
+#: Once one fused candidate is timed, those not ready by then are passed over.
+PATIENCE_SECONDS = 20.0
+#: No candidate is waited for longer.
+LIMIT_SECONDS = 90.0
+MOST_BYTES = 2 * 2**30
+_HOST_TURNS = 3
+
+
+def memory_budget(device: torch.device) -> int:
+    """A quarter of what is free, counting what PyTorch has cached."""
+    if device.type != "cuda":
+        return MOST_BYTES
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return min(MOST_BYTES, (torch.cuda.mem_get_info(device)[0] + cached) // 4)
+
+
+def _cover(menu: Menu, longest: int) -> list[tuple[int, int]]:
+    """From the left, the longest spans that some backend runs, without stranding a single last layer."""
+    spans, start = [], 0
+    while start < menu.depth - 1:
+        stops = range(min(menu.depth, start + longest), start + 1, -1)
+        fits = [stop for stop in stops if menu.candidates(start, stop)]
+        stop = min(fits, key=lambda stop: stop == menu.depth - 1, default=start + 1)
+        spans += [(start, stop)] * bool(fits)
+        start = stop
+    return spans
+
+
+def worth_timing(menu: Menu, hints: Sequence[tuple[int, int]] = ()) -> list[Candidate]:
+    """PyTorch, the whole chain, and the spans of likely splits. ``hints`` are further spans to time."""
+    workload, depth = menu.workload, menu.depth
+    spans = [(0, depth), *hints, *_cover(menu, depth)]
+    if workload.training and depth > 3:
+        spans += _cover(menu, 3)  # The fastest backward holds only a few layers' gradients in registers.
+    fused = [way for start, stop in spans if stop - start > 1 for way in menu.candidates(start, stop)]
+    if not fused:
+        return []
+    split = any(way.workload != workload for way in fused)
+    layers = [Candidate(workload.span(i, i + 1), "torch") for i in range(depth * split)]
+    return list(dict.fromkeys([Candidate(workload, "torch"), *layers, *fused]))
+
+
+def _compile_ahead(
+    rig: Rig, candidates: Sequence[Candidate], over: threading.Event
+) -> dict[Candidate, Future]:
+    """In threads, which Triton's compiler lets run together. Processes would rerun the user's script."""
+    futures: dict[Candidate, Future] = {one: Future() for one in candidates if one.backend != "torch"}
+    waiting = queue.SimpleQueue[Candidate]()
+    for candidate in futures:
+        waiting.put(candidate)
+
+    def work() -> None:
+        with contextlib.suppress(queue.Empty):
+            while not over.is_set():
+                candidate = waiting.get_nowait()
+                try:
+                    rig.precompile(candidate)
+                    futures[candidate].set_result(None)
+                except Exception as error:
+                    futures[candidate].set_exception(error)
+
+    threads = [
+        threading.Thread(target=work, name="mlpfuse-compile") for _ in range(min(cores(), 8, len(futures)))
+    ]
+    for thread in threads:
+        thread.start()
+    # Compiling threads take turns at the interpreter, and would inflate every host time measured beside them.
+    started = time.monotonic()
+    while any(thread.is_alive() for thread in threads) and not over.wait(0.02):
+        waited = time.monotonic() - started
+        if waited > PATIENCE_SECONDS and any(one.done() and not one.exception() for one in futures.values()):
+            break
+        if waited > LIMIT_SECONDS:
+            break
+    with contextlib.suppress(queue.Empty):
+        while True:
+            waiting.get_nowait()
+    for thread in threads:
+        thread.join(0 if over.is_set() else max(0, started + LIMIT_SECONDS - time.monotonic()))
+    return {candidate: future for candidate, future in futures.items() if future.done()}
+
+
+def _time_all(rig: Rig, candidates: Sequence[Candidate], over: threading.Event) -> Table:
+    news, started = rig.empty_table(), time.monotonic()
+    runners: dict[Candidate, Runner | None] = {}
+    # In a checkpoint's recomputation the caller is autograd's own thread, which cannot serve us as well.
+    with rig.current(), torch.autograd.set_multithreading_enabled(False):
+        rig.wait()  # Gives this thread its CUDA context.
+        for candidate in candidates:  # First, so that a lack of memory shows before anything is compiled.
+            if candidate.backend == "torch":
+                news.series[candidate] = replace(rig.series(candidate, None), own=True)
+        for candidate, compiled in _compile_ahead(rig, candidates, over).items():
+            if over.is_set():
+                break
+            served = any(key.backend not in ("torch", candidate.backend) for key in news.series)
+            if served and time.monotonic() - started > PATIENCE_SECONDS:
+                continue  # tinycudann compiles in `prepare`, one network after another.
+            try:
+                compiled.result()
+                runners[candidate] = rig.prepare(candidate)
+                news.series[candidate] = replace(rig.series(candidate, runners[candidate]), own=True)
+            except Exception as error:
+                if is_out_of_memory(summary(error)):
+                    raise
+                news.failures[candidate] = summary(error)
+        # The host's speed drifts with the machine's load, so all take turns once more and keep their best.
+        for candidate in [*news.series] * (0 if over.is_set() else _HOST_TURNS):
+            series = news.series[candidate]
+            host, fixed = min(
+                (series.host_us, series.fixed_us), rig.host(candidate, runners.get(candidate)), key=sum
+            )
+            news.series[candidate] = replace(series, host_us=host, fixed_us=fixed)
+    return news
+
+
+def time_candidates(rig: Rig, candidates: Sequence[Candidate]) -> Table:
+    """Their series and failures. Raises where memory runs out, or PyTorch itself cannot be timed.
+
+    The work is done in a new thread, which autocast, grad modes, saved-tensor hooks and dispatch modes
+    do not reach.
+    """
+    over = threading.Event()
+    rig.wait()  # The caller's stream, whose work would otherwise overlap ours.
+    with ThreadPoolExecutor(1, "mlpfuse-timing") as pool:
+        try:
+            return pool.submit(_time_all, replace(rig, guest=True), candidates, over).result()
+        finally:
+            over.set()  # Lets an interrupt take effect.

@@ -1,0 +1,271 @@
+"""The planner: one for each card and set of options. It answers how a workload should be run."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from mlpfuse import backends
+from mlpfuse.backends.device import INTERPRETER, Card, card_of
+from mlpfuse.backends.triton.graph.configs import is_too_heavy
+from mlpfuse.cost import cards, reasons, store
+from mlpfuse.cost.decision import Decision
+from mlpfuse.cost.estimate import Estimator
+from mlpfuse.cost.forced import forced_spans
+from mlpfuse.cost.plan import (
+    FAR_TAIL,
+    FAR_TAIL_OF_BLOCKS,
+    Excluded,
+    Plan,
+    Prices,
+    gains,
+    is_safe,
+    with_chains_fused,
+)
+from mlpfuse.cost.search_space import Menu
+from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
+from mlpfuse.ir.workload import AnyWorkload, BlockWorkload
+from mlpfuse.options import BUILT_IN_BACKENDS, Options
+from mlpfuse.warn import warn_once
+
+if TYPE_CHECKING:
+    from mlpfuse.autotune.benchmarker import Rig
+    from mlpfuse.backends.protocol import Backend
+
+#: Another card's table must promise this speed-up before it is believed.
+BORROWED_GAIN = 1.3
+#: A possible gain under this many microseconds is not worth seconds of timing.
+_WORTH_TIMING_US = 5.0
+#: Timings that scatter more were made on a busy card, and serve this process only.
+_NOISY = 0.15
+
+_timing = threading.Lock()  # Two timings at once would spoil each other.
+
+
+class Planner:
+    """``device`` is where chains may be timed; None for predictions. ``borrowed`` is another card's table."""
+
+    def __init__(
+        self,
+        table: Table,
+        options: Options,
+        usable: Mapping[str, Backend],
+        absent: Mapping[str, str] | None = None,
+        device: torch.device | None = None,
+        borrowed: Table | None = None,
+    ) -> None:
+        self.card, self.options, self.device = table.card, options, device
+        self.backends, self.absent = usable, absent or {}
+        self.estimator = Estimator(table, usable)
+        self._borrowed = borrowed and Estimator(borrowed, usable)
+        self._menus: dict[AnyWorkload, Menu] = {}
+        self._prices: dict[AnyWorkload, Prices] = {}
+        self._untimable: dict[AnyWorkload, str] = {}
+
+    def menu(self, workload: AnyWorkload) -> Menu:
+        if workload not in self._menus:
+            self._menus[workload] = Menu(workload, self.card, self.backends)
+        return self._menus[workload]
+
+    def prices(self, workload: AnyWorkload) -> Prices:
+        known = self._prices  # Replaced when a timing ends, and that must not inherit older prices.
+        if workload not in known:
+            estimator = self._borrowed if self._borrowed and not self._timed(workload) else self.estimator
+            known[workload] = Prices(self.menu(workload), estimator)
+        return known[workload]
+
+    def decide(
+        self,
+        workload: AnyWorkload,
+        rows: int,
+        *,
+        device_only: bool = False,
+        may_measure: bool = False,
+        exclude: Excluded = frozenset(),
+    ) -> Decision:
+        """``exclude`` holds the ``(start, stop, backend, setting)`` of spans that have failed."""
+        if self.options.force:
+            spans = forced_spans(self.menu(workload), exclude)
+            return Decision(spans, "forced" if spans else self._obstacles(workload) or "its kernels failed")
+        if self.card == INTERPRETER and self.device is not None:
+            return Decision((), f"the tensors are on {self.device.type}, and fusing needs a CUDA GPU")
+        decision, unsure = self._judge(workload, max(rows, 1), device_only, exclude)
+        if not unsure or not self._can_time(workload):
+            return decision
+        if not may_measure:
+            return replace(
+                decision, reason=f"{decision.reason}; it will be timed at first use", provisional=True
+            )
+        with _timing:
+            if cached := store.cached_table(self.card):  # Another thread or process may have done it since.
+                self._learn(store.combine(self.card, [cached]))
+            if self._can_time(workload):
+                self._time(workload)
+        return self._judge(workload, max(rows, 1), device_only, exclude)[0]
+
+    def _obstacles(self, workload: AnyWorkload) -> str:
+        return reasons.causes({**self.menu(workload).refusals(), **self.absent})
+
+    def _judge(
+        self, workload: AnyWorkload, rows: int, device_only: bool, exclude: Excluded
+    ) -> tuple[Decision, bool]:
+        """The decision, and whether timing the chain might change it."""
+        if len(workload.chain.layers) < 2:
+            return Decision((), "a single layer has nothing to be fused with"), False
+        if isinstance(workload, BlockWorkload) and is_too_heavy(workload):
+            return Decision((), "a block this large is fused only in fp16 or bf16, or under autocast"), False
+        prices = self.prices(workload)
+        eager = prices.eager(rows)
+        if not prices.fusable:
+            return self._unfusable(prices, eager, rows, device_only), False
+        fused = prices.best(rows, device_only, exclude)
+        if fused is None or eager is None:
+            return Decision((), self._unpriced(prices, exclude)), not prices.all_failed
+        times = eager.price.wall(device_only), fused.price.wall(device_only)
+        words = reasons.comparison(fused, eager, rows, device_only)
+        borrowed = prices.estimator is self._borrowed
+        if borrowed:
+            words += f", by the table of {prices.estimator.table.card.name}"
+        if gains(fused, eager, device_only) and (not borrowed or times[0] > BORROWED_GAIN * times[1]):
+            rival = self._rival(workload, eager, rows, device_only)
+            if rival < fused.price.wall(device_only, 0 if fused.measured else 1):
+                why = f"fusing only the chains inside is about as fast or faster: {words}"
+                return Decision((), why, *times), not fused.measured and fused.price.wall(
+                    device_only, -1
+                ) < rival
+            words += f"; {reasons.split(fused.spans)}" if len(fused.spans) > 1 else ""
+            tail = FAR_TAIL_OF_BLOCKS if prices.menu.is_block else FAR_TAIL
+            return Decision(fused.spans, words, *times), not is_safe(fused, eager, device_only, tail)
+        verdict = "too close to call" if times[1] < times[0] else "slower fused"
+        notes = "; ".join(filter(None, [f"{verdict}: {words}", reasons.causes(self.absent)]))
+        hope = eager.price.wall(device_only, 1) - fused.price.wall(device_only, -1)
+        guessed = borrowed or not (fused.measured and eager.measured)
+        return Decision((), notes, *times), guessed and hope > max(_WORTH_TIMING_US, 0.1 * times[0])
+
+    def _rival(self, workload: AnyWorkload, eager: Plan, rows: int, device_only: bool) -> float:
+        """A block's time with only its chains fused; infinite where none would be."""
+        pairs = []
+        for inner in (
+            map(workload.inner, workload.chain.chains) if isinstance(workload, BlockWorkload) else ()
+        ):
+            prices = self.prices(inner)
+            before, after = prices.eager(rows), prices.best(rows, device_only)
+            if before and after and gains(after, before, device_only):
+                pairs.append((before.price, after.price))
+        return with_chains_fused(eager.price, pairs).wall(device_only) if pairs else math.inf
+
+    def _unfusable(self, prices: Prices, eager: Plan | None, rows: int, device_only: bool) -> Decision:
+        why = self._obstacles(prices.menu.workload) or "no backend is allowed"
+        singly = prices.layer_by_layer(rows, device_only)
+        torch_us = eager.price.wall(device_only) if eager else None
+        if not (eager and singly):
+            return Decision((), why, torch_us)
+        words = reasons.comparison(singly, eager, rows, device_only)
+        why += f"; a kernel for each layer saves no memory traffic and would take {words}"
+        return Decision((), why, torch_us, singly.price.wall(device_only))
+
+    def _unpriced(self, prices: Prices, exclude: Excluded) -> str:
+        workload, table = prices.menu.workload, prices.estimator.table
+        if workload in self._untimable:
+            return f"timing it failed: {self._untimable[workload]}"
+        if prices.all_failed or self._timed(workload) or (exclude and prices.best(ROWS[0])):
+            return ": ".join(["its kernels failed", *prices.failures[-1:]])
+        lack = "the cost table has nothing like this chain" if table.series else "no cost table"
+        allow = "" if self.options.measure or self.device is None else ", or pass measure=True"
+        return f"{lack} for {self.card.name}; run `mlpfuse profile`{allow}"
+
+    def _timed(self, workload: AnyWorkload) -> bool:
+        return all(Candidate(workload, name) in self.estimator.table.timed for name in self.backends)
+
+    def _can_time(self, workload: AnyWorkload) -> bool:
+        allowed = self.options.measure and self.device is not None
+        return allowed and workload not in self._untimable and not self._timed(workload)
+
+    def rig(self) -> Rig:
+        from mlpfuse.autotune.benchmarker import Rig
+        from mlpfuse.autotune.local import memory_budget
+
+        assert self.device is not None
+        return Rig(self.device, self.card, tuple(self.backends), memory_budget(self.device))
+
+    def _learn(self, news: Table) -> None:
+        self.estimator.add(news)
+        self._prices = {}
+
+    def _time(self, workload: AnyWorkload) -> None:
+        from mlpfuse.autotune.benchmarker import summary
+        from mlpfuse.autotune.local import time_candidates, worth_timing
+
+        table, prices = self.estimator.table, self.prices(workload)
+        likely = filter(None, (prices.best(rows) for rows in (ROWS[2], ROWS[-1])))
+        hints = [(span.start, span.stop) for plan in likely for span in plan.spans if span.backend != "torch"]
+        own = {key for key, series in table.series.items() if series.own} | set(table.failures)
+        try:
+            wanted = [way for way in worth_timing(prices.menu, hints) if way not in own]
+            news = time_candidates(self.rig(), wanted)
+        except Exception as error:
+            self._untimable[workload] = summary(error)
+            warn_once("timing", f"a chain could not be timed, and runs as before: {summary(error)}")
+            return
+        news.timed = {Candidate(workload, name) for name in self.backends}
+        self._learn(news)
+        if news.failures and not any(key.backend != "torch" for key in news.series):
+            # The cause may be the machine's, such as a missing compiler, so a later process tries again.
+            why = next(iter(news.failures.values()))
+            warn_once("timing", f"no fused kernel ran for a chain, which runs as before: {why}")
+        elif all(series.spread < _NOISY for series in news.series.values()):
+            store.remember(news)
+
+
+def available(
+    names: tuple[str, ...], assumed: tuple[str, ...] = ()
+) -> tuple[dict[str, Backend], dict[str, str]]:
+    """The backends that this machine can use, and why it cannot use the rest."""
+    found = {name: backends.get(name) for name in names}
+    absent = {name: why for name, one in found.items() if name not in assumed and (why := one.missing())}
+    return {name: one for name, one in found.items() if name not in absent}, absent
+
+
+def _tables(card: Card, profile: str | None) -> tuple[Table, Table | None]:
+    """What is known of this card, and another card's table where the user asked for that by name."""
+    if profile is None:
+        return store.combine(card, store.tables_for(card)), None
+    named = store.resolve(profile)
+    if store.is_path(profile):
+        store.require_card(named, card)
+    cached = list(filter(None, [store.cached_table(card)]))
+    if cards.same_card(named.card, card):
+        return store.combine(card, [named, *cached]), None
+    return store.combine(card, cached), named
+
+
+@functools.cache
+def _planner(target: torch.device | str, options: Options, _folders: object) -> Planner:
+    if isinstance(target, str):
+        try:
+            table = store.resolve(options.profile or target)
+        except TableError:
+            if options.profile or not options.force:
+                raise
+            table = Table(replace(INTERPRETER, name=target))
+        return Planner(table, options, *available(options.backends, assumed=BUILT_IN_BACKENDS))
+    card = card_of(target)
+    if options.force or target.type != "cuda":
+        return Planner(Table(card), options, *available(options.backends), target)
+    table, borrowed = _tables(card, options.profile)
+    return Planner(table, options, *available(options.backends), target, borrowed)
+
+
+def planner_for(target: torch.device | str, options: Options) -> Planner:
+    """For a device, or for the name of a GPU to predict for. Raises ``TableError`` for a bad named table."""
+    if isinstance(target, torch.device) and target.type == "cuda" and target.index is None:
+        target = torch.device("cuda", torch.cuda.current_device())
+    folders = os.environ.get("MLPFUSE_CACHE"), os.environ.get("MLPFUSE_PROFILES")
+    return _planner(target, options, folders)

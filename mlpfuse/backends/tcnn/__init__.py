@@ -1,0 +1,1 @@
+"""tinycudann as a backend."""

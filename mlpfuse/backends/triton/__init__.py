@@ -1,0 +1,1 @@
+"""mlpfuse's own Triton kernels."""

@@ -1,0 +1,92 @@
+"""The backend of mlpfuse's own Triton kernels."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from mlpfuse.backends.device import Card, card_of
+from mlpfuse.backends.protocol import contract_limit
+from mlpfuse.backends.triton.chain import configs
+from mlpfuse.backends.triton.graph import configs as block_settings
+from mlpfuse.ir.workload import PLAIN, AnyWorkload, BlockWorkload, Layout, Workload
+from mlpfuse.schedule import tiling
+
+OLDEST_TRITON = (3, 6)
+
+
+@functools.cache
+def _installed() -> tuple[str | None, str | None]:
+    """Triton's version, and why it cannot be used."""
+    try:
+        version: str = importlib.import_module("triton").__version__
+    except Exception as error:  # A broken install can raise anything.
+        return None, f"Triton does not import ({error}); run pip install triton"
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRITON:
+        return version, f"Triton {version} is too old; install 3.6 or later"
+    return version, "the Triton kernels need an NVIDIA GPU" if torch.version.hip else None
+
+
+def builds_of(workload: AnyWorkload, card: Card, setting: str) -> dict[str, Any]:
+    """The kernels of a setting, by role."""
+    from mlpfuse.backends.triton.chain.builds import builds
+    from mlpfuse.backends.triton.graph.builds import builds as block_builds
+
+    if isinstance(workload, BlockWorkload):
+        return block_builds(workload, block_settings.tiling(workload, setting), PLAIN)[0]
+    return builds(workload, configs.resolve(workload, card, setting), PLAIN)
+
+
+class TritonBackend:
+    name = "triton"
+    revision = 1
+    runs_blocks = True
+
+    def missing(self) -> str | None:
+        return _installed()[1]
+
+    def version(self) -> str | None:
+        return _installed()[0]
+
+    def refusal(self, workload: AnyWorkload, card: Card) -> str | None:
+        if card.capability < (8, 0):
+            return "the Triton kernels need compute capability 8.0 or higher"
+        if isinstance(workload, BlockWorkload):
+            return block_settings.refusal(workload.chain, workload.training)
+        return configs.refusal(workload)
+
+    def settings(self, workload: AnyWorkload, card: Card) -> tuple[str, ...]:
+        if isinstance(workload, BlockWorkload):
+            return block_settings.SETTINGS
+        return configs.candidates(workload, card)
+
+    def padded_widths(self, workload: Workload) -> tuple[int, ...]:
+        return tuple(
+            tiling.padded(width) if width <= tiling.MAX_WHOLE_WIDTH else tiling.round_up(width, 64)
+            for width in workload.chain.widths
+        )
+
+    def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
+        return contract_limit(torch_error)
+
+    def precompile(self, workload: AnyWorkload, card: Card, setting: str) -> None:
+        from mlpfuse.backends.triton.launch import precompile
+
+        for build in builds_of(workload, card, setting).values():
+            precompile(build, card)
+
+    def prepare(
+        self, workload: AnyWorkload, device: torch.device, setting: str, layout: Layout = PLAIN
+    ) -> Any:
+        from mlpfuse.backends.triton.chain.runner import TritonRunner
+        from mlpfuse.backends.triton.graph.runner import BlockRunner
+
+        if isinstance(workload, BlockWorkload):
+            return BlockRunner(workload, device, block_settings.tiling(workload, setting), layout)
+        return TritonRunner(workload, device, configs.resolve(workload, card_of(device), setting), layout)
+
+
+BACKEND = TritonBackend()

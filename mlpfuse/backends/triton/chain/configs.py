@@ -1,0 +1,179 @@
+"""Which chains the kernels take, and the launch settings worth timing for each.
+
+A setting's name is that of its forward, and in training ``+`` and the backward's method. The figures in the
+comments are microseconds for 2^20 rows on an H100.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from mlpfuse.backends.device import Card
+from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.workload import BYTES, Workload, storage
+from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, padded, tile_widths
+
+MAX_LAYERS = 12
+#: Offsets within a weight are 32-bit.
+MAX_WIDTH = 2**15
+
+UNUSED = Tiling(0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The tiling of the forward and, for training, the backward's method and the tilings of its kernels."""
+
+    forward: Tiling
+    method: str = ""
+    input: Tiling = UNUSED
+    weights: Tiling = UNUSED
+    packs: bool = (
+        False  # The parameters are first copied into one padded buffer, as they are in all training.
+    )
+
+
+def refusal(workload: Workload) -> str | None:
+    widths = workload.chain.widths
+    if len(widths) - 1 > MAX_LAYERS:
+        return f"one kernel takes at most {MAX_LAYERS} layers"
+    if max(widths) > MAX_WIDTH:
+        return f"too wide: the kernels take widths up to {MAX_WIDTH}"
+    if len(widths) > 2:
+        for pair in pairwise(widths):
+            if min(pair) > MAX_WHOLE_WIDTH:
+                return f"too wide: both sides of a {pair[0]} to {pair[1]} layer are over {MAX_WHOLE_WIDTH}"
+    return None
+
+
+def _is_half(workload: Workload) -> bool:
+    return BYTES[workload.precision] == 2
+
+
+def _weight_count(workload: Workload) -> int:
+    return sum(padded(n_in) * padded(n_out) for n_in, n_out in pairwise(workload.chain.widths))
+
+
+def _resident_programs(workload: Workload, card: Card) -> int:
+    """How many programs that hold every weight, and three tiles of input, share one multiprocessor."""
+    widths, size = workload.chain.widths, BYTES[workload.precision]
+    if padded(max(widths[0], widths[-1])) * size > 2 * MAX_WHOLE_WIDTH:
+        return 0
+    weight_bytes = _weight_count(workload) * (6 if workload.precision == "fp32" else size)
+    return card.shared_memory // (weight_bytes + 3 * 64 * padded(widths[0]) * size + 4096)
+
+
+def _resident(workload: Workload, card: Card) -> Tiling:
+    # Two groups of four warps hide each other's waits, best as separate programs (144 against 155).
+    rows = 64 if _resident_programs(workload, card) > 1 else 128
+    return Tiling(rows, rows // 16, 3, resident=True, whole_bytes=2**15)
+
+
+def _live_registers(widths: tuple[int, ...], tiles: list[int]) -> int:
+    """About how many registers of each thread hold 16-bit values and their sums at the fullest point."""
+    most = 0
+    for at in range(len(widths) - 1):
+        held = tiles[at] // 4 if at else 0  # The input stays in shared memory.
+        if tiles[at + 1] < widths[at + 1] and at + 2 < len(widths):
+            held += tiles[at + 1] // 4 + tiles[at + 2] // 2
+        most = max(most, held + tiles[at + 1] // 2)
+    return most
+
+
+def _streamed(workload: Workload, widths: tuple[int, ...], packs: bool) -> Tiling:
+    if len(widths) == 2 and _is_half(workload):
+        return Tiling(128, 8, 3, whole_width=128, slice=128)
+    tiling = Tiling(128, 8, 3 if _is_half(workload) else 2, whole_width=128)
+    casts = workload.param_dtype == "fp32" and not packs
+    tiles = tile_widths(widths, workload.precision, tiling)
+    if _is_half(workload) and not casts and tiles[0] <= 128 and _live_registers(widths, tiles) <= 112:
+        # A second program fits, and its activations overlap the first one's products (612 against 820).
+        return replace(tiling, stages=2, registers=128)
+    # Between two layers of 256, an unrolled loop spills registers (2020 against 1434).
+    crowded = any(min(before, after) > 128 for before, after in zip(tiles, tiles[2:], strict=False))
+    return replace(tiling, rolled=crowded)
+
+
+def _forward(workload: Workload, card: Card, name: str, widths: tuple[int, ...]) -> Tiling:
+    if name == "resident":
+        return _resident(workload, card)
+    if name in ("streamed", "packed"):
+        return _streamed(workload, widths, workload.training or name == "packed")
+    if name in ("streamed-64", "packed-64"):
+        # The least shared memory, and twice the programs for a small batch.
+        return Tiling(64, 4, 2, whole_bytes=2**14, whole_width=128, slice=32)
+    if name == "overlapped":
+        # Two programs fit, and one saves its values while the other multiplies (1004 against 1157).
+        return Tiling(64, 4, 3, whole_width=128, slice=32)
+    raise ValueError(f"the Triton backend has no setting {name!r}")
+
+
+def _methods(workload: Workload) -> list[str]:
+    """The backward's methods that may win, the likeliest first."""
+    widths, weights = workload.chain.widths, _weight_count(workload)
+    methods = ["saved"]
+    if not _is_half(workload):
+        # Operands twice or thrice the size leave registers for the sums of only the smallest chains.
+        return ["recompute", *methods] if weights <= 2**12 else methods
+    if len(widths) == 3 and max(widths[::2]) <= 128 and workload.chain.layers[1].activation == IDENTITY:
+        methods.insert(0, "pair")
+    if max(widths) <= 128 and weights <= 6 * 2**12:
+        # Registers spill from about three 64 x 64 layers on, and at five that still beats saving.
+        methods.insert(0 if max(widths) <= 64 or weights <= 3 * 2**12 else len(methods), "recompute")
+    return methods
+
+
+def _streaming(workload: Workload) -> list[str]:
+    """Weights stream well only if they need no cast and their rows are aligned. Packing sees to both."""
+    casts = workload.param_dtype != storage(workload.precision)
+    large = [layer for layer in workload.chain.layers if layer.n_in * layer.n_out >= 2**12]
+    misaligned = any(layer.n_in * BYTES[workload.param_dtype] % 16 for layer in large)
+    if casts and misaligned:
+        return ["packed"]  # Streamed as they are, such weights take up to 20 times as long.
+    return ["streamed"] + ["packed"] * bool(large and (casts or misaligned))
+
+
+def candidates(workload: Workload, card: Card) -> tuple[str, ...]:
+    programs = _resident_programs(workload, card)
+    # Small tiles are the way out where large ones may not fit.
+    tight = card.shared_memory < 2**17 or (not _is_half(workload) and max(workload.chain.widths) > 128)
+    if not workload.training:
+        streaming = _streaming(workload)
+        small = [f"{streaming[-1]}-64"] * (tight or not programs)
+        return (*["resident"] * (programs > 0), *streaming, *small)
+    forward = "resident" if programs > 1 else "streamed"
+    names = [f"{forward}+{method}" for method in _methods(workload)]
+    crowded = any(min(layer.n_in, layer.n_out) > 128 for layer in workload.chain.layers)
+    return (*names, *["streamed-64+saved"] * tight, *["overlapped+saved"] * (crowded and not tight))
+
+
+def resolve(workload: Workload, card: Card, name: str) -> Setting:
+    forward_name, _, method = name.partition("+")
+    widths = workload.chain.widths
+    forward = _forward(workload, card, forward_name, widths)
+    if method == "recompute":
+        weights = _weight_count(workload)
+        rows = 64 if max(widths) <= 64 or weights <= 3 * 2**12 else 128
+        stages = 3 if weights <= 2**13 and _is_half(workload) else 2
+        return Setting(forward, method, weights=Tiling(rows, rows // 16, stages, resident=True))
+    if method == "pair":
+        if max(widths[::2]) <= 64:
+            return Setting(forward, method, Tiling(64, 4, 2), Tiling(64, 4, 3))
+        return Setting(
+            forward, method, Tiling(128, 8, 3, slice=32, registers=128), Tiling(64, 8, 3, slice=128)
+        )
+    if method == "saved":
+        backward = _forward(workload, card, forward_name.replace("overlapped", "streamed"), widths[::-1])
+        if forward.resident:
+            # Saving passes through shared memory, where a third stage would crowd out the second program.
+            forward, backward = replace(forward, stages=2), replace(backward, stages=2)
+        # Saved values other than ReLU's pass through registers, and want small tiles (1053 against 1328).
+        as_saved = all(layer.activation in (IDENTITY, Activation("relu")) for layer in workload.chain.layers)
+        if _is_half(workload) and as_saved and max(widths) > 64:
+            return Setting(forward, method, backward, Tiling(64, 8, 4, slice=128))
+        rows = 128 if _is_half(workload) and not as_saved else 64
+        return Setting(
+            forward, method, backward, Tiling(rows, 4, 3 if _is_half(workload) and as_saved else 2)
+        )
+    return Setting(forward, packs=name.startswith("packed"))

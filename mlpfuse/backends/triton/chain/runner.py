@@ -1,0 +1,183 @@
+"""Allocating the buffers of one workload and launching its Triton kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mlpfuse.backends.buffers import Gradients, summing_count
+from mlpfuse.backends.device import card_of, interpreting
+from mlpfuse.backends.triton.chain.builds import builds
+from mlpfuse.backends.triton.chain.configs import Setting
+from mlpfuse.backends.triton.launch import Build, Compiled, Interpreted, Kernel
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
+from mlpfuse.schedule.tiling import round_up
+
+#: A backward through saved activations goes in pieces only where its scratch would be larger than this.
+SMALL_SCRATCH_BYTES = 2**26
+#: A program's partial sums are written once and read once, which fewer rows would not repay.
+LEAST_ROWS_SUMMED = 256
+
+
+def load_kernels(found: dict[str, Build], device: torch.device) -> dict[str, Kernel]:
+    return {
+        role: Interpreted(build) if interpreting() else Compiled(build, card_of(device), device)
+        for role, build in found.items()
+    }
+
+
+def piece_rows(rows: int, pitch: int, widest: int, size: int) -> int:
+    """Rows taken at once, so that their gradients fill no more memory than PyTorch's for one layer."""
+    if rows * pitch * size <= SMALL_SCRATCH_BYTES:
+        return rows
+    pieces = -(-pitch // widest)
+    return min(rows, round_up(max(-(-rows // pieces), SMALL_SCRATCH_BYTES // (pitch * size)), 256))
+
+
+class TritonRunner:
+    saves_params = True
+
+    def __init__(self, workload: Workload, device: torch.device, setting: Setting, layout: Layout) -> None:
+        self.workload = workload
+        self._method = setting.method
+        found = builds(workload, setting, layout)
+        self._programs = {role: build.constant for role, build in found.items()}
+        self._kernels = load_kernels(found, device)
+        self._forward = self._kernels["forward"]
+        self._address = self._forward.address
+        self._dense = layout.input == "dense"
+        self._n_in, *_, self._n_out = workload.chain.widths
+        self._output_dtype = DTYPES[workload.output_dtype]
+        self._inner_dtype = DTYPES[storage(workload.precision)]
+        self._saved_pitch: int = self._programs["forward"].saved_pitch
+        self._gradients = Gradients(workload, layout, device)
+
+    def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+        if self._method:
+            return self.forward_saving(x, params)[0]
+        if "pack" in self._kernels:
+            params = (self._pack(params),)
+        y = x.new_empty((*x.shape[:-1], self._n_out), dtype=self._output_dtype)
+        if self._dense:
+            self._pass("forward", x, y, y, y, params, x.numel() // self._n_in)
+        else:
+            x = x.reshape(-1, self._n_in)
+            self._pass("forward", x, y, y, y, params, x.shape[0], x.stride())
+        return y
+
+    def forward_saving(self, x: Tensor, params: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        rows = x.numel() // self._n_in
+        packed = self._pack(params)
+        y = x.new_empty((*x.shape[:-1], self._n_out), dtype=self._output_dtype)
+        saved = self._saved_buffer(packed, rows)
+        self._pass("forward", x, y, saved, saved, (packed,), rows)
+        return y, (packed, saved) if self._saved_pitch else (packed,)
+
+    def backward(
+        self, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
+    ) -> list[Tensor | None]:
+        rows = x.numel() // self._n_in
+        packed = saved[0] if saved else self._pack(params)
+        x_grad = self._gradients.of_input(x)
+        if self._method == "recompute":
+            sums = self._by_recomputing(grad, x, x_grad, packed, rows)
+        elif self._method == "pair":
+            sums = self._by_pair(grad, x, x_grad, packed, rows)
+        else:
+            sums = self._by_saved(grad, x, x_grad, packed, rows, saved[-1] if saved else None)
+        grads = self._gradients.new()
+        if reduction := self._programs.get("reduce"):
+            targets = tuple(map(self._address, grads))
+            blocks = reduction.pitch // reduction.block
+            self._kernels["reduce"].launch(blocks, 1, self._address(sums), targets, sums.shape[0])
+        return self._gradients.result(x_grad, grads)
+
+    def _pass(
+        self,
+        role: str,
+        source: Tensor,
+        out: Tensor,
+        saved: Tensor,
+        deltas: Tensor,
+        params: Sequence[Tensor],
+        rows: int,
+        strides: tuple[int, ...] = (0, 0),
+    ) -> None:
+        kernel, program, at = self._kernels[role], self._programs[role], self._address
+        tiles = -(-rows // program.rows)
+        across = min(tiles, kernel.capacity) if program.resident else tiles
+        kernel.launch(
+            across, 1, at(source), at(out), at(saved), at(deltas), tuple(map(at, params)), rows, *strides
+        )
+
+    def _pack(self, params: Sequence[Tensor]) -> Tensor:
+        packing = self._programs["pack"]
+        packed = params[0].new_empty((packing.size,), dtype=self._inner_dtype)
+        blocks = packing.size // packing.block
+        self._kernels["pack"].launch(blocks, 1, self._address(packed), tuple(map(self._address, params)))
+        return packed
+
+    def _saved_buffer(self, packed: Tensor, rows: int) -> Tensor:
+        """A buffer for saved edges. Where there are none, any tensor of that dtype fills the argument."""
+        return packed.new_empty((rows, self._saved_pitch)) if self._saved_pitch else packed
+
+    def _sums_buffer(self, role: str, like: Tensor, count: int) -> Tensor:
+        return like.new_empty((count, self._programs[role].sums_pitch), dtype=torch.float32)
+
+    def _by_recomputing(self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int) -> Tensor:
+        kernel, at = self._kernels["both"], self._address
+        count = summing_count(rows, self._programs["both"].rows, kernel.capacity)
+        sums = self._sums_buffer("both", x, count)
+        kernel.launch(count, 1, at(x), at(grad), at(x_grad), at(sums), (at(packed),), rows)
+        return sums
+
+    def _by_pair(self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int) -> Tensor:
+        at = self._address
+        if kernel := self._kernels.get("input"):
+            tiles = -(-rows // self._programs["input"].rows)
+            kernel.launch(tiles, 1, at(x), at(grad), at(x_grad), (at(packed),), rows)
+        if not (kernel := self._kernels.get("weights")):
+            return packed
+        slices = self._programs["weights"].edges[1].slices
+        count = summing_count(rows, LEAST_ROWS_SUMMED, kernel.capacity // slices)
+        sums = self._sums_buffer("weights", x, count)
+        kernel.launch(slices, count, at(x), at(grad), at(sums), (at(packed),), rows)
+        return sums
+
+    def _by_saved(
+        self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int, saved: Tensor | None
+    ) -> Tensor:
+        step, at = self._piece_rows(rows), self._address
+        pieces = -(-rows // step)
+        kernel, sums, jobs, count = self._kernels.get("weights"), packed, 0, 0
+        if kernel:
+            jobs = self._programs["weights"].job_count
+            count = summing_count(step, LEAST_ROWS_SUMMED, kernel.capacity // jobs)
+            sums = self._sums_buffer("weights", x, pieces * count)
+        deltas = self._saved_buffer(packed, step)
+        recomputes = saved is None and self._saved_pitch > 0
+        if saved is None:
+            saved = self._saved_buffer(packed, step)
+        for index in range(pieces):
+            here = min(step, rows - index * step)
+            parts = [x, grad, x_grad, saved, sums]
+            if index:
+                parts[:3] = (whole.flatten(0, -2)[index * step :] for whole in parts[:3])
+                parts[3:] = saved if recomputes else saved[index * step :], sums[index * count :]
+            x_part, grad_part, x_grad_part, saved_part, sums_part = parts
+            if recomputes:
+                y = grad.new_empty((here, self._n_out))
+                self._pass("forward", x_part, y, saved_part, saved_part, (packed,), here)
+            self._pass("input", grad_part, x_grad_part, saved_part, deltas, (packed,), here)
+            if kernel:
+                kernel.launch(
+                    jobs, count, at(x_part), at(grad_part), at(saved_part), at(deltas), at(sums_part), here
+                )
+        return sums
+
+    def _piece_rows(self, rows: int) -> int:
+        widest = max(self.workload.chain.widths[1:])
+        return piece_rows(rows, self._saved_pitch, widest, BYTES[self.workload.precision])

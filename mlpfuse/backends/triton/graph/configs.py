@@ -1,0 +1,63 @@
+"""Which blocks the kernel takes, and the launch settings worth timing."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from mlpfuse.backends.triton.chain.configs import MAX_LAYERS, MAX_WIDTH
+from mlpfuse.ir.graph import ROW_NORMS, Block
+from mlpfuse.ir.workload import BYTES, PLAIN, BlockWorkload
+from mlpfuse.schedule.gradients import Backward
+from mlpfuse.schedule.lowering import Forward
+from mlpfuse.schedule.scheduling import Unschedulable, phases
+from mlpfuse.schedule.tiling import Tiling
+
+MAX_OPS = 64
+MAX_32_BIT_WEIGHTS = 2**18
+SETTINGS = ("block", "block-64")
+
+
+def tiling(workload: BlockWorkload, name: str) -> Tiling:
+    """The figures are microseconds for 2^18 rows on an H100."""
+    block, half = workload.chain, BYTES[workload.precision] == 2
+    sides = [min(layer.n_in, layer.n_out) for layer in block.layers]
+    narrow = half and max(sides) <= 128
+    if name == "block":
+        found = Tiling(128, 8, 3 if half else 2, whole_bytes=2**15, whole_width=128, slice=32)
+        if half and workload.training:
+            return replace(found, slice=64)
+        # With no whole row to normalise, a second program fits the registers (177 against 236).
+        light = narrow and len(sides) <= 3 and not block.where(*ROW_NORMS)
+        return replace(found, registers=128 if light else None)
+    if name == "block-64":
+        found = Tiling(64, 4, 3 if half else 2, whole_bytes=2**15, whole_width=128 if half else 64, slice=32)
+        return replace(found, registers=168 if narrow else None)  # Three programs (246 against 284).
+    raise ValueError(f"the Triton backend has no setting {name!r} for blocks")
+
+
+def is_too_heavy(workload: BlockWorkload) -> bool:
+    """With 32-bit operands, many large weights spill registers and take minutes to compile."""
+    weights = sum(layer.n_in * layer.n_out for layer in workload.chain.layers)
+    return BYTES[workload.precision] == 4 and weights > MAX_32_BIT_WEIGHTS
+
+
+def weights_tiling(workload: BlockWorkload) -> Tiling:
+    return Tiling(64, 8, 3, slice=128) if BYTES[workload.precision] == 2 else Tiling(64, 4, 2)
+
+
+@functools.lru_cache(1024)
+def refusal(block: Block, training: bool) -> str | None:
+    if len(block.layers) > MAX_LAYERS or len(block.ops) > MAX_OPS:
+        return f"one kernel takes at most {MAX_LAYERS} layers and {MAX_OPS} ops"
+    if max(block.sizes) > MAX_WIDTH:
+        return f"too wide: the kernels take widths up to {MAX_WIDTH}"
+    workload = BlockWorkload.of(block, training=training)
+    forward = Forward(workload, PLAIN)
+    tapes = [Backward(forward, block.trainable).tape] if training else []
+    try:
+        for tape in (forward.tape, *tapes):
+            phases(tape.instructions, workload.precision, tiling(workload, SETTINGS[0]))
+    except Unschedulable as error:
+        return str(error)
+    return None

@@ -1,0 +1,1 @@
+"""From a module's methods to guarded functions that call fused kernels."""

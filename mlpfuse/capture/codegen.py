@@ -1,0 +1,319 @@
+"""Writes one flat function that tests a trace's guards and then runs its graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import linecache
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from mlpfuse.capture import private
+from mlpfuse.capture.guards import Guard, Source, is_name
+from mlpfuse.capture.stubs import MISS, ORIGINAL
+from mlpfuse.match import ops
+from mlpfuse.match.blocks.match import BlockMatch
+from mlpfuse.match.rewrite import Isolated
+
+
+class Tally:
+    """How often a variant has run, and when it last did."""
+
+    __slots__ = ("calls", "counts", "moment")
+    clock = itertools.count()
+
+    def __init__(self) -> None:
+        self.calls, self.moment = 0, next(self.clock)
+        self.counts = True  # False once calls no longer pass the variant.
+
+
+class Route(NamedTuple):
+    chain: Isolated
+    router: Any
+    shapes: list[Guard]  # Of the weights.
+
+
+class BlockRoute(NamedTuple):
+    match: BlockMatch
+    router: Any
+
+
+def rewritten(
+    arity: int,
+    guards: Iterable[Guard],
+    graph: Graph,
+    routes: Sequence[Route],
+    blocks: Sequence[BlockRoute],
+    tally: Tally,
+    *,
+    portable: bool,
+) -> Callable[..., Any]:
+    """A function of ``self`` and the arguments that gives the method's result, or ``MISS``."""
+    writer = _Writer(portable)
+    early = [node for node in graph.nodes if "known" in node.meta and not node.meta["late"] and node.users]
+    body = _Body(writer, graph, routes, blocks)
+    wanted = [node.meta["known"].source for node in early]
+    writer.check([guard for guard in guards if guard not in body.deferred], wanted)
+    if not portable:
+        writer.count(tally)
+    body.write(body.nodes)
+    return writer.function(arity)
+
+
+def unchanged(arity: int, guards: Iterable[Guard], tally: Tally | None) -> Callable[..., Any]:
+    """A function that gives ``ORIGINAL`` and counts the call, or ``MISS``."""
+    writer = _Writer(portable=False)
+    writer.check(guards, [])
+    if tally is not None:
+        writer.count(tally)
+    writer.line(f"return {writer.constant(ORIGINAL)}")
+    return writer.function(arity)
+
+
+def _note_decision(router: Any, *tensors: Any) -> None:
+    """A compiled graph tells the router nothing, so leave it the decision for the report now."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_predict)
+
+
+def _predict(context: Any) -> None:
+    with contextlib.suppress(Exception):
+        router, (x, *params) = (private.compile_time_value(context, name) for name in ("router", "tensors"))
+        training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *params))
+        router.last = router.predict(x, params, training=training)
+
+
+class _Writer:
+    def __init__(self, portable: bool) -> None:
+        self.portable = portable
+        self.lines: list[str] = []
+        self.indent = 2
+        self.constants: dict[int, tuple[str, Any]] = {}
+        self.variables: dict[Source, str] = {}
+        self.uses: Counter[Source] = Counter()
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.indent + text)
+
+    def constant(self, value: Any) -> str:
+        kind = type(value)
+        if value is None or kind in (bool, str) or (kind in (int, float) and 0 <= value < math.inf):
+            return repr(value)
+        return self.constants.setdefault(id(value), (f"k{len(self.constants)}", value))[0]
+
+    def check(self, guards: Iterable[Guard], wanted: list[Source]) -> None:
+        tested = [guard for guard in guards if (guard.portable if self.portable else guard.eager)]
+        for guard in tested:
+            self._count(guard.template, guard.parts)
+        for source in wanted * 2:
+            self._count("{0}", (source,))
+        self.line("try:")
+        self.indent += 1
+        self.line("pass")
+        for guard in tested:
+            self.test(guard)
+        for source in wanted:
+            self.read(source)
+        self.indent -= 1
+        self.line(f"except Exception: return {self.constant(MISS)}")
+
+    def count(self, tally: Tally) -> None:
+        self.line(f"{self.constant(tally)}.calls += 1")
+        self.line(f"{self.constant(tally)}.moment = next({self.constant(tally.clock)})")
+
+    def test(self, guard: Guard) -> None:
+        condition = guard.template.format(*map(self.read, guard.parts))
+        self.line(f"if not ({condition}): return {self.constant(MISS)}")
+
+    def _count(self, template: str, parts: tuple[Source, ...]) -> None:
+        for index, source in enumerate(map(self._route, parts)):
+            if not self.uses[source]:
+                self._count(source.template, source.parts)
+            self.uses[source] += template.count(f"{{{index}}}")
+
+    def _route(self, source: Source) -> Source:
+        return source.portable if self.portable and source.portable else source
+
+    def read(self, source: Source) -> str:
+        """An expression for the value at the start of the call. One that is needed twice gets a variable."""
+        source = self._route(source)
+        if not source.parts:
+            return source.template or self.constant(source.constant)
+        if source not in self.variables:
+            expression = _enclose(source, source.template.format(*map(self.read, source.parts)))
+            if self.uses[source] <= 1:
+                return expression
+            self.variables[source] = f"s{len(self.variables)}"
+            self.line(f"{self.variables[source]} = {expression}")
+        return self.variables[source]
+
+    def read_again(self, source: Source) -> str:
+        source = self._route(source)
+        if not source.parts:
+            return self.read(source)
+        return _enclose(source, source.template.format(*map(self.read_again, source.parts)))
+
+    def function(self, arity: int) -> Callable[..., Any]:
+        names, values = zip(*self.constants.values(), strict=True)
+        parameters = ", ".join(["self", *(f"a{index}" for index in range(arity))])
+        head = [f"def build({', '.join(names)}):", f"    def run({parameters}):"]
+        return _compile("\n".join([*head, *self.lines, "    return run", ""]))(*values)
+
+
+def _enclose(source: Source, expression: str) -> str:
+    return f"({expression})" if " + " in source.template else expression
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(text: str) -> Callable[..., Any]:
+    """Equal blocks have equal text, since all that differs between them is among the constants."""
+    filename = f"<mlpfuse {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    variables: dict[str, Any] = {}
+    exec(compile(text, filename, "exec"), variables)
+    return variables["build"]
+
+
+class _Body:
+    def __init__(
+        self, writer: _Writer, graph: Graph, routes: Sequence[Route], blocks: Sequence[BlockRoute]
+    ) -> None:
+        self.writer, self.nodes = writer, list(graph.nodes)
+        self.starts = {route.chain.nodes[0]: route for route in routes}
+        self.blocks = {route.match.nodes[0]: route for route in blocks}
+        # A router declines weights of the wrong shape. If nothing has run before it, the test can wait.
+        first = next(node for node in self.nodes if "known" not in node.meta)
+        self.deferred = self.starts[first].shapes if first in self.starts and not writer.portable else []
+        self.names = {node: f"v{index}" for index, node in enumerate(self.nodes)}
+        # The router takes a weight as it is stored, where the graph may use only its transpose.
+        stored = {route.chain.nodes[-1]: [node for node, _ in route.chain.match.params] for route in routes}
+        self.inputs = {node: [*node.all_input_nodes, *stored.get(node, ())] for node in self.nodes}
+        for match, _ in blocks:
+            self.inputs[match.nodes[-1]] += [node for node, _ in match.params]
+        self.last_user = {arg: node for node in self.nodes for arg in self.inputs[node]}
+
+    def write(self, nodes: Sequence[Node]) -> None:
+        done: set[Node] = set()
+        for node in nodes:
+            if node in done:
+                continue
+            if node in self.blocks:
+                match, router = self.blocks.pop(node)
+                self._block(match, router)
+                done.update(match.nodes)
+            elif node in self.starts:
+                chain, router, shapes = self.starts[node]
+                self._chain(chain, router, shapes if shapes is self.deferred else [])
+                done.update(chain.nodes)
+            else:
+                self._statement(node)
+
+    def _router_call(self, router: Any, inputs: Sequence[Node], params: Sequence[tuple[Node, bool]]) -> str:
+        writer = self.writer
+        tensors = [self.names[node] for node in inputs]
+        tensors += [self.names[node] + ".t()" * transposed for node, transposed in params]
+        if writer.portable:
+            writer.line(
+                f"{writer.constant(_note_decision)}({', '.join([writer.constant(router), *tensors])})"
+            )
+        return f"{writer.constant(router)}({', '.join(tensors)})"
+
+    def _release_inputs(self, nodes: Sequence[Node]) -> None:
+        inputs = (arg for node in nodes for arg in self.inputs[node] if arg not in nodes)
+        self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in nodes)
+
+    def _block(self, match: BlockMatch, router: Any) -> None:
+        """Where the router declines, the chains inside still get their turn."""
+        writer = self.writer
+        writer.line(f"fused = {self._router_call(router, match.inputs, match.params)}")
+        writer.line("if fused is None:")
+        writer.indent += 1
+        self.write(match.nodes)
+        writer.indent -= 1
+        writer.line("else:")
+        writer.indent += 1
+        for node, index in match.results.items():
+            writer.line(f"{self.names[node]} = fused[{index}]")
+        writer.line("fused = None")
+        writer.indent -= 1
+        self._release_inputs(match.nodes)
+
+    def _chain(self, chain: Isolated, router: Any, guards: list[Guard]) -> None:
+        writer, x, result = self.writer, self.names[chain.match.x], self.names[chain.nodes[-1]]
+        call = self._router_call(router, [chain.match.x], chain.match.params)
+        if not chain.match.suits_autocast:
+            call = f"None if {writer.constant(private.any_autocast)}() else {call}"
+        if ops.op_name(chain.nodes[0]) in ("addmm", "mm"):
+            call = f"None if {x}.dim() != 2 else {call}"
+        writer.line(f"{result} = {call}")
+        writer.line(f"if {result} is None:")
+        writer.indent += 1
+        for guard in guards:
+            writer.test(guard)
+        for node in chain.nodes:
+            self._statement(node)
+        writer.indent -= 1
+        if chain.shape is not None:
+            writer.line(f"else: {result} = {result}.view({self.names[chain.shape]}.shape)")
+        self._release_inputs(chain.nodes)
+
+    def _statement(self, node: Node) -> None:
+        writer = self.writer
+        if "known" in node.meta:
+            source = node.meta["known"].source
+            if node.meta["late"]:
+                writer.line(f"{self.names[node]} = {writer.read_again(source)}")
+            elif node.users:
+                self.names[node] = writer.read(source)
+        elif node.op == "output":
+            writer.line(f"return {self._value(node.args[0])}")
+        elif node.target is ops.enter:
+            writer.line(f"with {self._value(node.args[0])}:")
+            writer.indent += 1
+            writer.line("pass")
+        elif node.target is ops.leave:
+            writer.indent -= 1
+        else:
+            kept = node.users or node.meta.get("pure")
+            writer.line((f"{self.names[node]} = " if kept else "") + self._expression(node))
+            self._release(arg for arg in node.all_input_nodes if self.last_user[arg] is node)
+
+    def _release(self, nodes: Iterable[Node]) -> None:
+        """Free each tensor after its last use, so that memory never peaks above the original's."""
+        names = [self.names[node] for node in nodes if "known" not in node.meta and not node.meta.get("pure")]
+        if names:
+            self.writer.line(" = ".join([*names, "None"]))
+
+    def _expression(self, node: Node) -> str:
+        args = [self._value(arg) for arg in node.args]
+        if node.op == "call_method":
+            callee = f"{args.pop(0)}.{node.target}"  # One of Tensor's or Size's own names.
+        elif node.target is ops.invoke:
+            callee = args.pop(0)
+        elif node.target is getattr and is_name(str(node.args[1])):
+            return f"{args[0]}.{node.args[1]}"
+        else:
+            callee = self.writer.constant(node.target)
+        for key, value in node.kwargs.items():
+            args.append(f"{key}={self._value(value)}" if is_name(key) else f"**{self._value({key: value})}")
+        return f"{callee}({', '.join(args)})"
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, Node):
+            return self.names[value]
+        if isinstance(value, (tuple, list)):
+            items = "".join(f"{self._value(item)}, " for item in value)
+            return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{self._value(k)}: {self._value(v)}" for k, v in value.items()) + "}"
+        if isinstance(value, slice):
+            return f"slice{self._value((value.start, value.stop, value.step))}"
+        return self.writer.constant(value)

@@ -1,0 +1,74 @@
+"""The way through an optimized method that Dynamo takes, under ``torch.compile``."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+
+from mlpfuse.capture import private, stubs
+from mlpfuse.capture.state import State, disabled
+from mlpfuse.capture.tracer.standins import is_constant
+
+
+class _Variants:
+    """Kept apart from the modules, so that equal blocks compiled one by one share a graph."""
+
+
+_variants = _Variants()
+_names: dict[Any, str] = {}
+_handover = threading.local()
+
+
+def call(module: nn.Module, method: str, values: tuple[Any, ...]) -> Any:
+    """Dynamo traces this. The variant tests its guards in plain Python, so Dynamo adopts them as its own."""
+    if not torch.compiler.is_dynamo_compiling():  # Dynamo has given this frame up.
+        return stubs.ORIGINAL
+    from torch._dynamo.comptime import comptime
+
+    comptime(_prepare)
+    attribute = _prepared(method)
+    # Reading the key makes Dynamo compile again after an optimize with other options.
+    if not hasattr(module, stubs.STATE) or not getattr(module, stubs.STATE).key or not attribute:
+        return stubs.ORIGINAL
+    result = getattr(_variants, attribute)(module, *values)
+    return stubs.ORIGINAL if result is stubs.MISS else result
+
+
+def _prepare(context: Any) -> None:
+    """Runs for real while Dynamo traces, so even a model that was never called gets a variant."""
+    _handover.attribute = ""
+    if torch.compiler.is_exporting():  # Asked here, since some versions of Dynamo always fold it to True.
+        return
+    try:
+        module, method, values = (
+            private.compile_time_value(context, n) for n in ("module", "method", "values")
+        )
+    except Exception:
+        return  # An argument that exists only inside Dynamo: the original is always right.
+    state: State | None = vars(module).get(stubs.STATE)
+    if state is None or disabled():
+        return
+    built = state.build(module, method, values, portable=True)
+    if built.rewrites:
+        variant = built.run
+        # Dynamo may trace a frame several times over, and must meet one variant under one name.
+        constants = [cell.cell_contents for cell in variant.__closure__ or ()]
+        _handover.attribute = _names.setdefault(
+            (variant.__code__, _identity(constants)), f"variant_{len(_names)}"
+        )
+        vars(_variants).setdefault(_handover.attribute, variant)
+
+
+def _identity(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_identity, value))
+    return (type(value), value) if is_constant(value) or type(value) is frozenset else id(value)
+
+
+@private.constant_for_dynamo
+def _prepared(method: str) -> str:
+    """The argument keeps Dynamo from dropping that local, and makes it guard on the name."""
+    return _handover.attribute

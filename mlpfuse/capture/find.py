@@ -1,0 +1,240 @@
+"""Lists a model's chains: those that a call would meet, and those that calls have met."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from mlpfuse.capture import install, stubs
+from mlpfuse.capture.copying import copy_call
+from mlpfuse.capture.observe import Observer
+from mlpfuse.capture.obstacles import blame
+from mlpfuse.capture.state import Finding, State, is_skipped
+from mlpfuse.capture.tracer.reader import join
+from mlpfuse.capture.variant import Policy
+from mlpfuse.cost.decision import Decision
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.graph import Block
+from mlpfuse.match.blocks.match import AnyMatch
+from mlpfuse.options import Options
+from mlpfuse.private import interception, transforms_active
+from mlpfuse.report import ChainReport
+
+Result = TypeVar("Result")
+
+#: Beyond these sizes the model is first tried on tensors without storage, which takes a second to set up.
+_LARGE_INPUT, _LARGE_MODEL = 2**16, 2**24
+
+_NEVER_ASKED = "under autocast, its last bias or in-place op gives a dtype that the kernels would not"
+
+
+class _Probe:
+    """Stands in for a router: it asks what the router would do, and has the original ops run."""
+
+    def __init__(self, router: Any, policy: _Rehearsal) -> None:
+        self.router, self.policy = router, policy
+        self.calls: Counter[str] = Counter()
+        self.last: Decision | None = None
+        self.chain: Chain | Block = router.chain
+
+    def __call__(self, x: Tensor, *params: Tensor) -> None:
+        if not all(isinstance(tensor, Tensor) for tensor in (x, *params)):
+            return
+        if isinstance(self.chain, Block):  # Only a call tells the widths of its inputs.
+            self.chain = self.router.sized((x, *params)) or self.chain
+        if transforms_active():
+            self.last = Decision((), interception() or "")
+        elif self.policy.predicts:
+            training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *params))
+            self.last = self.router.predict(x, params, self.policy.gpu, training=training)
+
+
+@dataclass(frozen=True)
+class _Rehearsal(Policy):
+    gpu: str | None = None
+    predicts: bool = True
+
+    def reason_to_leave(self, chain: Chain | Block, device: str) -> None:
+        return None  # The router's own reason is the fuller one.
+
+    def is_hopeless(self, module: nn.Module) -> bool:
+        return False
+
+    def router(self, match: AnyMatch, device: str) -> _Probe:
+        return _Probe(super().router(match, "cuda" if self.gpu else device), self)
+
+
+def predictions(
+    model: nn.Module, args: Any, kwargs: Any, options: Options, gpu: str | None
+) -> list[ChainReport]:
+    def report(replica: nn.Module, call: Callable[[], Any]) -> list[ChainReport]:
+        call()
+        traced = entries(replica, counted=False)
+        return _in_order(replica, [*traced, *_untraced(replica, call, options, traced)])
+
+    return _rehearse(model, args, kwargs, _Rehearsal(options, gpu), report)
+
+
+def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Chain | Block]:
+    """The distinct chains and blocks that this call runs."""
+
+    def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Chain | Block]:
+        call()
+        probes = (found.router for _, state in _states(replica) for found in state.findings if found.router)
+        return list(dict.fromkeys(probe.chain for probe in probes))
+
+    return _rehearse(model, args, kwargs, _Rehearsal(Options(), predicts=False), chains)
+
+
+def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
+    """One for each run of layers. Where variants disagree, the one that ran last speaks."""
+    findings = [(owner, found) for owner, state in _states(model) for found in state.findings]
+    latest: dict[Any, ChainReport] = {}
+    counters: dict[Any, dict[int, Counter[str]]] = defaultdict(dict)
+    for owner, found in sorted(findings, key=lambda pair: pair[1].tally.moment):
+        entry = _entry(owner, found)
+        key = entry.layers, entry.extras
+        latest.pop(key, None)  # Entries that begin in one module are listed in the order that they last ran.
+        latest[key] = entry
+        calls = found.router.calls if found.router else Counter(torch=found.tally.calls * found.tally.counts)
+        counters[key][id(found.router or found)] = calls  # Variants share their routers.
+    if counted:
+        for key, parts in counters.items():
+            latest[key] = replace(latest[key], calls=dict(sum(parts.values(), Counter())))
+    return _in_order(model, _without_overlaps(list(latest.values())))
+
+
+def _without_overlaps(entries: list[ChainReport]) -> list[ChainReport]:
+    """A block that runs fused speaks for the chains inside it, and they speak for one that does not."""
+
+    def is_fused(entry: ChainReport) -> bool:
+        return bool(entry.calls.keys() - {"torch"} if entry.calls else entry.backend != "torch")
+
+    hidden = set()
+    for block in (entry for entry in entries if entry.extras):
+        inside = [one for one in entries if not one.extras and set(one.layers) <= set(block.layers)]
+        if is_fused(block):
+            hidden |= {id(one) for one in inside if not (one.calls and is_fused(one))}
+        elif inside:
+            hidden.add(id(block))
+    return [entry for entry in entries if id(entry) not in hidden]
+
+
+def _states(model: nn.Module) -> list[tuple[str, State]]:
+    return [(name, vars(m)[stubs.STATE]) for name, m in model.named_modules() if stubs.STATE in vars(m)]
+
+
+def _entry(owner: str, finding: Finding) -> ChainReport:
+    layers = tuple(join(owner, name) for name in finding.names)
+    if finding.reason is not None:
+        reason = finding.reason(partial(join, owner))
+        return ChainReport(layers, finding.widths, "torch", reason, 1.0, extras=finding.extras)
+    decision = finding.router.last or Decision((), _NEVER_ASKED)
+    setting = "+".join(span.setting for span in decision.spans if span.backend != "torch")
+    return ChainReport(
+        layers,
+        finding.widths,
+        decision.backend,
+        decision.reason,
+        decision.speedup,
+        setting,
+        extras=finding.extras,
+    )
+
+
+def _in_order(model: nn.Module, chains: list[ChainReport]) -> list[ChainReport]:
+    order = {name: index for index, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
+
+    def place(entry: ChainReport) -> int:
+        name = entry.layers[0]
+        while name not in order:
+            name = name.rpartition(".")[0]
+        return order[name]
+
+    return sorted(chains, key=place)
+
+
+def _untraced(
+    model: nn.Module, call: Callable[[], Any], options: Options, traced: list[ChainReport]
+) -> list[ChainReport]:
+    """The chains that lie beyond the point at which a method's trace ended."""
+    owners = {id(state): name for name, state in _states(model)}
+    if not any(state.failures for _, state in _states(model)):
+        return []
+    observer = Observer(model)
+    with contextlib.suppress(Exception), observer:  # A model that keeps state may not take a second call.
+        call()
+    listed = {pair for entry in traced for pair in pairwise(entry.layers)}
+    found = {}
+    for match, module, method in observer.chains(lambda name: is_skipped(name, options.skip)):
+        state = vars(module).get(stubs.STATE)
+        if state and method in state.failures and not listed.issuperset(pairwise(match.names)):
+            reason = blame(method, state.failures[method])(partial(join, owners[id(state)]))
+            found[match.names] = ChainReport(match.names, match.chain.widths, "torch", reason, 1.0)
+    return list(found.values())
+
+
+def _rehearse(
+    model: nn.Module, args: Any, kwargs: Any, policy: Policy, use: Callable[[nn.Module, Any], Result]
+) -> Result:
+    """Give ``use`` a copy of the model with probes for routers, and a function that makes the call on it."""
+
+    def run(copy_tensor: Any, context: Any) -> Result:
+        replica, (own_args, own_kwargs) = copy_call(model, inputs, copy_tensor)
+        with _same_random_state(given + weights), context:
+            if any(map(nn.parameter.is_lazy, replica.parameters())):
+                replica(*own_args, **own_kwargs)  # Lazy layers learn their widths from it.
+            install.install(replica, policy)
+            return use(replica, lambda: replica(*own_args, **own_kwargs))
+
+    def share_weights(tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, nn.Parameter) else _clone(tensor)
+
+    inputs = (tuple(args) if isinstance(args, (tuple, list)) else (args,), dict(kwargs or {}))
+    given = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, Tensor)]
+    weights = [param for param in model.parameters() if not nn.parameter.is_lazy(param)]
+    large_model = sum(weight.numel() for weight in weights) > _LARGE_MODEL
+    if large_model or sum(tensor.numel() for tensor in given) > _LARGE_INPUT:
+        with contextlib.suppress(Exception):  # Code that looks at values needs real ones.
+            return run(*_without_storage())
+    return run(share_weights if large_model else _clone, contextlib.nullcontext())
+
+
+def _without_storage() -> tuple[Any, Any]:
+    from torch._subclasses import FakeTensorMode
+
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    return mode.from_tensor, mode
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    clone = tensor.detach().clone()
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(clone, tensor.requires_grad)
+    # A tensor that is no leaf may be changed in place, and its copy must allow the same.
+    clone.requires_grad_(tensor.requires_grad)
+    return clone if tensor.is_leaf else clone.clone()
+
+
+@contextlib.contextmanager
+def _same_random_state(tensors: list[Tensor]) -> Iterator[None]:
+    numpy = sys.modules.get("numpy")
+    python_state, numpy_state = random.getstate(), numpy.random.get_state() if numpy else None
+    try:
+        with torch.random.fork_rng({t.device.index for t in tensors if t.is_cuda}, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        if numpy:
+            numpy.random.set_state(numpy_state)

@@ -1,0 +1,74 @@
+"""Watches a real call, to show the chains inside methods that cannot be traced."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from mlpfuse.capture import stubs
+from mlpfuse.capture.tracer.recorder import MAX_NODES
+from mlpfuse.match import ops
+from mlpfuse.match.chains import Match, find_chains
+
+
+class Observer(TorchFunctionMode):
+    """Writes down the tensor ops that run under it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._graph = Graph()
+        self._nodes: Any = WeakTensorKeyDictionary()
+        self._names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        gives_tensors = isinstance(result, Tensor) or (type(result) is tuple and func != Tensor.stride)
+        if gives_tensors and len(self._graph.nodes) < MAX_NODES:
+            self._record(func, args, kwargs or {}, result)
+        return result
+
+    def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        inputs: Any = map_aggregate((tuple(args), kwargs), self._node)
+        if ops.is_torch_op(func):
+            node = self._graph.call_function(func, *inputs)
+        else:  # A method, an operator, or the getter of a property such as T.
+            owner = getattr(func, "__self__", None) if getattr(func, "__name__", "") == "__get__" else func
+            name = getattr(owner, "__name__", "other").strip("_" if func.__name__.startswith("__") else "")
+            node = self._graph.call_method(name, *inputs)
+        if ops.op_name(node) in ("linear", "addmm", "matmul", "mm"):
+            node.meta["calls"] = list(_optimized_calls(sys._getframe()))
+        if isinstance(result, Tensor):
+            self._nodes[result] = node
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value not in self._nodes:
+            node = self._nodes[value] = self._graph.placeholder("given")
+            if id(value) in self._names:
+                node.meta.update(name=self._names[id(value)], example_value=value, owned=True)
+        return self._nodes[value]
+
+    def chains(self, skipped: Callable[[str], bool]) -> Iterator[tuple[Match, nn.Module, str]]:
+        """Each with the innermost optimized method that ran all of it."""
+        for match in find_chains(self._graph, skipped):
+            products: list[Node] = [stage.dense.nodes[0] for stage in match.stages]
+            for call in products[0].meta["calls"]:
+                if all(any(call[0] is other[0] for other in node.meta["calls"]) for node in products):
+                    yield match, call[1], call[2]
+                    break
+
+
+def _optimized_calls(frame: FrameType | None) -> Iterator[tuple[FrameType, nn.Module, str]]:
+    while frame is not None:
+        if call := stubs.call_in(frame):
+            yield frame, *call
+        frame = frame.f_back

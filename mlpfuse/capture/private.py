@@ -1,0 +1,106 @@
+"""The private parts of PyTorch that tracing and the generated code rest on."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as _base
+
+from mlpfuse.capture.tracer import bytecode
+
+#: A module's call is more than its forward once one of these has an entry.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+#: Where a module keeps the attributes that are not in its ``__dict__``.
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+#: Set by ``Module.compile``.
+COMPILED_CALL = "_compiled_call_impl"
+CALL_METHODS = ("__call__", "_call_impl")
+
+GLOBAL_HOOKS = tuple(getattr(_base, "_global" + name, None) for name in HOOKS)
+jit_tracing: Any = getattr(torch._C, "_get_tracing_state", None)
+any_autocast: Any = getattr(torch._C, "_is_any_autocast_enabled", None)
+has_kernel: Any = getattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", None)
+encoder_fast_path: Any = getattr(torch, "_transformer_encoder_layer_fwd", None)
+
+
+def missing() -> str | None:
+    """Why these versions of Python and PyTorch cannot be traced; None if they can."""
+    if not bytecode.is_understood():
+        return f"Python {sys.version.split()[0]} has changed its bytecode; update mlpfuse"
+    state = vars(nn.Module())
+    present = {
+        "module hooks": all(name in state for name in HOOKS) and None not in GLOBAL_HOOKS,
+        "module registries": all(name in state for name in REGISTRIES),
+        "module call": all(hasattr(nn.Module, name) for name in CALL_METHODS),
+        "tracing state": jit_tracing is not None,
+        "autocast state": any_autocast is not None and has_kernel is not None,
+    }
+    lost = [name for name, found in present.items() if not found]
+    return f"PyTorch {torch.__version__} has changed its {lost[0]}; update mlpfuse" if lost else None
+
+
+def has_plain_call(kind: type) -> bool:
+    """Whether PyTorch's own code calls the instances. A tool may replace it even on ``Module``."""
+    return all(getattr(getattr(kind, name), "__globals__", None) is vars(_base) for name in CALL_METHODS)
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a running ``torch.compile`` from compiling this function, without importing Dynamo for it."""
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    def call(*args: Any) -> Any:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args)
+
+    return call
+
+
+def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What ``torch.compiler.assume_constant_result`` does, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def compile_time_value(context: Any, name: str) -> Any:
+    """A local variable of the frame that Dynamo is tracing, with fake tensors for tensors."""
+    return _value_of(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker())
+
+
+def _value_of(variable: Any) -> Any:
+    variable = variable.realize()
+    kind = variable.python_type()
+    if hasattr(variable, "proxy") and "example_value" in variable.proxy.node.meta:
+        return variable.proxy.node.meta["example_value"]
+    if kind in (tuple, list):
+        return kind(map(_value_of, variable.items))
+    if kind is dict:
+        return {key.vt.as_python_constant(): _value_of(value) for key, value in variable.items.items()}
+    return variable.value if hasattr(variable, "value") else variable.as_python_constant()
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    torch._dynamo.register_backend(backend, name)
+
+
+def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any]) -> Any:
+    return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether a value of Dynamo's stands for an ordinary dense tensor."""
+    fake = type(value) is torch._subclasses.FakeTensor
+    return fake and value.layout == torch.strided and not value.is_nested
+
+
+def float_hint(value: Any) -> float | None:
+    """The present value of a symbolic float, without a guard on it."""
+    return value.node.hint if isinstance(value, torch.SymFloat) else None  # type: ignore[return-value]
+
+
+def autocast_widens(name: str) -> bool:
+    """Whether CUDA autocast has a rule for this op. For a norm, that is to run it in fp32."""
+    return has_kernel(f"aten::{name}", "AutocastCUDA")

@@ -1,0 +1,1 @@
+"""Runs a method on proxies, to learn its fx graph and its guards."""

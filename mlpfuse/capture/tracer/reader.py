@@ -1,0 +1,361 @@
+"""Gives traced code a stand-in for each value that it reads, and guards on what it read."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import types
+from collections import OrderedDict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlpfuse.capture import private
+from mlpfuse.capture.guards import Source, Untraceable, spell
+from mlpfuse.capture.stubs import original_class
+from mlpfuse.capture.tracer.recorder import Recorder
+from mlpfuse.capture.tracer.standins import FROZEN, Mirror, Reflection, is_constant, is_singleton, reflection
+
+MAX_ITEMS = 4096  # In one container, each of which costs a guard at every call.
+MAX_VALUES = 3  # A number that has had more values than this is no longer taken for a constant.
+
+_ABSENT = object()
+_CONTAINERS: dict[type, type] = {list: list, dict: dict, OrderedDict: dict, set: set, frozenset: set}
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.ModuleType, type)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
+#: For each place where a trace read a number, the values that it has had.
+History = dict[str, set[Any]]
+
+
+def join(*names: Any) -> str:
+    return ".".join(str(name) for name in names if name != "")
+
+
+def is_from_torch(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
+
+
+class Reader:
+    def __init__(self, history: History) -> None:
+        self.recorder = Recorder()
+        self.guards = self.recorder.guards
+        self._history = history
+        self._standins: dict[Any, Any] = {}
+        self._registries: set[int] = set()
+        self._generated: dict[type, type] = {}  # For each class that ``type(module)`` gave, the real answer.
+        self.renormed: dict[int, Any] = {}  # By module, the weight that its hook has just made.
+        self.recorder.journals += [self._standins, self.renormed]
+
+    def call(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Let go of the call's tensors now. The graph is full of cycles, so it waits for the collector."""
+        for node in self.recorder.givens:
+            node.meta.clear()
+        self._standins.clear()
+
+    # Values
+
+    def wrap(self, value: Any, source: Source, name: str = "", *, op: str = "get_attr") -> Any:
+        """The stand-in for a value, guarded as far as traced code can tell it from another."""
+        kind, require = type(value), self.guards.require
+        if isinstance(value, Tensor):
+            require("isinstance({0}, {1})", source, Tensor)
+            return self.recorder.given(op, source, value, name=name, tensor=True)
+        if is_singleton(value):
+            require("{0} is {1}", source, value)
+            return value
+        if kind in _SYMBOLIC or (kind in (int, float) and self._varies(source, value)):
+            require("type({0}) is {1}", source, kind, portable=kind not in _SYMBOLIC)
+            return self.recorder.given(op, source, value, pure=True)
+        if is_constant(value):
+            same = "{0} == {2}" if value == value else "{0} != {0}"
+            require("type({0}) is {1} and " + same, source, kind, value)
+            return value
+        if kind is tuple:
+            require("type({0}) is tuple and len({0}) == {1}", source, len(value), volatile=True)
+            return tuple(self._items(value, source, name, op))
+        if kind is types.MethodType:
+            function, owner = (self._part(value, source, part) for part in ("__func__", "__self__"))
+            return types.MethodType(function, owner)
+        if kind is functools.partial:
+            require("type({0}) is {1}", source, kind)
+            function, args, keywords = (self._part(value, source, p) for p in ("func", "args", "keywords"))
+            return functools.partial(function, *args, **keywords)
+        return self._standin(value, source, name)
+
+    def _part(self, value: Any, source: Source, name: str) -> Any:
+        return self.wrap(getattr(value, name), self.guards.attribute(source, name))
+
+    def _varies(self, source: Source, number: float) -> bool:
+        values = self._history.setdefault(spell(source), set())
+        if len(values) <= MAX_VALUES and not (isinstance(number, float) and math.isnan(number)):
+            values.add(number)
+        return len(values) > MAX_VALUES
+
+    def _items(self, values: Sequence[Any], source: Source, name: str, op: str = "get_attr") -> list[Any]:
+        _check_size(values)
+        item = self.guards.item
+        return [self.wrap(value, item(source, i), join(name, i), op=op) for i, value in enumerate(values)]
+
+    def _standin(self, value: Any, source: Source, name: str) -> Any:
+        if _is_made_for_the_call(value, source):  # Holding it would keep the tensors of its closure alive.
+            test = "{0}.__code__ is {1} and {0}.__globals__ is {2}"
+            self.guards.require(test, source, value.__code__, value.__globals__)
+        elif isinstance(value, _CODE):
+            if source.template:
+                owner = getattr(value, "__self__", None) if type(value) is types.BuiltinFunctionType else None
+                bound = owner is not None and not isinstance(owner, types.ModuleType)
+                test = "{0} == {1}" if bound else "{0} is {1}"  # A bound method is made anew at each read.
+                self.guards.require(test, source, value, portable=bool(_root(source)))
+            source = self.guards.constant(value)
+        if id(value) in self._standins:
+            known = self._standins[id(value)]
+            if reflection(known).source is not source:
+                self.guards.require("{0} is {1}", source, reflection(known).source)
+            return known
+        if source.template:
+            self.guards.require("type({0}) is {1}", source, type(value))
+        seen = Reflection(self, value, source, name)
+        plain = _CONTAINERS.get(type(value))
+        if not plain and not isinstance(value, (nn.Module, *_CODE)):  # Code may tell sentinels apart by `is`.
+            for other in self._standins.get(type(value), ()):
+                self.keep_apart(seen, other)
+            self._standins.setdefault(type(value), deque(maxlen=8)).append(seen)
+        standin = self._standins[id(value)] = self._freeze(seen, plain) if plain else Mirror(seen)
+        return standin
+
+    def keep_apart(self, one: Reflection, other: Reflection) -> None:
+        if one.real is not other.real and type(one.real) is type(other.real):
+            self.guards.require("{0} is not {1}", one.source, other.source)
+
+    def _freeze(self, seen: Reflection, kind: type) -> Any:
+        _, real, source, name = seen
+        _check_size(real)
+        self.check_container(seen)
+        structure = id(real) in self._registries
+        if kind is list:
+            self.guards.require("len({0}) == {1}", source, len(real), volatile=True)
+            content: Any = self._items(real, source, name)
+        elif kind is set:
+            if not all(map(is_constant, real)):
+                raise Untraceable("reads a set of objects")
+            content = frozenset(real)
+            self.guards.require("{0} == {1}", source, content, volatile=True)
+        else:
+            if not all(map(is_constant, real)):
+                raise Untraceable("reads a dict whose keys are objects")
+            self.guards.require("[*{0}] == {1}", source, list(real), volatile=not structure)
+            item = self.guards.item
+            content = {key: self.wrap(v, item(source, key), join(name, key)) for key, v in real.items()}
+        frozen = FROZEN[kind](content)
+        frozen._reflection = seen
+        return frozen
+
+    def global_variable(self, variables: dict[str, Any], name: str) -> Any:
+        source = self.guards.item(self.guards.constant(variables), name)
+        self._check_unchanged(None, name, variables[name])
+        if isinstance(variables[name], types.ModuleType) and variables["__name__"].startswith("torch."):
+            source = self.guards.constant(variables[name])  # PyTorch's own imports stay as they are.
+        return self.wrap(variables[name], source, name)
+
+    # What an opaque call may have changed since the guards were tested
+
+    def check_container(self, seen: Reflection) -> None:
+        if not self.recorder.opaque_calls or id(seen.real) in self._registries:
+            return
+        items = seen.real.values() if isinstance(seen.real, dict) else seen.real
+        if not items or not all(map(callable, items)):
+            raise Untraceable(f"reads {seen.name or 'a container'} after a call that may have changed it")
+
+    def _check_unchanged(self, owner: Any, name: str, value: Any) -> None:
+        calls = self.recorder.opaque_calls
+        if not calls or isinstance(value, (Tensor, types.ModuleType, nn.Module)):
+            return
+        if callable(value) and not (isinstance(owner, nn.Module) and self.recorder.after_hook()):
+            return
+        if isinstance(owner, (types.ModuleType, type)) and is_from_torch_or_math(owner):
+            return
+        if isinstance(owner, nn.Module) and name in private.REGISTRIES:
+            return
+        if isinstance(owner, nn.Module) and not self.recorder.after_hook():
+            built_in = type(owner).__module__.startswith("torch.nn.modules.")
+            reached = any(id(owner) in call.meta.get("reach", ()) for call in calls)
+            if built_in or name == "training" or not reached:
+                return
+        raise Untraceable(f"reads {name} after a call that may have changed it")
+
+    # Attributes
+
+    def attribute(self, mirror: Mirror, name: str) -> Any:
+        _, real, source, path = reflection(mirror)
+        if name == "__class__":
+            return self.class_of(mirror)
+        if isinstance(real, type):
+            return self._class_attribute(mirror, real, name)
+        member = _find(type(real), name)
+        own = getattr(real, "__dict__", {})
+        if isinstance(member, property) or (member is not _ABSENT and name not in own and _binds(member)):
+            if isinstance(real, nn.Module) or (hasattr(real, "__dict__") and _binds(member)):
+                self.guards.require("{1} not in {0}", self.state(source), name, portable=False)
+            return self.bind(mirror, type(real), name)
+        if isinstance(real, nn.Module):
+            found = self._module_attribute(real, source, path, name, member)
+            if found is not _ABSENT:
+                return found
+        elif isinstance(member, functools.cached_property) and name not in own:
+            raise Untraceable(f"computes the cached property {name}")
+        elif isinstance(real, (dict, list, tuple)) and isinstance(member, types.MethodDescriptorType):
+            return getattr(self._content(mirror), name)
+        descriptor = name not in own and hasattr(type(member), "__get__")
+        if descriptor and type(member).__module__ not in ("builtins", "collections", "_collections"):
+            raise Untraceable(f"reads {name} through a descriptor")
+        value = getattr(real, name, _ABSENT)
+        if real is math and type(value) is float:
+            return value
+        self._check_unchanged(real, name, value)
+        if value is _ABSENT:
+            self.guards.require("not hasattr({0}, {1})", source, name)
+            raise AttributeError(name)
+        return self.wrap(value, self.guards.attribute(source, name), join(path, name))
+
+    def state(self, module: Source) -> Source:
+        return self.guards.attribute(module, "__dict__")
+
+    def _module_attribute(self, module: nn.Module, source: Source, path: str, name: str, member: Any) -> Any:
+        """Read straight from the module's dicts, which is ten times as fast as ``Module.__getattr__``."""
+        guards, own = self.guards, vars(module)
+        if type(module).__getattribute__ is not object.__getattribute__:
+            raise Untraceable("uses a module that defines __getattribute__")
+        if name == "weight" and id(module) in self.renormed:
+            return self.renormed[id(module)]
+        if name in own:
+            value, place = own[name], guards.item(self.state(source), name)
+            if name in private.REGISTRIES:
+                self._registries.add(id(value))
+                place.portable = guards.attribute(source, name)
+                return self.wrap(value, place, path)
+        elif member is not _ABSENT:
+            return _ABSENT
+        elif type(module).__getattr__ is not nn.Module.__getattr__:
+            return self.special(self.wrap(module, source, path), "__getattr__", name)
+        else:
+            return self.registered(module, source, path, name)
+        place.portable = guards.attribute(source, name)
+        self._check_unchanged(module, name, value)
+        return self.wrap(value, place, join(path, name))
+
+    def registered(self, module: nn.Module, source: Source, path: str, name: str) -> Any:
+        """A parameter, buffer or child."""
+        guards, own = self.guards, vars(module)
+        for registry in private.REGISTRIES:
+            if name in own[registry]:
+                table = guards.item(self.state(source), registry)
+                table.portable = guards.attribute(source, registry)
+                guards.require("{1} not in {0}", self.state(source), name, portable=False)
+                place, value = guards.item(table, name), own[registry][name]
+                if isinstance(value, Tensor):
+                    guards.require("{0} is not None", place)
+                    return self.recorder.given("get_attr", place, value, name=join(path, name), tensor=True)
+                self._check_unchanged(module, name, value)
+                return self.wrap(value, place, join(path, name))
+        return _ABSENT
+
+    def _class_attribute(self, mirror: Mirror, kind: type, name: str) -> Any:
+        generated = self._generated.get(kind, kind)
+        if not name.startswith("__") and not callable(getattr(generated, name, None)):
+            kind = generated  # That is where ``type(module).name = value`` lands.
+        member = _find(kind, name)
+        if isinstance(member, classmethod):
+            return types.MethodType(self._member(kind, name, member), mirror)
+        value = getattr(kind, name, _ABSENT)
+        self._check_unchanged(kind, name, value)
+        if value is _ABSENT:
+            self.guards.require("not hasattr({0}, {1})", kind, name)
+            raise AttributeError(name)
+        return self.wrap(value, self.guards.attribute(self.guards.constant(kind), name), name)
+
+    def bind(self, mirror: Mirror, kind: type, name: str) -> Any:
+        """A method or property that ``kind`` has, applied to an instance."""
+        member = _find(kind, name)
+        function = self._member(kind, name, member)
+        if isinstance(member, property):
+            return function(mirror)
+        if isinstance(member, staticmethod):
+            return function
+        return types.MethodType(
+            function, self.class_of(mirror) if isinstance(member, classmethod) else mirror
+        )
+
+    def _member(self, kind: type, name: str, member: Any) -> Any:
+        source = self.guards.attribute(self.guards.constant(kind), name)
+        if isinstance(member, (property, classmethod)):
+            part = "fget" if isinstance(member, property) else "__func__"
+            return self.wrap(getattr(member, part), self.guards.attribute(source, part))
+        if not _binds(member):
+            raise Untraceable(f"uses {kind.__name__}.{name}, which is not written in Python")
+        return self.wrap(getattr(kind, name), source)
+
+    def class_of(self, mirror: Mirror) -> Any:
+        actual = type(reflection(mirror).real)
+        kind = original_class(actual)
+        self._generated[kind] = actual
+        return self.wrap(kind, self.guards.constant(kind))
+
+    def special(self, mirror: Mirror, name: str, *args: Any) -> Any:
+        """``len``, ``iter``, indexing and the like."""
+        real = reflection(mirror).real
+        member = _find(type(real), name)
+        if inspect.isfunction(member):
+            return self.bind(mirror, type(real), name)(*args)
+        return getattr(self._content(mirror), name)(*args)
+
+    def _content(self, mirror: Mirror) -> Any:
+        """The items of an instance of a subclass of a built-in container."""
+        seen = reflection(mirror)
+        if isinstance(seen.real, tuple):
+            self.guards.require("len({0}) == {1}", seen.source, len(seen.real), volatile=True)
+            return tuple(self._items(seen.real, seen.source, seen.name))
+        for kind in (dict, list):
+            if isinstance(seen.real, kind):
+                return self._freeze(seen, kind)
+        raise Untraceable(f"looks into a {type(seen.real).__name__}")
+
+
+def is_from_torch_or_math(owner: Any) -> bool:
+    home = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
+    return home.partition(".")[0] in ("torch", "math", "numpy")
+
+
+def _find(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _ABSENT)
+
+
+def _binds(member: Any) -> bool:
+    return isinstance(member, (types.FunctionType, staticmethod, classmethod))
+
+
+def _root(source: Source) -> str:
+    """The argument at which the expression starts. Empty for a class, a function or a global."""
+    while source.parts:
+        source = source.parts[0]
+    return source.template
+
+
+def _is_made_for_the_call(value: Any, source: Source) -> bool:
+    """A lambda or an inner function that the caller passes."""
+    if type(value) is not types.FunctionType or _root(source) in ("", "self"):
+        return False
+    return "<" in value.__code__.co_qualname and not value.__globals__.get("__name__", "").startswith(
+        "torch."
+    )
+
+
+def _check_size(container: Any) -> None:
+    if len(container) > MAX_ITEMS:
+        raise Untraceable(f"reads a container of more than {MAX_ITEMS:,} items")

@@ -1,0 +1,316 @@
+"""Builds the fx graph of a trace, and turns what the traced code asks about a symbol into guards.
+
+Keys of ``node.meta``:
+
+- ``known``: the source and present value of an input or attribute; ``late`` if read after an opaque call
+- ``tensor``: surely a tensor; ``pure``: a size or the like, found without touching a tensor's values
+- ``unseen``: from code that was not traced, so it may even be None
+- ``name``: the qualified name of a parameter or module; ``why``: why a module is opaque
+- ``in_region``: made inside a ``with`` statement for a grad mode or autocast
+- ``hooked``: an opaque call that runs a user's hook; ``reach``: the ids of the modules that it is handed
+- ``callee``: the call of another optimized method within which the node was made
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from mlpfuse.capture.guards import Guards, Source, Untraceable
+from mlpfuse.capture.tracer import bytecode, metadata
+from mlpfuse.capture.tracer.standins import Frozen, Mirror, Namespace, is_constant, is_singleton, reflection
+from mlpfuse.capture.tracer.symbols import Symbol
+from mlpfuse.match import ops
+
+MAX_NODES = 10_000
+MAX_KEYS = 16  # Tensors used as keys. Each pair of them costs a guard.
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
+_BRANCHES = ("not {0}", "{0}")
+_GIVES_TRUTH = {"item", "tolist", "equal", "allclose", "is_nonzero", "is_same_size"}
+_GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
+_GIVES_TENSOR |= ops.CONVOLUTIONS | {"renormed"}
+_GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.guards = Guards()
+        self.nodes: list[Node] = []
+        self.givens: list[Node] = []  # Also those that were taken back.
+        self.callee: object | None = None
+        self.unseen_nodes: list[Node] = []
+        self.unsettled_nodes: list[Node] = []
+        self.opaque_calls: list[Node] = []  # Those of foreign code, which may have changed anything.
+        self.regions = 0
+        self._keys: dict[Source, int] = {}  # The tensors that were hashed.
+        self.journals: list[dict[Any, Any]] = [self.guards.all, self._keys]  # What an attempt takes back.
+
+    # Making nodes
+
+    def given(self, op: str, source: Source, value: Any, **meta: Any) -> Symbol:
+        """An input or an attribute, read anew at each call."""
+        meta |= {"known": metadata.Known(source, value), "late": bool(self.opaque_calls)}
+        symbol = self._add(op, "value", (), {}, meta)
+        self.givens.append(symbol._node)
+        return symbol
+
+    def function(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
+    ) -> Symbol:
+        return self._answer(self._add("call_function", target, args, kwargs or {}, meta))
+
+    def method(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
+        return self._answer(self._add("call_method", name, args, kwargs, meta))
+
+    def _answer(self, symbol: Symbol) -> Any:
+        node = symbol._node
+        name = ops.op_name(node)
+        if node.meta.get("pure") and (name in metadata.SINGLETONS or name == "device"):
+            return self.singleton(symbol)
+        if name in ("size", "getitem") and (width := self._layer_width(node)):
+            return width
+        if name in _GIVES_TRUTH:
+            self.unsettled_nodes.append(node)
+            self._check_running_code()
+        if name in ops.CASTS and self._casts_to_own_dtype(node):
+            given = node.all_input_nodes[0]
+            self.graph.erase_node(self.nodes.pop())
+            return Symbol(self, given)
+        return symbol
+
+    def _layer_width(self, read: Node) -> int | None:
+        """As a number, so that code which cuts a layer's output by it is a gate like any other."""
+        try:
+            source, width = metadata.layer_width(self.guards, read)
+        except metadata.Unknown:
+            return None
+        read.meta["pure"] = True
+        self.guards.require("{0} == {1}", source, int(width))
+        return int(width)
+
+    def _casts_to_own_dtype(self, cast: Node) -> bool:
+        """PyTorch then returns the tensor itself, so the cast need not end a chain."""
+        wanted = [*cast.args[1:], *cast.kwargs.values()] or [_DTYPES.get(ops.op_name(cast))]
+        given = cast.all_input_nodes[0]
+        if len(wanted) != 1 or type(wanted[0]) is not torch.dtype or "known" in given.meta:
+            return False
+        try:
+            source, tensor = metadata.ancestor(self.guards, given, "dtype")
+        except metadata.Unknown:
+            return False
+        self.guards.require("{0}.dtype is {1}", source, tensor.dtype)
+        return tensor.dtype is wanted[0]
+
+    def operator(self, function: Callable[..., Any], *args: Any) -> Any:
+        if any(isinstance(arg, list) for arg in args) and function is not operator.getitem:
+            return function(*map(self.settle, args))  # As in [1] * x.dim(), which is then written to.
+        symbol = self.function(function, args)
+        if type(symbol) is int:
+            return symbol
+        inputs = symbol._node.all_input_nodes
+        symbol._node.meta["pure"] = all(node.meta.get("pure") for node in inputs)
+        symbol._node.meta["tensor"] = any(node.meta.get("tensor") for node in inputs)
+        return self.singleton(symbol) if symbol._node.meta["pure"] and function in _COMPARISONS else symbol
+
+    def unseen(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
+    ) -> Symbol:
+        """A result that may be anything."""
+        symbol = self.function(target, args, kwargs, unseen=True, **meta)
+        self.unseen_nodes.append(symbol._node)
+        self._check_running_code()
+        return symbol
+
+    def singleton(self, symbol: Symbol) -> Any:
+        """A dtype, a layout or a truth value. Code tests these with ``is``, so give the real one."""
+        try:
+            return self.decide(symbol) if symbol._node.target in _COMPARISONS else self.settle(symbol)
+        except Untraceable:
+            self.unsettled_nodes.append(symbol._node)
+            self._check_running_code()
+            return symbol
+
+    def opaque(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
+        """A call that the rewritten code makes just as the original does."""
+        if _holds_own_container((*args, *kwargs.values())):
+            raise Untraceable("hands a list or dict of its own to code that cannot be traced")
+        symbol = self.unseen(ops.invoke, (callee, *args), kwargs, **meta)
+        self.opaque_calls.append(symbol._node)
+        return symbol
+
+    def output(self, result: Any) -> None:
+        self.graph.output(self._argument(result))
+
+    def enter_region(self, manager: Symbol) -> None:
+        if not manager._node.meta.get("region"):
+            raise Untraceable("has a with statement for something other than a grad mode or autocast")
+        self.function(ops.enter, (manager,))
+
+    def leave_region(self, manager: Symbol) -> None:
+        self.regions -= 1
+        self.function(ops.leave, (manager,))
+
+    def _add(
+        self, op: str, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], meta: dict[str, Any]
+    ) -> Symbol:
+        if len(self.nodes) >= MAX_NODES:
+            raise Untraceable(f"runs more than {MAX_NODES:,} operations")
+        inputs = self._argument(tuple(args)), self._argument(dict(kwargs))
+        if op == "get_attr":  # Graph.get_attr looks for an owning module, and there is none.
+            node = self.graph.create_node(op, target, name=f"n{len(self.nodes)}")
+        else:
+            node = self.graph.create_node(op, target, *inputs, name=f"n{len(self.nodes)}")
+        node.meta.update(meta, callee=self.callee, in_region=self.regions > 0)
+        if ops.op_name(node) in _GIVES_TENSOR:
+            node.meta["tensor"] = op == "call_function" or node.all_input_nodes[0].meta.get("tensor")
+        self.nodes.append(node)
+        return Symbol(self, node)
+
+    def _argument(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Symbol:
+            return value._node
+        if kind is Mirror or isinstance(value, Frozen):
+            seen = reflection(value)
+            node = self.given("get_attr", seen.source, seen.real, name=seen.name)._node
+            # Data is never read after a call that could replace it, so it is what was there at the start.
+            node.meta["late"] &= callable(seen.real)
+            return node
+        if kind in (tuple, list):
+            return kind(map(self._argument, value))
+        if kind is dict and all(map(is_constant, value)):
+            return {key: self._argument(item) for key, item in value.items()}
+        if kind is slice:
+            return slice(*map(self._argument, (value.start, value.stop, value.step)))
+        if kind is torch.Size:
+            return self.given("get_attr", self.guards.constant(value), value, pure=True)._node
+        if is_constant(value):
+            return value
+        raise Untraceable(f"passes on a {kind.__name__}")
+
+    # Answering questions
+
+    def foresee(self, node: Node) -> metadata.Known:
+        try:
+            return metadata.foresee(self.guards, node)
+        except metadata.Unknown:
+            what = "the shape or type" if node.meta.get("pure") else "the values"
+            raise Untraceable(f"depends on {what} of a tensor that it computes") from None
+
+    def settle(self, value: Any) -> Any:
+        """The present value of a size or the like, on which the trace then depends."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self.settle, value))
+        if type(value) is not Symbol:
+            return value
+        source, known = self._foresee_plain(value)
+        known = _concrete(known)
+        self.guards.require("{0} == {1}", source, known, volatile=not is_singleton(known))
+        return known
+
+    def decide(self, condition: Symbol) -> bool:
+        source, known = self._foresee_plain(condition)
+        truth = bool(known)
+        self.guards.require(_BRANCHES[truth], source)
+        return truth
+
+    def identity(self, symbol: Symbol) -> int:
+        """A tensor's hash. Tied weights share one, so a set compares them, and that ends the trace."""
+        if "known" not in symbol._node.meta:
+            return id(symbol._node)
+        source, tensor = self.foresee(symbol._node)
+        if source not in self._keys and len(self._keys) >= MAX_KEYS:
+            raise Untraceable(f"uses more than {MAX_KEYS} tensors as keys, as parameters() does")
+        for other, key in self._keys.items():
+            if key != id(tensor):
+                self.guards.require("{0} is not {1}", source, other)
+        return self._keys.setdefault(source, id(tensor))
+
+    def after_hook(self, since: int = 0) -> bool:
+        """Whether a user's hook has run, which may have changed any part of the model."""
+        return any(call.meta.get("hooked") for call in self.opaque_calls[since:])
+
+    def _foresee_plain(self, symbol: Symbol) -> metadata.Known:
+        if not symbol._node.meta.get("pure"):
+            raise Untraceable("depends on the values of a tensor")
+        return self.foresee(symbol._node)
+
+    def check_identity_tests(
+        self, code: Any, variables: Mapping[str, Any], offset: int, *, nested: bool = False
+    ) -> None:
+        """``is`` takes a branch without asking the symbol, so none that could be wrong may lie ahead."""
+        for test in bytecode.facts(code, nested).tests:
+            if test.until > offset and (self.unseen_nodes or (self.unsettled_nodes and not test.for_none)):
+                value = variables.get(test.parameter or "")
+                meta = value._node.meta if type(value) is Symbol else None
+                sure = meta is None or (test.for_none and meta.get("tensor") and not meta.get("late"))
+                if test.parameter is None or not sure:
+                    raise Untraceable("tests with `is` a value that only the real call can give")
+
+    def _check_running_code(self) -> None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if type(frame.f_globals) is Namespace:
+                self.check_identity_tests(
+                    frame.f_code,
+                    frame.f_locals,
+                    frame.f_lasti,
+                    nested=frame.f_code is not frame.f_globals.code,
+                )
+            frame = frame.f_back
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Leave no nodes or guards behind if the block fails."""
+        lists = (self.nodes, self.unseen_nodes, self.unsettled_nodes, self.opaque_calls)
+        lengths = [len(each) for each in lists]
+        sizes = [len(journal) for journal in self.journals]
+        regions = self.regions
+        try:
+            yield
+        except (Untraceable, Exception):
+            dropped = itertools.islice(reversed(self.guards.all.values()), len(self.guards.all) - sizes[0])
+            self.guards.dead_ends += [guard for guard in dropped if guard.template in _BRANCHES][:2]
+            for node in reversed(self.nodes[lengths[0] :]):
+                self.graph.erase_node(node)
+            for each, length in zip(lists, lengths, strict=True):
+                del each[length:]
+            for journal, size in zip(self.journals, sizes, strict=True):
+                while len(journal) > size:
+                    journal.popitem()
+            self.regions = regions
+            raise
+
+    def drop_unused_reads(self) -> None:
+        """A size that only a branch looked at lives on in the guards, and must not count as a user."""
+        for node in reversed(self.nodes):
+            idle = node.meta.get("pure") or node.meta.get("method") or node.op == "get_attr"
+            if node.target is operator.getitem and node.all_input_nodes[0].target is ops.unpack:
+                idle = True
+            if idle and not node.users:
+                self.graph.erase_node(node)
+
+
+def _holds_own_container(values: Sequence[Any]) -> bool:
+    return any(
+        type(value) in (list, dict) or (type(value) is tuple and _holds_own_container(value))
+        for value in values
+    )
+
+
+def _concrete(value: Any) -> Any:
+    """Under ``torch.compile`` a size may be symbolic."""
+    if isinstance(value, tuple):
+        return type(value)([_concrete(item) for item in value])
+    plain = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(value))
+    return plain(value) if plain else value

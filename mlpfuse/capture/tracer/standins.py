@@ -1,0 +1,171 @@
+"""Read-only stand-ins for the objects that traced code can reach.
+
+The code never holds a real module, list or global. So each read passes the tracer, which guards on it, and a
+write ends the trace before it has happened.
+"""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from mlpfuse.capture.guards import SideEffect, Source, Untraceable
+
+if TYPE_CHECKING:
+    from mlpfuse.capture.tracer.reader import Reader
+
+_VALUES = {int, float, complex, str, bytes, range, torch.device, torch.Size}
+_SINGLETONS = {type(None), bool, type(...), torch.dtype, torch.layout, torch.memory_format}
+
+
+def is_singleton(value: Any) -> bool:
+    kind = type(value)
+    if kind is type:
+        return value.__module__ == "builtins" and value not in (type, super, object)
+    return kind in _SINGLETONS or issubclass(kind, enum.Enum)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the value cannot change, so that traced code may hold the real thing."""
+    if type(value) in _VALUES or is_singleton(value):
+        return True
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(type(value), (numpy.number, numpy.bool_))
+
+
+class Reflection(NamedTuple):
+    """What a stand-in stands for."""
+
+    reader: Reader
+    real: Any
+    source: Source
+    name: str  # The path from the traced module, for reports.
+
+
+def reflection(standin: Any) -> Reflection:
+    return object.__getattribute__(standin, "_reflection")
+
+
+class Mirror:
+    """Stands for a module, a function, a class or any other object."""
+
+    __slots__ = ("_reflection",)
+
+    def __init__(self, seen: Reflection) -> None:
+        object.__setattr__(self, "_reflection", seen)
+
+    def __getattribute__(self, name: str) -> Any:
+        return reflection(self).reader.attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise SideEffect(f"assigns the attribute {name}")
+
+    def __delattr__(self, name: str) -> None:
+        raise SideEffect(f"deletes the attribute {name}")
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise SideEffect("changes a container")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return reflection(self).reader.call(self, args, kwargs)
+
+    def __bool__(self) -> bool:
+        kind = type(reflection(self).real)
+        name = next((name for name in ("__bool__", "__len__") if hasattr(kind, name)), None)
+        return name is None or bool(reflection(self).reader.special(self, name))
+
+    def __len__(self) -> int:
+        return int(reflection(self).reader.special(self, "__len__"))
+
+    def __reversed__(self) -> Any:
+        return reversed(list(self))  # type: ignore[call-overload]
+
+    def __contains__(self, item: Any) -> bool:
+        if hasattr(type(reflection(self).real), "__contains__"):
+            return bool(reflection(self).reader.special(self, "__contains__", item))
+        return item in list(self)  # type: ignore[call-overload]
+
+    def __eq__(self, other: object) -> bool:
+        real = reflection(self).real
+        if self is not other and type(real).__eq__ is not object.__eq__ and not callable(real):
+            raise Untraceable(f"compares a {type(real).__name__}")
+        if self is not other and type(other) is Mirror:
+            reflection(self).reader.keep_apart(reflection(self), reflection(other))
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        raise Untraceable("turns an object into text")
+
+    def __or__(self, other: Any) -> tuple[Any, ...]:
+        """A union of classes, for ``isinstance``."""
+        if not isinstance(reflection(self).real, type):
+            raise Untraceable("uses | on an object")
+        return (self, other)
+
+    __ror__ = __or__
+
+
+def _special(name: str) -> Callable[..., Any]:
+    return lambda self, *args: reflection(self).reader.special(self, name, *args)
+
+
+for _name in ("__iter__", "__getitem__"):
+    setattr(Mirror, _name, _special(_name))
+
+
+class Frozen:
+    """A copy of a list, dict or set that holds stand-ins and cannot be changed."""
+
+    _reflection: Reflection
+    _original: type
+
+
+def _refuse(self: Frozen, *args: Any, **kwargs: Any) -> None:
+    raise SideEffect(f"changes a {self._original.__name__} that outlives the call")
+
+
+def _checked(read: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Frozen, *args: Any) -> Any:
+        self._reflection.reader.check_container(self._reflection)
+        return read(self, *args)
+
+    return method
+
+
+def _frozen(kind: type) -> type:
+    writes = "append extend insert pop popitem remove discard clear sort reverse update setdefault add"
+    writes += " difference_update intersection_update symmetric_difference_update"
+    writes += " __setitem__ __delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__"
+    reads = "__iter__ __reversed__ __len__ __getitem__ __contains__ __eq__ __add__ get keys values items copy"
+    members: dict[str, Any] = {name: _refuse for name in writes.split() if hasattr(kind, name)}
+    members |= {name: _checked(getattr(kind, name)) for name in reads.split() if hasattr(kind, name)}
+    return type(kind.__name__, (Frozen, kind), {**members, "_original": kind})
+
+
+FROZEN: dict[type, type] = {kind: _frozen(kind) for kind in (list, dict, set)}
+
+
+class Namespace(dict[str, Any]):
+    """The globals of a traced function."""
+
+    def __init__(self, reader: Reader, function: Any, replaced: dict[str, Any]) -> None:
+        super().__init__(__builtins__=replaced)
+        self.reader, self.replaced = reader, replaced
+        self.real, self.code = function.__globals__, function.__code__
+
+    def __missing__(self, name: str) -> Any:
+        if name in self.real:
+            return self.reader.global_variable(self.real, name)
+        if name in self.replaced:
+            return self.replaced[name]
+        if hasattr(builtins, name):
+            raise (SideEffect if name in ("print", "setattr", "delattr") else Untraceable)(f"calls {name}()")
+        raise KeyError(name)

@@ -1,0 +1,214 @@
+"""From one call of a method to the function that serves all calls like it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.fx import Node
+
+from mlpfuse.capture import codegen, stubs
+from mlpfuse.capture.guards import Guard
+from mlpfuse.capture.obstacles import Namer, blame, find_broken, outside, sentence
+from mlpfuse.capture.tracer.metadata import Known
+from mlpfuse.capture.tracer.reader import History
+from mlpfuse.capture.tracer.trace import Trace, trace
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.graph import Block
+from mlpfuse.match import dense
+from mlpfuse.match.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
+from mlpfuse.match.chains import find_chains
+from mlpfuse.match.rewrite import Isolated, isolate
+from mlpfuse.options import Options
+from mlpfuse.runtime import block_dispatcher as block_routing
+from mlpfuse.runtime import dispatcher as routing
+
+# The original is right whatever has changed, so its guards serve only to notice a new chance to fuse.
+# Each takes about 20 ns.
+_GUARDS_WITH_OBSTACLE = 200
+_GUARDS_OF_SMALL_METHOD = 40
+_GUARDS_WITHOUT = 12
+
+_TOO_WIDE = "too wide: no two neighbouring layers fit one kernel, so fusing cannot gain"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which chains get a router, and what kind."""
+
+    options: Options
+
+    def reason_to_leave(self, chain: Chain | Block, device: str) -> str | None:
+        """Why no call with the weights on this kind of device could be fused."""
+        if isinstance(chain, Chain) and routing.never_gains(chain, self.options):
+            return _TOO_WIDE
+        if device != "cuda" and not self.options.force:
+            return f"the weights are on {device}; fused kernels need a CUDA device"
+        return None
+
+    def is_hopeless(self, module: nn.Module) -> bool:
+        """Whether even the module's two narrowest matrices are too wide, so that no call is worth a look."""
+        tensors = [*module.parameters(), *module.buffers()]
+        if any(map(nn.parameter.is_lazy, tensors)):
+            return False
+        sides = sorted(max(min(tensor.shape[:2]), 1) for tensor in tensors if dense.is_matrix(tensor.shape))
+        return len(sides) > 1 and routing.never_gains(Chain.of([sides[0], sides[1], sides[1]]), self.options)
+
+    def router(self, match: AnyMatch, device: str) -> Any:
+        if isinstance(match, BlockMatch):
+            return block_routing.BlockRouter(match.chain, self.options, match.ranks)
+        # Only CUDA's autocast runs activations in fp32.
+        return routing.Router(match.chain, self.options, widens=match.widens and device == "cuda")
+
+
+class Found(NamedTuple):
+    names: tuple[str, ...]
+    widths: tuple[int, ...]
+    router: Any
+    reason: Callable[[Namer], str] | None
+    extras: tuple[str, ...] = ()  # What makes it a block.
+
+
+class Variant(NamedTuple):
+    run: Callable[..., Any]
+    rewrites: bool
+    tally: codegen.Tally
+    found: list[Found]
+    failure: str | None
+
+
+def build_variant(
+    module: nn.Module,
+    method: str,
+    values: tuple[Any, ...],
+    policy: Policy,
+    *,
+    skipped: Callable[[str], bool],
+    history: History,
+    routers: dict[Any, Any],
+    portable: bool,
+) -> Variant:
+    """``routers`` is shared by a module's variants, and ``portable`` asks for code that Dynamo can follow."""
+    base = stubs.base_of(type(module))
+    force = policy.options.force
+    with trace(
+        module, base, method, values, skipped=skipped, history=history, force=force, portable=portable
+    ) as traced:
+        chains = find_chains(traced.graph, skipped)
+        broken = find_broken(traced.graph, chains, skipped)
+        isolated: dict[AnyMatch, Isolated] = {chain: isolate(traced.graph, chain) for chain in chains}
+        blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
+        broken = outside(broken, blocks)
+        matches: list[AnyMatch] = [*chains, *blocks]
+        reasons = {match: policy.reason_to_leave(match.chain, _device(match)) for match in matches}
+        own = [match for match in matches if _is_own(match, traced)]
+        tally = codegen.Tally()
+        if traced.failure or all(reasons[match] for match in own):
+            broken = [each for each in broken if _spans_calls(each.nodes)]
+            found = [Found(each.names, each.widths, None, each.reason) for each in broken]
+            for match in own:
+                why = reasons[match]
+                reason = sentence(None, why) if why else blame(method, traced.failure or "")
+                found.append(_found(match, None, reason))
+            guards = [] if force else _still_off_the_gpu(module, traced)
+            guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
+            return Variant(
+                codegen.unchanged(len(values), guards, tally if found else None),
+                False,
+                tally,
+                found,
+                traced.failure,
+            )
+
+        found = [Found(each.names, each.widths, None, each.reason) for each in broken]
+        routes, block_routes = [], []
+        for match in matches:
+            shapes = _shape_guards(match, traced)
+            if why := reasons[match]:
+                _device_guard(match, traced)
+                found.append(_found(match, None, sentence(None, why)))
+                continue
+            if isinstance(match, BlockMatch):
+                key: Any = (match.names, match.chain, match.ranks)
+            else:
+                key = (match.names, match.chain, match.widens and _device(match))
+                if match.widens:
+                    _device_guard(match, traced)
+            router = routers[key] = routers.get(key) or policy.router(match, _device(match))
+            if isinstance(match, BlockMatch):
+                block_routes.append(codegen.BlockRoute(gather(match), router))
+            else:
+                routes.append(codegen.Route(isolated[match], router, shapes))
+            found.append(_found(match, router, None))
+        guards = list(traced.guards.all.values())
+        run = codegen.rewritten(
+            len(values), guards, traced.graph, routes, block_routes, tally, portable=portable
+        )
+        return Variant(run, True, tally, found, None)
+
+
+def _found(match: AnyMatch, router: Any, reason: Callable[[Namer], str] | None) -> Found:
+    extras = match.chain.extras if isinstance(match, BlockMatch) else ()
+    return Found(match.names, match.chain.widths, router, reason, extras)
+
+
+def _is_own(match: AnyMatch, traced: Trace) -> bool:
+    if traced.failure:  # A callee will then take the layers, if without their last activation.
+        return _spans_calls([layer.nodes[0] for layer in match.denses])
+    return traced.detour or _spans_calls(match.nodes)
+
+
+def _spans_calls(nodes: Sequence[Node]) -> bool:
+    """False where one call of another optimized method holds them all, and so will find them itself."""
+    callees = {node.meta["callee"] for node in nodes}
+    return len(callees) > 1 or None in callees
+
+
+def _still_off_the_gpu(module: nn.Module, traced: Trace) -> list[Guard]:
+    """Where no weight is on a GPU, one guard on one of them is enough."""
+    named = [(name, param) for name, param in module.named_parameters() if not nn.parameter.is_lazy(param)]
+    if not named or any(param.is_cuda for _, param in named):
+        return []
+    guards, (*path, leaf) = traced.guards, named[0][0].split(".")
+    source = guards.source("self")
+    for registry, key in (*(("_modules", child) for child in path), ("_parameters", leaf)):
+        source = guards.item(guards.attribute(source, registry), key)
+    return [guards.require("not {0}.is_cuda", source)]
+
+
+def _loose_guards(
+    traced: Trace, own: list[AnyMatch], reasons: dict[AnyMatch, str | None], *, obstructed: bool
+) -> list[Guard]:
+    if own and not any(reasons[match] in (None, _TOO_WIDE) for match in own):
+        return [_device_guard(own[0], traced)]
+    steady = [guard for guard in traced.guards.all.values() if guard.eager and not guard.volatile]
+    hopeful = obstructed or traced.raised or any(reasons[match] is None for match in own)
+    small = len(steady) <= _GUARDS_OF_SMALL_METHOD
+    chosen = steady[: _GUARDS_WITH_OBSTACLE if hopeful or small else _GUARDS_WITHOUT]
+    chosen += traced.guards.dead_ends[:4]
+    if traced.failure:
+        chosen += steady[-2:]  # What ended the trace is likely to be among the last things that it read.
+    if own:
+        chosen += _shape_guards(own[0], traced)[:1]
+    return list(dict.fromkeys(chosen))
+
+
+def _first_weight(match: AnyMatch) -> Known:
+    return dense.origins(match.denses[0].weight)[0].meta["known"]
+
+
+def _device(match: AnyMatch) -> str:
+    return _first_weight(match).value.device.type
+
+
+def _device_guard(match: AnyMatch, traced: Trace) -> Guard:
+    source, weight = _first_weight(match)
+    return traced.guards.require("{0}.is_cuda is {1}", source, weight.is_cuda)
+
+
+def _shape_guards(match: AnyMatch, traced: Trace) -> list[Guard]:
+    weights = [origin for layer in match.denses for origin in dense.origins(layer.weight)]
+    known = [weight.meta["known"] for weight in weights]
+    return [traced.guards.require("{0}.shape == {1}", source, tuple(value.shape)) for source, value in known]

@@ -1,0 +1,1 @@
+"""``mlpfuse bench``."""

@@ -1,0 +1,67 @@
+"""The ways in which the spans of one workload can be run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from mlpfuse.backends.device import Card
+from mlpfuse.cost.decision import Span
+from mlpfuse.cost.table import Candidate
+from mlpfuse.ir.workload import BlockWorkload, Workload
+
+if TYPE_CHECKING:
+    from mlpfuse.backends.protocol import Backend
+
+#: Parts of a chain are tried up to this many layers, which keeps the search linear in depth.
+LONGEST_PART = 12
+
+
+class Menu:
+    """Asks the backends about each span once. A block is run whole or not at all."""
+
+    def __init__(self, workload: Any, card: Card, backends: Mapping[str, Backend]) -> None:
+        self.is_block = isinstance(workload, BlockWorkload)
+        if self.is_block:
+            backends = {name: one for name, one in backends.items() if getattr(one, "runs_blocks", False)}
+        self.workload, self.card, self.backends = workload, card, backends
+        self.depth = len(workload.chain.layers)
+        self._candidates: dict[tuple[int, int], tuple[Candidate, ...]] = {}
+
+    def starts(self, stop: int) -> list[int]:
+        """Where a span that ends at ``stop`` may begin, the longest first."""
+        first = max(0, stop - LONGEST_PART)
+        return [0] * (first > 0 and stop == self.depth) + list(range(first, stop))
+
+    def candidates(self, start: int, stop: int) -> tuple[Candidate, ...]:
+        """The fused ones, in the order of the backends and of their settings."""
+        if self.is_block and stop - start < self.depth:
+            return ()
+        if (start, stop) not in self._candidates:
+            span = self.workload if self.is_block else self.workload.span(start, stop)
+            self._candidates[start, stop] = tuple(
+                Candidate(span, name, setting)
+                for name, backend in self.backends.items()
+                if backend.refusal(span, self.card) is None
+                for setting in backend.settings(span, self.card)
+            )
+        return self._candidates[start, stop]
+
+    def refusals(self) -> dict[str, str]:
+        """Why backends cannot run the chain whole."""
+        answers = {name: backend.refusal(self.workload, self.card) for name, backend in self.backends.items()}
+        return {name: why for name, why in answers.items() if why}
+
+
+def join_torch(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """Make one span of neighbours that are both left to PyTorch."""
+    joined: list[Span] = []
+    for span in spans:
+        if joined and span.backend == joined[-1].backend == "torch":
+            span = Span(joined.pop().start, span.stop, "torch")
+        joined.append(span)
+    return tuple(joined)
+
+
+def candidate_of(workload: Workload, span: Span) -> Candidate:
+    return Candidate(workload.span(span.start, span.stop), span.backend, span.setting)

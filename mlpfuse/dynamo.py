@@ -1,0 +1,126 @@
+"""The backend behind ``torch.compile(model, backend="mlpfuse")``. Importing this module registers it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph, GraphModule, Node
+
+from mlpfuse.api import check_available, check_options
+from mlpfuse.capture import private
+from mlpfuse.capture.state import disabled
+from mlpfuse.match import formula
+from mlpfuse.match.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
+from mlpfuse.match.chains import find_chains
+from mlpfuse.match.dense import example, input_of
+from mlpfuse.match.rewrite import Isolated, isolate
+from mlpfuse.options import Options
+from mlpfuse.runtime.block_dispatcher import BlockRouter
+from mlpfuse.runtime.dispatcher import Router, never_gains
+
+_OWN_OPTIONS = ("precision", "backends", "force", "profile", "measure")
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Fuse the chains that gain, then compile with Inductor, which gets the options that are not ours."""
+    rest = dict(options or {})
+    own = {name: rest.pop(name) for name in _OWN_OPTIONS if name in rest}
+    checked = check_options(**own)
+    if not disabled():
+        check_available(checked, named=own.get("backends") is not None)
+        fuse(module, checked)
+    return private.inductor(module, inputs, mode, rest)
+
+
+def fuse(root: GraphModule, options: Options) -> None:
+    for module in root.modules():  # A checkpointed region is a graph of its own.
+        if isinstance(module, GraphModule):
+            for node in module.graph.nodes:
+                node.meta["owned"] = isinstance(example(node), nn.Parameter)
+                node.meta["pure"] = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.Size))
+            chains = [isolate(module.graph, match) for match in find_chains(module.graph)]
+            for block in find_blocks(module.graph, [one.match for one in chains], options, compiling=True):
+                _replace_block(module.graph, block, options)
+            for chain in chains:
+                _replace(module.graph, chain, options)
+            module.recompile()
+
+
+def _gains(router: Any, match: AnyMatch, inputs: Sequence[Node], training: bool) -> bool:
+    tensors = [example(node) for node in inputs]
+    tensors += [example(node).t() if flip else example(node) for node, flip in match.params]
+    x, product = tensors[0], example(match.denses[-1].nodes[0])
+    # The region's own autocast, if any, shows in the layers' dtypes. A residual may differ without it.
+    operands = (node for layer in match.denses for node in (input_of(layer.nodes[0]), layer.weight))
+    casts = any(example(node).dtype != product.dtype for node in operands)
+    with torch.autocast(x.device.type, product.dtype if casts else None, enabled=casts):
+        decision = router.predict(x, tensors[1:], training=training)
+    return bool(decision.spans) or decision.provisional
+
+
+def _traced(graph: Graph, router: Any, match: AnyMatch, inputs: Sequence[Node]) -> Any:
+    """Tracing the router itself puts its registered op into the graph."""
+    for node in match.nodes:
+        for number in formula.symbolic_floats(node):
+            float(number)  # Makes Dynamo guard on the value that the kernel is built for.
+    flat = [graph.call_method("t", (node,)) if flip else node for node, flip in match.params]
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    return router.traced(*(torch.fx.Proxy(node, tracer) for node in (*inputs, *flat)))
+
+
+def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
+    # An earlier block's results have been replaced since this one was matched.
+    inputs = [node.meta.get("replaced_by", node) for node in match.inputs]
+    params = tuple((node.meta.get("replaced_by", node), flip) for node, flip in match.params)
+    match = replace(match, params=params)
+    used = [*inputs, *(node for node, _ in match.params), *match.results]
+    if not all(private.is_plain_fake(example(node)) for node in used):
+        return
+    router = BlockRouter(match.chain, options, match.ranks)
+    if not _gains(router, match, inputs, any(example(node).requires_grad for node in match.results)):
+        return
+    with graph.inserting_before(gather(match).nodes[0]):
+        fused = _traced(graph, router, match, inputs)
+        outputs = {node: fused[index].node for node, index in match.results.items()}
+    for node, out in outputs.items():
+        out.meta["example_value"], node.meta["replaced_by"] = example(node), out
+        node.replace_all_uses_with(out, lambda user: user not in match.nodes)
+    for node in reversed(match.nodes):
+        graph.erase_node(node)
+
+
+def _replace(graph: Graph, chain: Isolated, options: Options) -> None:
+    match = chain.match
+    x, result = example(match.x), example(match.nodes[-1])
+    values = [example(node) for node, _ in match.params]
+    if never_gains(match.chain, options) or not all(map(private.is_plain_fake, (x, result, *values))):
+        return
+    product = example(match.stages[-1].dense.nodes[0])
+    widens = result.dtype != product.dtype
+    if widens and not (match.widens and match.suits_autocast):
+        return
+    router = Router(match.chain, options, widens=widens)
+    if not _gains(router, match, [match.x], result.requires_grad):
+        return
+    with graph.inserting_before(chain.nodes[0]):
+        out = _traced(graph, router, match, [match.x]).node
+        if chain.shape is not None:
+            out = graph.call_method("view", (out, graph.call_method("size", (chain.shape,))))
+    out.meta["example_value"] = result
+    chain.nodes[-1].replace_all_uses_with(out)
+    for node in reversed(chain.nodes):
+        graph.erase_node(node)
+
+
+if "mlpfuse" not in torch.compiler.list_backends(exclude_tags=()):  # The package is not installed.
+    private.register_backend("mlpfuse", backend)

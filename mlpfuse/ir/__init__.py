@@ -1,0 +1,1 @@
+"""The graph IR: descriptions of the work, frozen, hashable and without tensors."""

@@ -1,0 +1,203 @@
+"""Descriptions of a block: layers with the sums, gates, norms and joins around them. No tensors are held."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.chain import Chain, Layer
+
+#: Each kind of op, with how many values it takes (None is two or more) and the parameters it may have.
+KINDS: dict[str, tuple[int | None, tuple[str, ...]]] = {
+    "input": (0, ()),
+    "linear": (1, ("weight", "bias")),
+    "activate": (1, ()),
+    "add": (2, ()),
+    "mul": (2, ()),
+    "scale": (1, ("weight",)),  # By a vector, as is the shift.
+    "shift": (1, ("bias",)),
+    "layer_norm": (1, ("weight", "bias")),
+    "rms_norm": (1, ("weight",)),
+    "batch_norm": (1, ("mean", "var", "weight", "bias")),  # With running statistics.
+    "dropout": (1, ()),
+    "dropout_": (1, ()),  # On a GPU the form that works in place draws other random numbers.
+    "concat": (None, ()),
+    "part": (1, ()),  # Some columns of a layer's output.
+}
+ROW_NORMS = ("layer_norm", "rms_norm")
+DROPOUTS = ("dropout", "dropout_")
+_FIXED_SLOPES = ("add", "shift", "concat", "part", *DROPOUTS)
+
+_EXTRAS = {"add": "residual", "mul": "gate", "concat": "concat", "dropout": "dropout", "dropout_": "dropout"}
+_EXTRAS |= {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm", "batch_norm": "BatchNorm"}
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: str
+    args: tuple[int, ...] = ()  # Earlier ops.
+    width: int = 0  # Of an input, a layer's output or a part. Other widths follow from these.
+    params: tuple[str, ...] = ()
+    activation: Activation = IDENTITY
+    number: float = 0.0  # A norm's epsilon, a dropout's rate, or a part's first column.
+    #: The result's dtype: "" promotes the operands', "first" keeps the first one's, "wide" is fp32 under
+    #: CUDA autocast, and anything else is the name of a dtype.
+    gives: str = ""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Ops in order, inputs first. Tensors are always passed flat: the inputs, then each op's parameters."""
+
+    ops: tuple[Op, ...]
+    outputs: tuple[int, ...]
+    planar: bool = False  # Tensors are (batch, features, positions...), and layers are 1x1 convolutions.
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Block:
+        """The inverse of ``dataclasses.asdict``, also through JSON."""
+        ops = []
+        for op in fields["ops"]:
+            parts = {"args": tuple(op["args"]), "params": tuple(op["params"])}
+            ops.append(Op(**op | parts | {"activation": Activation(**op["activation"])}))
+        return cls(tuple(ops), tuple(fields["outputs"]), fields["planar"])
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The width of each op's result."""
+        sizes: list[int] = []
+        for op in self.ops:
+            operands = [sizes[arg] for arg in op.args]
+            sizes.append(sum(operands) if op.kind == "concat" else op.width or operands[0])
+        return tuple(sizes)
+
+    @cached_property
+    def users(self) -> tuple[tuple[int, ...], ...]:
+        """For each op, those that take it, once for each time that they do."""
+        users: list[list[int]] = [[] for _ in self.ops]
+        for at, op in enumerate(self.ops):
+            for arg in op.args:
+                users[arg].append(at)
+        return tuple(map(tuple, users))
+
+    def where(self, *kinds: str) -> tuple[int, ...]:
+        return tuple(at for at, op in enumerate(self.ops) if op.kind in kinds)
+
+    @cached_property
+    def input_count(self) -> int:
+        return len(self.where("input"))
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        """The linear ops alone, without activations."""
+        ops = (self.ops[at] for at in self.where("linear"))
+        return tuple(Layer(self.sizes[op.args[0]], op.width, "bias" in op.params) for op in ops)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.layers[0].n_in, *(layer.n_out for layer in self.layers))
+
+    @cached_property
+    def param_names(self) -> tuple[tuple[int, str], ...]:
+        """Each parameter's op, and its role there."""
+        return tuple((at, role) for at, op in enumerate(self.ops) for role in op.params)
+
+    @cached_property
+    def param_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(
+            (self.sizes[at], self.sizes[self.ops[at].args[0]])
+            if (self.ops[at].kind, role) == ("linear", "weight")
+            else (self.sizes[at],)
+            for at, role in self.param_names
+        )
+
+    @property
+    def trainable(self) -> tuple[bool, ...]:
+        """For each tensor, whether it can have a gradient."""
+        return (*[True] * self.input_count, *(role in ("weight", "bias") for _, role in self.param_names))
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """In words, what makes it more than a chain."""
+        words = [_EXTRAS[op.kind] for op in self.ops if op.kind in _EXTRAS]
+        return tuple(dict.fromkeys(["1x1 conv"] * self.planar + words + ["heads"] * (len(self.outputs) > 1)))
+
+    def with_inputs(self, widths: Sequence[int]) -> Block:
+        inputs = (replace(op, width=width) for op, width in zip(self.ops, widths, strict=False))
+        return replace(self, ops=(*inputs, *self.ops[len(widths) :]))
+
+    def flaw(self) -> str | None:
+        """What keeps this from being a block at all. The other members assume that there is nothing."""
+        for at, op in enumerate(self.ops):
+            count, roles = KINDS[op.kind]
+            counted = len(op.args) > 1 if count is None else len(op.args) == count
+            if not counted or not all(0 <= arg < at for arg in op.args):
+                return f"op {at} has the wrong operands"
+            needed = {"linear": 1, "scale": 1, "shift": 1, "batch_norm": 2}.get(op.kind, 0)
+            if op.params != (*roles[:needed], *(role for role in roles[needed:] if role in op.params)):
+                return f"op {at} has the wrong parameters"
+            if (op.width > 0) != (op.kind in ("input", "linear", "part")) or op.width < 0:
+                return f"op {at} has the wrong width"
+        if not self.where("linear") or self.where("input") != tuple(range(self.input_count)):
+            return "it needs its inputs first, and a layer"
+        unused = tuple(at for at, users in enumerate(self.users) if not users)
+        if self.outputs != unused or any(self.ops[at].kind in ("input", "part") for at in unused):
+            return "its outputs must be the results that it does not use itself"
+        return next(filter(None, map(self._op_flaw, range(len(self.ops)))), None)
+
+    def _op_flaw(self, at: int) -> str | None:
+        op, users = self.ops[at], [self.ops[user] for user in self.users[at]]
+        if op.kind in ("add", "mul") and len({self.sizes[arg] for arg in op.args}) > 1:
+            return f"op {at} joins different widths"
+        if self._is_joined(at) and not (users and all(one.kind in ("linear", "activate") for one in users)):
+            return f"only layers may take the concatenation at op {at}"
+        if self.planar and op.kind in (*ROW_NORMS, "scale", "shift"):
+            return f"op {at} does not act on channels"
+        if op.kind in DROPOUTS and not 0 < op.number < 1:
+            return f"op {at} needs a rate between 0 and 1"
+        if any(user.kind == "part" for user in users):
+            starts, stops = zip(*sorted((one.number, one.number + one.width) for one in users), strict=True)
+            cut_up = op.kind == "linear" and all(user.kind == "part" for user in users)
+            if not cut_up or (*starts, op.width) != (0, *stops):
+                return f"the parts of op {at} must make up a layer's output"
+        return None
+
+    def _is_joined(self, at: int) -> bool:
+        op = self.ops[at]
+        return op.kind == "concat" or (op.kind == "activate" and self._is_joined(op.args[0]))
+
+    @cached_property
+    def chains(self) -> tuple[Chain, ...]:
+        """The plain chains inside, which are fused alone where the block is not."""
+        runs: dict[int, tuple[Layer, ...]] = {}  # By the op at which each ends so far.
+        for at, layer in zip(self.where("linear"), self.layers, strict=True):
+            (source,) = self.ops[at].args
+            before = runs.pop(source, ()) if len(self.users[source]) == 1 else ()
+            if [self.ops[user].kind for user in self.users[at]] == ["activate"]:
+                (at,) = self.users[at]
+                layer = replace(layer, activation=self.ops[at].activation)
+            runs[at] = (*before, layer)
+        return tuple(Chain(run) for run in runs.values() if len(run) > 1 and not self.planar)
+
+    def shaping(self, outputs: Iterable[int]) -> list[bool]:
+        """For each tensor, whether its values enter the gradients that flow back from these ops."""
+        passed, read = set(outputs), set[int]()
+        for at, op in reversed(list(enumerate(self.ops))):
+            if at in passed:
+                passed.update(op.args)
+            if at in read or (at in passed and op.kind not in _FIXED_SLOPES):
+                read.update(op.args)
+        params = (at in read or (at in passed and role != "bias") for at, role in self.param_names)
+        return [*(at in read for at in range(self.input_count)), *params]
+
+    def spread(self, flags: Sequence[bool]) -> list[bool]:
+        """For each op, whether it depends on one of the flagged tensors."""
+        flagged = list(flags[: self.input_count]) + [False] * (len(self.ops) - self.input_count)
+        for (at, _), flag in zip(self.param_names, flags[self.input_count :], strict=True):
+            flagged[at] |= flag
+        for at, op in enumerate(self.ops):
+            flagged[at] |= any(flagged[arg] for arg in op.args)
+        return flagged

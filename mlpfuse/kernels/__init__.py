@@ -1,1 +1,0 @@
-"""Triton kernels and their launch settings. ``settings`` and what it imports need no Triton."""

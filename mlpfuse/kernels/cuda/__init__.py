@@ -1,1 +1,0 @@
-"""Kernels for Hopper in CUDA C++, compiled at run time. Python makes the plans that they read."""

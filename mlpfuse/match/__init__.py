@@ -1,0 +1,1 @@
+"""From an fx graph to the chains and blocks in it."""

@@ -1,0 +1,106 @@
+"""From a set of units to the description of their block."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from mlpfuse.ir.activations import Activation
+from mlpfuse.ir.graph import DROPOUTS, Block, Op
+from mlpfuse.match import ops
+from mlpfuse.match.blocks.units import Unit
+
+
+class Assembled(NamedTuple):
+    block: Block
+    ranks: tuple[int, ...]
+    inputs: tuple[Node, ...]
+    results: dict[Node, int]
+
+
+def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Assembled | None:
+    """``leaving`` has the nodes that others use, each with the unit whose result it names.
+
+    No output may feed another, since a hook on it, or a gradient taken at it, would miss that path.
+    """
+    members = set(units)
+    operands = {unit: list(zip(unit.sources, unit.args, strict=True)) for unit in units}
+    inputs = list(dict.fromkeys(node for unit in units for node, arg in operands[unit] if arg not in members))
+    steps, index = [Op("input") for _ in inputs], dict[Unit | Node | None, int]()
+    for unit in units:
+        if any(arg in members and arg not in index for arg in unit.args):
+            return None
+        args = tuple(index[arg] if arg in members else inputs.index(node) for node, arg in operands[unit])
+        # On memory that is not the block's own, or is not dense, these would act otherwise.
+        if (unit.in_place or unit.op.kind in DROPOUTS) and steps[args[0]].kind in ("input", "part"):
+            return None
+        if unit.op.kind == "alias":
+            index[unit] = args[0]
+            continue
+        if unit.op.kind == "glu" and steps[args[0]].kind != "linear":
+            return None
+        steps += _glu(steps, *args) if unit.op.kind == "glu" else [replace(unit.op, args=args)]
+        index[unit] = len(steps) - 1
+    if not all(maker in members for maker in leaving.values()):
+        return None
+    outputs = sorted({index[maker] for maker in leaving.values()})
+    planar = any(ops.op_name(unit.nodes[0]) in ops.CONVOLUTIONS for unit in units)
+    if planar and any(ops.op_name(node) == "contiguous" for unit in units for node in unit.nodes):
+        return None  # On a channels-last tensor it changes the strides, and so the masks of later dropouts.
+    ranks, n_ins = _ranks(units, planar), {index[unit]: unit.dense.n_in for unit in units if unit.dense}
+    # Two names for one output must be one tensor, and a copy is not.
+    if ranks is None or len(outputs) != len(set(leaving.values())):
+        return None
+    block = Block(tuple(steps), tuple(outputs), planar).with_inputs(_input_widths(steps, n_ins))
+    if block.flaw() or [layer.n_in for layer in block.layers] != list(n_ins.values()):
+        return None
+    results = {node: outputs.index(index[maker]) for node, maker in leaving.items()}
+    return Assembled(block, ranks, tuple(inputs), results)
+
+
+def _glu(steps: Sequence[Op], layer: int) -> list[Op]:
+    """The ops that follow ``steps`` for ``F.glu`` of this layer's output."""
+    half, at = steps[layer].width // 2, len(steps)
+    value, gate = (Op("part", (layer,), half, number=start) for start in (0, half))
+    return [value, gate, Op("activate", (at + 1,), activation=Activation("sigmoid")), Op("mul", (at, at + 2))]
+
+
+def _ranks(units: Sequence[Unit], planar: bool) -> tuple[int, ...] | None:
+    """Those at which every op's axis is that of the features. Empty for all, and None for none."""
+    allowed = [set(unit.ranks) for unit in units if unit.ranks]
+    for axis in {unit.axis for unit in units if unit.axis is not None}:
+        if planar and axis != 1:
+            return None
+        if not planar and axis != -1:
+            allowed.append({axis + 1} if axis > 0 else set())
+    return (tuple(sorted(set.intersection(*allowed))) or None) if allowed else ()
+
+
+def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
+    """What the layers imply. Several unknown inputs of one concatenation are taken to be equal."""
+    widths = [op.width for op in steps]
+
+    def settle(guess: bool) -> None:
+        for at, op in (*enumerate(steps), *reversed(list(enumerate(steps)))):
+            unknown = [arg for arg in op.args if not widths[arg]]
+            if op.kind == "linear":
+                widths[op.args[0]] = widths[op.args[0]] or n_ins[at]
+            elif op.kind == "concat" and not unknown:
+                widths[at] = widths[at] or sum(widths[arg] for arg in op.args)
+            elif op.kind == "concat" and widths[at] and (guess or len(set(unknown)) == 1):
+                widths[unknown[0]] = max(
+                    1, (widths[at] - sum(widths[arg] for arg in op.args)) // len(unknown)
+                )
+            elif op.args and op.kind not in ("concat", "part"):
+                known = max(widths[one] for one in (at, *op.args))
+                for one in (at, *unknown):
+                    widths[one] = widths[one] or known
+
+    for guess in (False, False, *[True] * len(steps)):
+        if all(widths):
+            break
+        settle(guess)
+    return [width for width, op in zip(widths, steps, strict=True) if op.kind == "input"]

@@ -1,0 +1,212 @@
+"""Grows blocks from a graph's layers, and takes the largest that one kernel can run in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from mlpfuse.backends.triton.chain.configs import MAX_LAYERS
+from mlpfuse.backends.triton.graph.configs import MAX_OPS, refusal
+from mlpfuse.ir.graph import DROPOUTS, Block
+from mlpfuse.match import ops
+from mlpfuse.match.blocks.assembly import assemble
+from mlpfuse.match.blocks.units import Unit, Units
+from mlpfuse.match.chains import Match
+from mlpfuse.match.dense import Dense, as_convolution, as_dense
+from mlpfuse.options import Options
+from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
+
+#: What may be drawn in before a block's first layer. A sum there is too likely to broadcast.
+_PROLOGUE = ("layer_norm", "rms_norm", "batch_norm", "scale", "shift", "concat", "activate")
+_NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
+_NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "renormed", "_weight_norm"}
+#: Ops on one head's result that may wait until the other heads are done.
+_MAY_WAIT = _NOT_RANDOM - {"linear"} | {"sum", "mean", "permute", "chunk", "split"}
+_MOST_WAITING = 16
+
+
+@dataclass(frozen=True, eq=False)
+class BlockMatch:
+    chain: (
+        Block  # Where the graph does not tell an input's width, it is a guess that the first call corrects.
+    )
+    ranks: tuple[int, ...]  # Those that its tensors may have. Empty for any.
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    params: tuple[tuple[Node, bool], ...]  # Each with whether it must be transposed.
+    results: dict[Node, int]  # The nodes that others use, and which output each is.
+    denses: tuple[Dense, ...]
+    waiting: tuple[Node, ...]  # Other ops that stand among its nodes and need its results.
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dense.name for dense in self.denses)
+
+
+AnyMatch = Match | BlockMatch
+
+
+def find_blocks(
+    graph: Graph,
+    chains: Sequence[Match],
+    options: Options,
+    skipped: Callable[[str], bool] = lambda name: False,
+    *,
+    compiling: bool = False,
+) -> list[BlockMatch]:
+    """``chains`` must have been isolated. Each ends up inside one block or outside all.
+
+    Inductor fuses the ops around a chain by itself, so ``compiling`` keeps to blocks that hold no chain.
+    """
+    denses = filter(None, (as_dense(node) or as_convolution(node) for node in graph.nodes))
+    if "triton" not in options.backends or sum(map(_is_narrow, denses)) < 2:
+        return []
+    return list(_Grower(Units(graph, skipped), chains, compiling).blocks())
+
+
+def gather(match: BlockMatch) -> BlockMatch:
+    """Move the block's nodes together, to where the last one stands."""
+    for node in match.nodes[:-1]:
+        match.nodes[-1].prepend(node)
+    for node in reversed(match.waiting):
+        match.nodes[-1].append(node)
+    return match
+
+
+def _is_narrow(dense: Dense) -> bool:
+    return min(dense.n_in, dense.n_out) <= MAX_WHOLE_WIDTH
+
+
+class _Grower:
+    def __init__(self, units: Units, chains: Sequence[Match], compiling: bool) -> None:
+        self.units, self.place, self.compiling = units, units.place, compiling
+        self.chain_of = {node: chain.nodes for chain in chains for node in chain.nodes}
+        self.taken: set[Unit] = set()
+        self.pinned = set(self.chain_of)  # Nodes that another match holds or moves.
+
+    def blocks(self) -> Iterator[BlockMatch]:
+        for seed in self.units.all:
+            first = seed.nodes[0]
+            if seed.dense and seed not in self.taken and self.chain_of.get(first, [first])[0] is first:
+                options = (members for prologue in (True, False) for members in self._growth(seed, prologue))
+                for members in sorted(dict.fromkeys(options), key=len, reverse=True):
+                    if match := self._match(members):
+                        self.taken |= members
+                        self.pinned.update(match.nodes, match.waiting)
+                        self.taken.update(filter(None, map(self.units.holding.get, match.waiting)))
+                        yield match
+                        break
+
+    def _growth(self, seed: Unit, prologue: bool) -> Iterator[frozenset[Unit]]:
+        """Ever larger sets of units, until something that cannot wait needs one of their values."""
+        members, waiting, start = {seed}, set[Node](), self.place[seed.nodes[0]]
+        self._draw_in(members, start, prologue)
+        for node in self.units.nodes[start + 1 :]:
+            unit = self.units.holding.get(node)
+            uses = any(self.units.holding.get(arg) in members for arg in node.all_input_nodes)
+            waits = not waiting.isdisjoint(node.all_input_nodes)
+            if unit in members or not (uses or waits):
+                if unit is None and ops.is_barrier(node):
+                    return
+                continue
+            if unit is None or waits:
+                if len(waiting) == _MOST_WAITING or not self._may_wait(node):
+                    return
+                waiting.add(node)
+                continue
+            if unit in self.taken or (unit.dense and not _is_narrow(unit.dense)):
+                return
+            members.add(unit)
+            self._draw_in(members, start, prologue)
+            layers = sum(one.dense is not None for one in members)
+            if layers > MAX_LAYERS or len(members) > MAX_OPS:
+                return
+            if layers > 1:
+                yield frozenset(members)
+
+    def _may_wait(self, node: Node) -> bool:
+        plain = node.meta.get("pure") or node.target is ops.unpack or ops.op_name(node) in _MAY_WAIT
+        return bool(plain) and node not in self.pinned and not ops.is_barrier(node)
+
+    def _draw_in(self, members: set[Unit], start: int, prologue: bool) -> None:
+        """Add what only the members use: the other half of a gate, or a norm before the first layer."""
+        holding = self.units.holding
+
+        def fits(unit: Unit | Node) -> bool:
+            if not isinstance(unit, Unit) or unit in members or unit in self.taken:
+                return False
+            if self.place[unit.nodes[0]] < start:
+                free = not unit.in_place and not any(node in self.chain_of for node in unit.nodes)
+                if not (prologue and free and unit.op.kind in _PROLOGUE):
+                    return False
+            users = {holding.get(user) for node in unit.nodes for user in node.users}
+            return users <= members | {unit} and unit.op.kind != "alias"
+
+        while more := {arg for unit in members for arg in unit.args if fits(arg)}:
+            members |= more  # type: ignore[arg-type]
+
+    def _match(self, members: frozenset[Unit]) -> BlockMatch | None:
+        nodes = sorted((node for unit in members for node in unit.nodes), key=self.place.__getitem__)
+        inside = set(nodes)
+        chains = [self.chain_of[node] for node in nodes if node in self.chain_of]
+        if (chains and self.compiling) or not all(map(inside.issuperset, chains)):
+            return None
+        leaving = [node for node in nodes if not inside.issuperset(node.users)]
+        waiting = self._waiting(nodes)
+        if waiting is None or not self._may_move(members, nodes) or self._risks_too_much(members):
+            return None
+        ordered = sorted(members, key=lambda unit: self.place[unit.nodes[-1]])
+        found = assemble(ordered, {node: self.units.made_by.get(node) for node in leaving})
+        if found is None or not found.block.extras or refusal(found.block, False):
+            return None
+        params = tuple(param for unit in ordered for param in unit.params)
+        if any(param in inside or not isinstance(param, Node) for param, _ in params):
+            return None
+        denses = tuple(unit.dense for unit in ordered if unit.dense)
+        return BlockMatch(
+            found.block, found.ranks, tuple(nodes), found.inputs, params, found.results, denses, waiting
+        )
+
+    def _waiting(self, nodes: list[Node]) -> tuple[Node, ...] | None:
+        """The ops that must move behind the block. None where one cannot, or where the block needs it."""
+        inside, waiting = set(nodes), dict[Node, None]()
+        for node in self.units.nodes[self.place[nodes[0]] : self.place[nodes[-1]] + 1]:
+            waits = any(arg in waiting for arg in node.all_input_nodes)
+            if node in inside:
+                if waits:
+                    return None
+            elif waits or not inside.isdisjoint(node.all_input_nodes):
+                if not self._may_wait(node):
+                    return None
+                waiting[node] = None
+        return tuple(waiting)
+
+    def _risks_too_much(self, members: frozenset[Unit]) -> bool:
+        """A mask or a gain after the last layer may well broadcast, and each call then declines the block.
+
+        That is a small loss only where plain chains would still fuse all the layers.
+        """
+        layers = [unit.nodes[0] for unit in members if unit.dense]
+        joins = {unit for unit in members if unit.op.kind in ("add", "mul")}
+        sized = members | {arg for unit in members - joins for arg in unit.args}
+        end = max(map(self.place.__getitem__, layers))
+        doubtful = any(self.place[unit.nodes[0]] > end and not sized.issuperset(unit.args) for unit in joins)
+        return doubtful and not all(layer in self.chain_of for layer in layers)
+
+    def _may_move(self, members: frozenset[Unit], nodes: list[Node]) -> bool:
+        """A block runs where its last op stood, so its other ops must be free to move there."""
+        inside, end = set(nodes), self.place[nodes[-1]]
+        draws = [self.place[unit.nodes[0]] for unit in members if unit.op.kind in DROPOUTS]
+        for node in self.units.nodes[self.place[nodes[0]] : end]:
+            computes = node.op.startswith("call") and not node.meta.get("pure")
+            # Random numbers must be drawn in their old order.
+            reorders = (
+                computes
+                and self.place[node] > min(draws, default=end)
+                and ops.op_name(node) not in _NOT_RANDOM
+            )
+            if node not in inside and (reorders or ops.is_barrier(node)):
+                return False
+        return True

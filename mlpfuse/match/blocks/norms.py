@@ -1,0 +1,130 @@
+"""Recognises LayerNorm, BatchNorm in eval mode, and RMSNorm both as a function and written out."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from mlpfuse.capture import private
+from mlpfuse.ir.graph import KINDS, Op
+from mlpfuse.match import formula, ops
+from mlpfuse.runtime.describe import NAMES
+
+_DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # For every dtype that is fused.
+_CAST_TO = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class Norm(NamedTuple):
+    op: Op
+    x: Node
+    nodes: tuple[Node, ...]
+    params: tuple[Node, ...] = ()
+    axis: int = -1
+    ranks: tuple[int, ...] = ()
+
+
+def read(node: Node) -> Norm | None:
+    """The norm that begins at this node."""
+    name = ops.op_name(node)
+    if name in ("layer_norm", "rms_norm"):
+        return _function(node, name)
+    if name == "frozen_norm":
+        return _batch_norm(node, node.args[2:6], node.args[6])
+    if name == "batch_norm" and not ops.is_barrier(node) and node.target is torch.nn.functional.batch_norm:
+        keywords = enumerate(("running_mean", "running_var", "weight", "bias"), 1)
+        tensors = [ops.argument(node, position, keyword) for position, keyword in keywords]
+        return _batch_norm(node, tensors, ops.argument(node, 7, "eps", 1e-5))
+    return _written_out(node)
+
+
+def _with_params(op: Op, node: Node, tensors: Any, **where: Any) -> Norm:
+    given = {
+        role: tensor for role, tensor in zip(KINDS[op.kind][1], tensors, strict=True) if tensor is not None
+    }
+    op = Op(op.kind, params=tuple(given), number=op.number, gives=op.gives)
+    return Norm(op, ops.argument(node, 0, "input"), (node,), tuple(given.values()), **where)
+
+
+def _function(node: Node, name: str) -> Norm | None:
+    roles, shape = KINDS[name][1], ops.argument(node, 1, "normalized_shape")
+    eps = ops.argument(node, 2 + len(roles), "eps", 1e-5 if name == "layer_norm" else None)
+    eps = formula.number(_DEFAULT_RMS_EPS if eps is None else eps)
+    tensors = [ops.argument(node, position, role) for position, role in enumerate(roles, 2)]
+    if eps is None or not _is_one_axis(shape, tensors):
+        return None
+    gives = "wide" if name == "layer_norm" or private.autocast_widens(name) else "first"
+    return _with_params(Op(name, number=eps, gives=gives), node, tensors)
+
+
+def _is_one_axis(shape: Any, params: list[Any]) -> bool:
+    """A computed shape will do where it is one size, or that of a parameter, which each call checks."""
+    if not isinstance(shape, Node):
+        return isinstance(shape, (tuple, list)) and len(shape) == 1
+    owner = shape.args[0] if ops.op_name(shape) == "shape" else None
+    known = owner.meta.get("known") if isinstance(owner, Node) else None
+    sources = [one.meta["known"].source for one in params if isinstance(one, Node) and "known" in one.meta]
+    return known is not None and known.source in sources and known.value.dim() == 1
+
+
+def _batch_norm(node: Node, tensors: Any, eps: Any) -> Norm | None:
+    if (eps := formula.number(eps)) is None or None in tensors[:2]:
+        return None
+    op = Op("batch_norm", number=eps, gives="first")
+    return _with_params(op, node, tensors, axis=1, ranks=node.meta.get("ranks", ()))
+
+
+def _only_user(node: Node, *names: str) -> Node | None:
+    (user, *others) = (*node.users, None)
+    fits = user is not None and others == [None] and ops.op_name(user) in names
+    return user if fits and not ops.is_in_place(user) else None  # type: ignore[arg-type]
+
+
+def _cast_dtype(node: Node) -> Any:
+    """A dtype, or the tensor whose dtype is taken."""
+    wanted = [*node.args[1:], *node.kwargs.values()] or [_CAST_TO.get(ops.op_name(node))]
+    if len(wanted) != 1 or ops.op_name(node) not in ops.CASTS:
+        return None
+    return (
+        wanted[0].args[0] if isinstance(wanted[0], Node) and ops.op_name(wanted[0]) == "dtype" else wanted[0]
+    )
+
+
+def _written_out(node: Node) -> Norm | None:
+    """``x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps)``, perhaps cast to fp32 and back."""
+    casts = _cast_dtype(node) is torch.float32
+    if not node.args or not isinstance(given := node.args[0], Node):
+        return None
+    x, square = (node, next(iter(node.users), node)) if casts else (given, node)
+    if square.all_input_nodes != [x] or ops.is_in_place(square):
+        return None
+    if ops.op_name(square) not in ("pow", "square", "mul") or formula.evaluate(square, {x: formula.Z}) != {
+        (2, None): 1
+    }:
+        return None
+    mean = _only_user(square, "mean")
+    shifted = mean and _only_user(mean, "add")
+    root = shifted and _only_user(shifted, "rsqrt", "sqrt")
+    last = root and _only_user(root, "mul" if ops.op_name(root) == "rsqrt" else "div")
+    if not (mean and shifted and root and last) or shifted.kwargs or last.kwargs or "dtype" in mean.kwargs:
+        return None
+    eps = formula.number(next((arg for arg in shifted.args if arg is not mean), None))
+    over_rows = ops.argument(mean, 1, "dim") in (-1, (-1,), [-1]) and ops.argument(mean, 2, "keepdim") is True
+    orders = (last.args, last.args[::-1])[: 1 + (ops.op_name(last) == "mul")]
+    scales = (x, root) in orders or (given, root) in orders
+    if eps is None or not over_rows or not scales or (casts and not {square, last}.issuperset(x.users)):
+        return None
+    nodes: tuple[Node, ...] = (*[node] * casts, square, mean, shifted, root, last)
+    gives = (
+        "fp32"
+        if casts
+        else "first"
+        if ops.op_name(square) == "mul" and ops.op_name(root) == "sqrt"
+        else "wide"
+    )
+    if back := _only_user(last, *ops.CASTS):
+        target: Any = _cast_dtype(back) if back.args[0] is last else None
+        if target is given or target in NAMES:
+            nodes, gives = (*nodes, back), NAMES.get(target, "first")
+    return Norm(Op("rms_norm", number=eps, gives=gives), given, nodes)

@@ -1,0 +1,176 @@
+"""Reads a graph as units: the nodes that amount to one op of a block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from mlpfuse.ir.activations import IDENTITY
+from mlpfuse.ir.graph import Op
+from mlpfuse.match import formula, ops
+from mlpfuse.match.blocks import norms, parts
+from mlpfuse.match.dense import Dense, as_convolution, as_dense, fixed_shape
+from mlpfuse.match.readings import Reading, Readings
+
+ALIAS = Op("alias")  # The tensor itself, or a copy.
+GLU = Op("glu")  # One node that amounts to four ops.
+
+
+@dataclass(eq=False)
+class Unit:
+    op: Op  # Without its operands.
+    sources: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+    params: tuple[tuple[Node, bool], ...] = ()  # Each with whether it must be transposed.
+    dense: Dense | None = None
+    axis: int | None = None  # That of the features, where the op names one.
+    ranks: tuple[int, ...] = ()  # Of the tensors that it takes, where not all will do.
+    results: tuple[Node, ...] = ()  # Names for the tensor that it gives.
+    #: For each source, the unit that made it, or the node itself where none did.
+    args: list[Unit | Node] = field(default_factory=list)
+
+    @property
+    def in_place(self) -> bool:
+        return any(map(ops.is_in_place, self.nodes))
+
+
+class Units:
+    def __init__(self, graph: Graph, skipped: Callable[[str], bool]) -> None:
+        self._readings, self._skipped = Readings(graph), skipped
+        self.nodes, self.place = self._readings.nodes, self._readings.place
+        self.made_by: dict[Node, Unit] = {}
+        self.holding: dict[Node, Unit] = {}
+        self.all: list[Unit] = []
+        for node in self.nodes:
+            if node.op.startswith("call") and node not in self.holding and not node.meta.get("pure"):
+                for unit in self._read(node):
+                    self._add(unit)
+
+    def _add(self, unit: Unit) -> None:
+        if not all(map(_is_tensor, unit.sources)) or any(node in self.holding for node in unit.nodes):
+            return
+        if unit.in_place and not self._is_private(unit):
+            return
+        unit.args = [self.made_by.get(source, source) for source in unit.sources]
+        unit.results = unit.results or unit.nodes[-1:]
+        self.all.append(unit)
+        self.holding |= dict.fromkeys(unit.nodes, unit)
+        self.made_by |= dict.fromkeys(unit.results, unit)
+
+    def _is_private(self, unit: Unit) -> bool:
+        """Whether the tensor that the unit overwrites is a fresh one that nothing else has a name for."""
+        node, names = unit.sources[0], {*unit.nodes}
+        if unit.op.kind in ("activate", "alias"):  # A reading has seen to the users of its own start.
+            names |= set(node.users)
+        while True:
+            maker = self.holding.get(node)
+            if maker is None or maker.op.kind == "part" or not names.issuperset(node.users):
+                return False
+            if not (ops.is_in_place(node) or formula.passes_through(node)):
+                return True
+            names |= set(maker.nodes)
+            node = node.all_input_nodes[0]
+
+    def _read(self, node: Node) -> list[Unit]:
+        name = ops.op_name(node)
+        if dense := as_dense(node) or as_convolution(node):
+            return [] if self._skipped(dense.name) else _layer(dense)
+        if name in ("chunk", "split", "getitem", "glu"):
+            return self._parts(node)
+        if name == "cat":
+            return _concatenation(node)
+        if found := norms.read(node):
+            sorted_nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
+            params = tuple((param, False) for param in found.params)
+            return [Unit(found.op, (found.x,), sorted_nodes, params, axis=found.axis, ranks=found.ranks)]
+        return list(filter(None, [self._activation(node) or _dropout(node) or _arithmetic(node)]))
+
+    def _activation(self, node: Node) -> Unit | None:
+        tensors = [arg for arg in node.all_input_nodes if not arg.meta.get("pure")]
+        if len(tensors) != 1 or ops.op_name(node) not in ops.POINTWISE | ops.ARITHMETIC:
+            return None
+        (x,) = tensors
+        readings = [one for one in self._readings.of(x) if one.after[:1] == (node,)]
+        if not readings and not ops.is_in_place(node):  # Others use the tensor too.
+            value = formula.Z if formula.passes_through(node) else formula.evaluate(node, {x: formula.Z})
+            if activation := value and formula.recognise(value):
+                readings = [Reading(activation, (node,), (node,))]
+        for activation, after, results in reversed(readings):
+            widens = any(ops.op_name(one) in formula.WIDENS for one in after)
+            varies = activation.kind == "none" and any(map(formula.symbolic_floats, after))
+            if not (
+                varies or any(map(ops.is_reshape, after)) or (widens and any(map(ops.is_in_place, after)))
+            ):
+                op = Op("activate", activation=activation, gives="wide" * widens)
+                return Unit(
+                    ALIAS if activation == IDENTITY and not widens else op, (x,), after, results=results
+                )
+        return None
+
+    def _parts(self, node: Node) -> list[Unit]:
+        """Columns of a layer's output."""
+        x: Any = node.args[0] if node.args else None
+        maker = self.made_by.get(x) if isinstance(x, Node) else None
+        if maker is None or maker.op.kind != "linear":
+            return []
+        if ops.op_name(node) == "glu":
+            axis = ops.argument(node, 1, "dim", -1)
+            return [Unit(GLU, (x,), (node,), axis=axis)] * (type(axis) is int and maker.op.width % 2 == 0)
+        return [
+            Unit(
+                Op("part", width=len(part.columns), number=part.columns.start),
+                (x,),
+                part.nodes,
+                axis=part.axis,
+            )
+            for part in parts.read(node, maker.op.width)
+        ]
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and not node.meta.get("pure")
+
+
+def _layer(dense: Dense) -> list[Unit]:
+    """A bias that is added apart stays apart, since under autocast the sum is then fp32."""
+    product, name = dense.nodes[0], ops.op_name(dense.nodes[0])
+    inner = dense.bias is not None and len(dense.nodes) == 1
+    params: Any = ((dense.weight, dense.transposed), (dense.bias, False))[: 1 + inner]
+    op = Op("linear", width=dense.n_out, params=("weight", "bias")[: 1 + inner])
+    unit = Unit(op, (dense.x,), (product,), params, dense, axis=-1, ranks=(2,) * (name in ("addmm", "mm")))
+    return [replace(unit, axis=1, ranks=(2 + int(name[4]),)) if name in ops.CONVOLUTIONS else unit]
+
+
+def _concatenation(node: Node) -> list[Unit]:
+    joined, axis = ops.argument(node, 0, "tensors"), node.kwargs.get("axis", ops.argument(node, 1, "dim", 0))
+    plain = isinstance(joined, (tuple, list)) and len(joined) > 1 and "out" not in node.kwargs
+    return [Unit(Op("concat"), tuple(joined), (node,), axis=axis)] if plain and type(axis) is int else []
+
+
+def _dropout(node: Node) -> Unit | None:
+    if ops.op_name(node) != "dropout" or not node.args:
+        return None
+    rate, training = (
+        ops.argument(node, 1, "p", 0.5),
+        ops.argument(node, 2, "training", node.kwargs.get("train", True)),
+    )
+    if training is not True or type(rate) is not float or not 0 < rate < 1:
+        return None
+    return Unit(Op("dropout" + "_" * ops.is_in_place(node), number=rate), node.args[:1], (node,))  # type: ignore[arg-type]
+
+
+def _arithmetic(node: Node) -> Unit | None:
+    name, args = ops.op_name(node), node.args
+    if name not in ("add", "mul") or node.kwargs or len(args) != 2 or not all(map(_is_tensor, args)):
+        return None
+    gives = "first" * ops.is_in_place(node)
+    for x, vector in (args, args[::-1])[: 2 - ops.is_in_place(node)]:
+        if len(shape := fixed_shape(vector) or ()) == 1 and shape != (1,):
+            op = Op("shift", params=("bias",)) if name == "add" else Op("scale", params=("weight",))
+            return Unit(replace(op, gives=gives), (x,), (node,), ((vector, False),), axis=-1)  # type: ignore[arg-type]
+    if any(fixed_shape(arg) is not None for arg in args):
+        return None  # A scalar or a table broadcasts, so every call would decline the whole block.
+    return Unit(Op(name, gives=gives), args, (node,))  # type: ignore[arg-type]

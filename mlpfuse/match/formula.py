@@ -1,0 +1,191 @@
+"""Recognises an activation by what it computes, however it is written.
+
+A value is a sum of terms ``coefficient * z**power * factor(z)``, where ``z`` is a layer's output. Two ways of
+writing one function multiply out to the same terms. Nothing is sampled, so nothing hides between samples.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from mlpfuse.capture import private
+from mlpfuse.ir.activations import Activation
+from mlpfuse.match import ops
+
+Factor = Activation | str | None
+Formula = dict[tuple[int, Factor], float]
+
+Z: Formula = {(1, None): 1.0}
+_ONE = (0, None)
+_MAX_POWER = 4
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_CUBIC = math.sqrt(2 / math.pi)
+_SIGMOID, _SOFTPLUS, _RELU = Activation("sigmoid"), Activation.of("softplus"), Activation("relu")
+
+#: Ops that return their input itself.
+PASSES = frozenset({"contiguous", "pos"})
+#: CUDA autocast runs these in fp32.
+WIDENS = frozenset({"exp", "softplus", "pow", "square"})
+
+
+def passes_through(node: Node) -> bool:
+    name = ops.op_name(node)
+    if name not in ops.DROPOUTS:
+        return name in PASSES and set(node.kwargs.values()) <= {torch.contiguous_format}
+    default = "alpha" not in name
+    training = ops.argument(node, 2, "training", node.kwargs.get("train", default))
+    rate = number(ops.argument(node, 1, "p", 0.5))
+    return training is False or rate == 0
+
+
+def evaluate(node: Node, values: Mapping[Node, Formula]) -> Formula | None:
+    """The node's result, given those of its inputs; None if it is no formula of ours."""
+    name = ops.op_name(node)
+    operands = [
+        values[arg] if isinstance(arg, Node) and arg in values else _constant(arg) for arg in node.args
+    ]
+    if not operands or operands[0] is None or "out" in node.kwargs:
+        return None
+    if name not in ops.ARITHMETIC:
+        return _unary(node, name, operands[0])
+    if node.kwargs or len(operands) != 2 or operands[1] is None:
+        return None
+    return _binary(name, operands[0], operands[1])
+
+
+def recognise(formula: Formula) -> Activation | None:
+    terms = {key: value for key, value in formula.items() if key != _ONE}
+    if not terms or not all(math.isfinite(value) and value for value in terms.values()):
+        return None
+    shift = formula.get(_ONE, 0.0)
+    for factor, kind in (("erf", "gelu"), ("tanh_cubic", "gelu_tanh")):
+        half = terms.get((1, None), 0.0)
+        if _close(terms, {(1, None): half, (1, factor): half}):
+            return Activation(kind, gain=2 * half, shift=shift)
+    if len(terms) > 1:
+        return None
+    ((key, gain),) = terms.items()
+    products: dict[Factor, str] = {None: "none", _SIGMOID: "silu", "tanh_softplus": "mish"}
+    if key[0] == 1 and key[1] in products:
+        return Activation(products[key[1]], gain=gain, shift=shift)
+    if key[0] == 0 and isinstance(key[1], Activation):
+        return replace(key[1], gain=gain, shift=shift)
+    return None
+
+
+def symbolic_floats(node: Node) -> list[torch.SymFloat]:
+    """With dynamic shapes, Dynamo makes a graph's Python floats symbolic, even ``math.pi``."""
+    values = (arg.meta.get("example_value") for arg in node.all_input_nodes)
+    return [value for value in values if isinstance(value, torch.SymFloat)]
+
+
+def number(value: Any) -> float | None:
+    if isinstance(value, Node):
+        value = private.float_hint(value.meta.get("example_value"))
+    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+
+
+def _constant(value: Any) -> Formula | None:
+    known = number(value)
+    return None if known is None else {_ONE: known}
+
+
+def _close(a: Formula, b: Formula) -> bool:
+    """Equal but for constants written to seven digits, which moves a result by less than fp32 rounding."""
+    return a.keys() == b.keys() and all(math.isclose(a[key], b[key], rel_tol=2e-7) for key in a)
+
+
+def _scale(formula: Formula, by: float) -> Formula:
+    return {key: value * by for key, value in formula.items()}
+
+
+def _binary(name: str, a: Formula, b: Formula) -> Formula | None:
+    if name in ("add", "sub"):
+        sign = 1 if name == "add" else -1
+        return {key: a.get(key, 0.0) + sign * b.get(key, 0.0) for key in a | b}
+    if name == "mul":
+        return _multiply(a, b)
+    if b.keys() != {_ONE} or not b[_ONE]:
+        return None
+    if name == "div":
+        return _scale(a, 1 / b[_ONE])
+    if b[_ONE] not in (1, 2, 3):
+        return None
+    result: Formula | None = a
+    for _ in range(int(b[_ONE]) - 1):
+        result = result and _multiply(result, a)
+    return result
+
+
+def _multiply(a: Formula, b: Formula) -> Formula | None:
+    product: Formula = {}
+    for (power_a, factor_a), value_a in a.items():
+        for (power_b, factor_b), value_b in b.items():
+            if (factor_a and factor_b) or power_a + power_b > _MAX_POWER:
+                return None
+            key = (power_a + power_b, factor_a or factor_b)
+            product[key] = product.get(key, 0.0) + value_a * value_b
+    return product
+
+
+def _unary(node: Node, name: str, inner: Formula) -> Formula | None:
+    if name == "clone" and not node.kwargs:
+        return inner
+    if name in ("neg", "square"):
+        return _scale(inner, -1) if name == "neg" else _multiply(inner, inner)
+    if name == "erf" and _close(inner, _scale(Z, math.sqrt(0.5))):
+        return {(0, "erf"): 1.0}
+    if name == "tanh" and _close(inner, {(1, None): _CUBIC, (3, None): _CUBIC * 0.044715}):
+        return {(0, "tanh_cubic"): 1.0}
+    if name == "tanh" and inner == {(0, _SOFTPLUS): 1.0}:
+        return {(0, "tanh_softplus"): 1.0}
+    if name == "relu" and inner == {(0, _RELU): 1.0}:
+        return inner
+    activation = _named(node, name)
+    if activation is None or inner.keys() != Z.keys():
+        return None
+    slope, gain = inner[1, None], activation.gain
+    if name == "sin":
+        activation = replace(activation, param=slope)
+    elif name in ("relu", "leaky_relu", "softplus") and slope > 0:
+        gain *= slope
+        if name == "softplus":
+            activation = replace(activation, param=activation.param * slope)
+    elif slope != 1:
+        return None
+    return {(0, replace(activation, gain=1.0)): gain}
+
+
+def _named(node: Node, name: str) -> Activation | None:
+    """The activation that a single op applies."""
+    if name in ("relu", "tanh", "sigmoid", "silu", "mish", "exp", "sin"):
+        return Activation.of(name)
+    if name == "gelu":
+        kind = {"none": "gelu", "tanh": "gelu_tanh"}.get(ops.argument(node, 1, "approximate", "none"))
+        return Activation(kind) if kind else None
+    if name == "selu":
+        return Activation("elu", _SELU_ALPHA, gain=_SELU_SCALE)
+    if name == "leaky_relu":
+        slope = number(ops.argument(node, 1, "negative_slope", 0.01))
+        return None if slope is None else Activation(name, slope)
+    if name in ("elu", "celu"):
+        alpha = number(ops.argument(node, 1, "alpha", 1.0))
+        scaled = any(not isinstance(arg, bool) for arg in node.args[2:]) or node.kwargs.keys() - {
+            "alpha",
+            "inplace",
+        }
+        return (
+            None if alpha is None or scaled or (name == "celu" and alpha != 1) else Activation("elu", alpha)
+        )
+    if name == "softplus":
+        beta = number(ops.argument(node, 1, "beta", 1.0))
+        threshold = number(ops.argument(node, 2, "threshold", 20.0))
+        return Activation(name, beta, threshold) if beta and beta > 0 and threshold is not None else None
+    return None

@@ -1,0 +1,80 @@
+"""Prepares a graph so that a chain can be replaced by one call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from mlpfuse.match import ops
+from mlpfuse.match.chains import Match
+from mlpfuse.match.dense import input_of
+from mlpfuse.match.readings import reads_shape
+
+
+@dataclass(frozen=True)
+class Isolated:
+    """A chain whose ops stand together, and of which others use only the result."""
+
+    match: Match
+    nodes: tuple[Node, ...]
+    shape: Node | None  # A tensor of the result's shape, where the chain reshapes on its way.
+
+
+def outline(x: Tensor, width: int) -> Tensor:
+    """A tensor without storage, in the shape of a layer's output."""
+    return torch.empty((*x.shape[:-1], width), device="meta")
+
+
+def isolate(graph: Graph, match: Match) -> Isolated:
+    nodes = match.nodes
+    last = nodes[-1]
+    outlines = _Outlines(graph, match)
+    shape = outlines.of(last) if any(map(ops.is_reshape, nodes)) else None
+    place = {node: index for index, node in enumerate(graph.nodes)} if outlines.needed() else {}
+    for node in nodes:
+        result = node in match.stages[-1].results
+        for user in [user for user in node.users if user not in nodes]:
+            if reads_shape(user, node) and not (result and place[user] > place[last]):
+                user.replace_input_with(node, outlines.of(node))
+            elif node is not last:
+                user.replace_input_with(node, last)
+    for node in nodes[:-1]:
+        last.prepend(node)
+    return Isolated(match, tuple(nodes), shape)
+
+
+class _Outlines:
+    """Code may ask for the shape of a tensor that a fused chain never makes. An outline answers for it."""
+
+    def __init__(self, graph: Graph, match: Match) -> None:
+        self.graph, self.members = graph, set(match.nodes)
+        self.denses = {stage.dense.nodes[0]: stage.dense for stage in match.stages}
+        self.made: dict[Node, Node] = {}
+
+    def needed(self) -> bool:
+        return any(reads_shape(user, node) for node in self.members for user in node.users)
+
+    def of(self, node: Node) -> Node:
+        if node not in self.members:
+            return node
+        if node not in self.made:
+            self.made[node] = self._make(node)
+        return self.made[node]
+
+    def _make(self, node: Node) -> Node:
+        if node in self.denses:
+            x = input_of(node)
+            recipe: tuple[Any, ...] = ("call_function", outline, (self.of(x), self.denses[node].n_out))
+        else:
+            inner = self.of(next(arg for arg in node.all_input_nodes if arg in self.members))
+            if not ops.is_reshape(node):
+                return inner
+            recipe = (node.op, node.target, (inner, *node.args[1:]), node.kwargs)
+        with self.graph.inserting_before(node):
+            made = self.graph.create_node(*recipe)
+        made.meta["pure"] = True
+        return made

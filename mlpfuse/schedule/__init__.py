@@ -1,0 +1,1 @@
+"""From a graph to tiles, slices, and what is saved for the backward."""
