@@ -68,7 +68,7 @@ def explain(
     """What ``optimize``, with the same options, would do for the call ``model(*args, **kwargs)``.
 
     A copy of the model is run, in the present grad mode and autocast. ``args`` is a tuple or one argument.
-    ``gpu`` names a card with a cost table to predict for, whatever device the model is on.
+    ``gpu`` names a GPU with a cost table to predict for, whatever device the model is on.
     """
     from mlpfuse.autotune.planner import planner_for
     from mlpfuse.capture import find, private, state
@@ -82,7 +82,7 @@ def explain(
     if why := "MLPFUSE_DISABLE is set" if state.disabled() else private.missing():
         return Report((), f"Nothing is fused: {why}")
     check_available(options, named=backends is not None and gpu is None)
-    title = "Predicted" if gpu is None else f"Predicted for {planner_for(gpu, options).card.name}"
+    title = "Predicted" if gpu is None else f"Predicted for {planner_for(gpu, options).gpu.name}"
     return Report(tuple(find.predictions(model, args, kwargs, options, gpu)), title)
 
 

@@ -19,8 +19,8 @@ from mlpfuse.match.chains import find_chains
 from mlpfuse.match.dense import example, input_of
 from mlpfuse.match.rewrite import Isolated, isolate
 from mlpfuse.options import Options
-from mlpfuse.runtime.block_dispatcher import BlockRouter
-from mlpfuse.runtime.dispatcher import Router, never_gains
+from mlpfuse.runtime.block_dispatcher import BlockDispatcher
+from mlpfuse.runtime.dispatcher import Dispatcher, never_gains
 
 _OWN_OPTIONS = ("precision", "backends", "force", "profile", "measure")
 
@@ -56,7 +56,7 @@ def fuse(root: GraphModule, options: Options) -> None:
             module.recompile()
 
 
-def _gains(router: Any, match: AnyMatch, inputs: Sequence[Node], training: bool) -> bool:
+def _gains(dispatcher: Any, match: AnyMatch, inputs: Sequence[Node], training: bool) -> bool:
     tensors = [example(node) for node in inputs]
     tensors += [example(node).t() if flip else example(node) for node, flip in match.params]
     x, product = tensors[0], example(match.denses[-1].nodes[0])
@@ -64,18 +64,18 @@ def _gains(router: Any, match: AnyMatch, inputs: Sequence[Node], training: bool)
     operands = (node for layer in match.denses for node in (input_of(layer.nodes[0]), layer.weight))
     casts = any(example(node).dtype != product.dtype for node in operands)
     with torch.autocast(x.device.type, product.dtype if casts else None, enabled=casts):
-        decision = router.predict(x, tensors[1:], training=training)
+        decision = dispatcher.predict(x, tensors[1:], training=training)
     return bool(decision.spans) or decision.provisional
 
 
-def _traced(graph: Graph, router: Any, match: AnyMatch, inputs: Sequence[Node]) -> Any:
-    """Tracing the router itself puts its registered op into the graph."""
+def _traced(graph: Graph, dispatcher: Any, match: AnyMatch, inputs: Sequence[Node]) -> Any:
+    """Tracing the dispatcher itself puts its registered op into the graph."""
     for node in match.nodes:
         for number in formula.symbolic_floats(node):
             float(number)  # Makes Dynamo guard on the value that the kernel is built for.
     flat = [graph.call_method("t", (node,)) if flip else node for node, flip in match.params]
     tracer = torch.fx.proxy.GraphAppendingTracer(graph)
-    return router.traced(*(torch.fx.Proxy(node, tracer) for node in (*inputs, *flat)))
+    return dispatcher.traced(*(torch.fx.Proxy(node, tracer) for node in (*inputs, *flat)))
 
 
 def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
@@ -86,11 +86,11 @@ def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
     used = [*inputs, *(node for node, _ in match.params), *match.results]
     if not all(private.is_plain_fake(example(node)) for node in used):
         return
-    router = BlockRouter(match.chain, options, match.ranks)
-    if not _gains(router, match, inputs, any(example(node).requires_grad for node in match.results)):
+    dispatcher = BlockDispatcher(match.chain, options, match.ranks)
+    if not _gains(dispatcher, match, inputs, any(example(node).requires_grad for node in match.results)):
         return
     with graph.inserting_before(gather(match).nodes[0]):
-        fused = _traced(graph, router, match, inputs)
+        fused = _traced(graph, dispatcher, match, inputs)
         outputs = {node: fused[index].node for node, index in match.results.items()}
     for node, out in outputs.items():
         out.meta["example_value"], node.meta["replaced_by"] = example(node), out
@@ -109,11 +109,11 @@ def _replace(graph: Graph, chain: Isolated, options: Options) -> None:
     widens = result.dtype != product.dtype
     if widens and not (match.widens and match.suits_autocast):
         return
-    router = Router(match.chain, options, widens=widens)
-    if not _gains(router, match, [match.x], result.requires_grad):
+    dispatcher = Dispatcher(match.chain, options, widens=widens)
+    if not _gains(dispatcher, match, [match.x], result.requires_grad):
         return
     with graph.inserting_before(chain.nodes[0]):
-        out = _traced(graph, router, match, [match.x]).node
+        out = _traced(graph, dispatcher, match, [match.x]).node
         if chain.shape is not None:
             out = graph.call_method("view", (out, graph.call_method("size", (chain.shape,))))
     out.meta["example_value"] = result

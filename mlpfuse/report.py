@@ -18,7 +18,7 @@ class ChainReport:
     backend: str  # "torch" where it is left alone.
     reason: str
     speedup: float | None  # Predicted. None where no table says.
-    setting: str = ""  # The backend's launch setting.
+    setting: str = ""  # The backend's launch config.
     calls: dict[str, int] = field(default_factory=dict)  # For each backend. Only ``activity`` counts.
     extras: tuple[str, ...] = ()  # What a block has besides layers, such as "residual" or "LayerNorm".
 

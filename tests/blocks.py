@@ -15,7 +15,7 @@ _IN_ROWS = ["layer_norm", "rms_norm", "scale", "shift"]
 
 @st.composite
 def blocks(draw):
-    planar = draw(st.integers(0, 4)) == 4
+    channels_first = draw(st.integers(0, 4)) == 4
     narrow = st.sampled_from([24, 16, 33, 5] + [64, 128, 160, 256] * ON_GPU)
     widths = narrow | st.sampled_from([24, 136, 264])
     sketch = Sketch(draw(narrow), draw(widths))
@@ -34,7 +34,7 @@ def blocks(draw):
         before, width = x, draw(narrow if width_of(x) > 128 else widths)
         x = layer(before, width)
         for kind in draw(
-            st.lists(st.sampled_from(_IN_ROWS * (not planar) + _ANYWHERE), min_size=1, max_size=3)
+            st.lists(st.sampled_from(_IN_ROWS * (not channels_first) + _ANYWHERE), min_size=1, max_size=3)
         ):
             if kind == "activate":
                 x = activated(x)
@@ -57,6 +57,6 @@ def blocks(draw):
             else:
                 x = sketch.norm(x, kind)
     layer(x, draw(narrow))
-    block = sketch.block(planar=planar)
+    block = sketch.block(channels_first=channels_first)
     assume(not refusal(block, True))
     return block

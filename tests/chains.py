@@ -1,4 +1,4 @@
-"""Hypothesis strategies for chains, and small helpers that the kernel and router tests share."""
+"""Hypothesis strategies for chains, and small helpers that the kernel and dispatcher tests share."""
 
 from dataclasses import replace
 from itertools import pairwise

@@ -15,13 +15,13 @@ from torch import nn
 import mlpfuse
 from mlpfuse import backends
 from mlpfuse.capture import private, variant
-from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, reference_routers, traces, twins
+from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, reference_dispatchers, traces, twins
 from tests.zoo import CASES
 
 
 @pytest.fixture
 def reference():
-    with reference_routers():
+    with reference_dispatchers():
         yield
 
 
@@ -263,7 +263,7 @@ def test_a_report_prints_and_serialises():
 def test_importing_and_tracing_load_nothing_heavy():
     script = (
         "import sys, torch; before = set(sys.modules); import mlpfuse\n"
-        "assert not {'mlpfuse.graph', 'triton', 'rich'} & (set(sys.modules) - before)\n"
+        "assert not {'mlpfuse.capture', 'triton', 'rich'} & (set(sys.modules) - before)\n"
         "from torch.nn import *; mlpfuse.optimize(Sequential(Linear(2, 2), Linear(2, 2)))(torch.ones(2))\n"
         "assert not {'torch._dynamo', 'sympy', 'triton'} & (set(sys.modules) - before)\n"
         "assert not torch.cuda.is_initialized()"

@@ -13,10 +13,10 @@ import torch
 
 from mlpfuse import backends
 from mlpfuse.autotune.block_steps import BlockStage
-from mlpfuse.autotune.steps import ROUTER_US, Stage, rows_that_fit
-from mlpfuse.autotune.timer import Clock
+from mlpfuse.autotune.steps import DISPATCHER_US, Stage, rows_that_fit
+from mlpfuse.autotune.timer import Timer
 from mlpfuse.backends import check
-from mlpfuse.backends.device import Card, on_device
+from mlpfuse.backends.device import Gpu, on_device
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.search_space import candidate_of
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
@@ -34,7 +34,7 @@ def _rounded(value: float, digits: int = 3) -> float:
 
 
 def _host_parts(whole: float, empty: float, runner: Runner | None) -> tuple[float, float]:
-    fixed = min(empty + (ROUTER_US if runner else 0), 0.9 * whole)
+    fixed = min(empty + (DISPATCHER_US if runner else 0), 0.9 * whole)
     return _rounded(whole - fixed), _rounded(fixed)
 
 
@@ -50,11 +50,11 @@ def is_out_of_memory(message: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Rig:
+class Benchmarker:
     """A device and the backends to try on it. It can be sent to worker processes."""
 
     device: torch.device
-    card: Card
+    gpu: Gpu
     names: tuple[str, ...]
     budget: int  # The bytes of device memory that one timing may use.
     guest: bool = False  # It runs inside a user's program.
@@ -73,7 +73,7 @@ class Rig:
         }
         versions |= {name: backend.version() for name, backend in self.backends().items()}
         revisions = {name: backend.revision for name, backend in self.backends().items()}
-        return Table(self.card, {name: str(text) for name, text in versions.items() if text}, revisions)
+        return Table(self.gpu, {name: str(text) for name, text in versions.items() if text}, revisions)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -82,15 +82,15 @@ class Rig:
 
     def wait(self) -> None:
         """Raises where a kernel has faulted, after which this process cannot use the device."""
-        Clock(self.device).wait()
+        Timer(self.device).wait()
 
     def precompile(self, candidate: Candidate) -> None:
-        self.backend(candidate.backend).precompile(candidate.workload, self.card, candidate.setting)
+        self.backend(candidate.backend).precompile(candidate.workload, self.gpu, candidate.config)
 
     def prepare(self, candidate: Candidate) -> Runner | None:
         if candidate.backend == "torch":
             return None
-        return self.backend(candidate.backend).prepare(candidate.workload, self.device, candidate.setting)
+        return self.backend(candidate.backend).prepare(candidate.workload, self.device, candidate.config)
 
     def _staged(self, candidate: Candidate, runner: Runner | None) -> tuple[Stage | BlockStage, Any]:
         kind: Any = Stage if isinstance(candidate.workload, Workload) else BlockStage
@@ -101,12 +101,12 @@ class Rig:
         """A series' ``host_us`` and ``fixed_us`` alone."""
         stage, forward = self._staged(candidate, runner)
         with stage.active():
-            host, fixed = Clock(self.device).host(stage.step(forward, ROWS[1]), stage.empty_step())
+            host, fixed = Timer(self.device).host(stage.step(forward, ROWS[1]), stage.empty_step())
         return _host_parts(host, fixed, runner)
 
     def series(self, candidate: Candidate, runner: Runner | None) -> Series:
         """Check the candidate's numbers, then time it over all row counts. Raises if they are wrong."""
-        workload, clock = candidate.workload, Clock(self.device)
+        workload, timer = candidate.workload, Timer(self.device)
         most = rows_that_fit(workload, self.budget)
         if most < ROWS[2]:
             raise torch.OutOfMemoryError(f"{self.budget >> 20} MiB is too little to time this chain")
@@ -115,12 +115,12 @@ class Rig:
         times: list[float] = []
         spreads: list[float] = []
         with stage.active():
-            host, fixed = clock.host(stage.step(forward, ROWS[1]), stage.empty_step())
+            host, fixed = timer.host(stage.step(forward, ROWS[1]), stage.empty_step())
             for rows in ROWS:
                 last = times[-1] if times else 0.0
                 if rows > most or last > (_LONG_US if rows > ROWS[2] else 5 * _LONG_US):
                     break
-                time, spread = clock.device_time(stage.step(forward, rows), host, 3 * last)
+                time, spread = timer.device_time(stage.step(forward, rows), host, 3 * last)
                 times.append(_rounded(time))
                 spreads.append(spread)
         return Series(
@@ -148,5 +148,5 @@ class Rig:
             for spans in plans
         ]
         with stage.active():
-            walls = Clock(self.device).walls([stage.step(forward, rows) for forward in forwards])
+            walls = Timer(self.device).walls([stage.step(forward, rows) for forward in forwards])
         return [_rounded(wall, 4) for wall in walls]

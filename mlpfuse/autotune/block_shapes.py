@@ -41,8 +41,8 @@ class Sketch:
         gives = "wide" if kind == "layer_norm" else "first"
         return self.op(kind, x, params=KINDS[kind][1], number=eps, gives=gives)
 
-    def block(self, *, planar: bool = False) -> Block:
-        block = Block(tuple(self.ops), (), planar)
+    def block(self, *, channels_first: bool = False) -> Block:
+        block = Block(tuple(self.ops), (), channels_first)
         return replace(block, outputs=tuple(at for at, users in enumerate(block.users) if not users))
 
 
@@ -88,7 +88,7 @@ def radiance(n_in: int, width: int, activation: str = "relu", before: int = 5, a
     return sketch.block()
 
 
-def normalised(widths: Sequence[int], activation: str, kind: str, *, planar: bool = False) -> Block:
+def normalised(widths: Sequence[int], activation: str, kind: str, *, channels_first: bool = False) -> Block:
     """A norm, or dropout, between each layer and its activation."""
     sketch, x = Sketch(widths[0]), 0
     for width in widths[1:-1]:
@@ -97,7 +97,7 @@ def normalised(widths: Sequence[int], activation: str, kind: str, *, planar: boo
             sketch.op(kind, x, number=0.1) if kind == "dropout" else sketch.norm(x, kind), activation
         )
     sketch.layer(x, widths[-1])
-    return sketch.block(planar=planar)
+    return sketch.block(channels_first=channels_first)
 
 
 COMMON = (encoder_layer(128, 512), gated(128, 344), message(128, 128), radiance(63, 256))
@@ -112,7 +112,7 @@ def draw_block(random: Random, style: int) -> Block:
         lambda: encoder_layer(width, hidden, activation, random.choice((0.0, 0.1))),
         lambda: gated(width, hidden, activation, wrapped=random.random() < 0.5),
         lambda: normalised(widths, activation, "layer_norm"),
-        lambda: normalised(widths, activation, "batch_norm", planar=True),
+        lambda: normalised(widths, activation, "batch_norm", channels_first=True),
         lambda: message(width, other, activation, random.choice((2, 3))),
         lambda: normalised(widths, activation, random.choice(("dropout", "batch_norm"))),
         lambda: radiance(widths[0], width, activation, 2, 1),

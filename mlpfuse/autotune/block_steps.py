@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.autotune.steps import BaseStage, pause_for_router
+from mlpfuse.autotune.steps import BaseStage, pause_for_dispatcher
 from mlpfuse.autotune.timer import Step
 from mlpfuse.backends.blocks import autograd, check, reference
 from mlpfuse.ir.workload import BlockWorkload
@@ -32,7 +32,7 @@ class BlockStage(BaseStage):
         """In torch ops where there is no runner. Modules would cost more, so this errs in their favour."""
 
         def fused(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-            pause_for_router()
+            pause_for_dispatcher()
             return autograd.call(runner, tensors)
 
         return fused if runner else lambda tensors: reference.run_workload(self.workload, tensors)
@@ -42,7 +42,9 @@ class BlockStage(BaseStage):
 
         def values(at: int, bound: float) -> Tensor:
             width = block.sizes[at]
-            shape = (max(1, rows // PLANE), width, min(rows, PLANE)) if block.planar else (rows, width)
+            shape = (
+                (max(1, rows // PLANE), width, min(rows, PLANE)) if block.channels_first else (rows, width)
+            )
             return self._random(shape, workload.dtypes[at], bound)
 
         tensors = [values(at, 1.7).requires_grad_(workload.training) for at in range(block.input_count)]

@@ -7,8 +7,8 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from mlpfuse.autotune import block_shapes, shapes
-from mlpfuse.backends.device import Card
-from mlpfuse.cost.search_space import Menu
+from mlpfuse.backends.device import Gpu
+from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
@@ -133,16 +133,16 @@ def _blocks(quick: bool) -> Iterator[BlockWorkload]:
             yield BlockWorkload.of(block_shapes.draw_block(random, style), mode, training=training)
 
 
-def candidates(card: Card, backends: Mapping[str, Backend], *, quick: bool = False) -> list[Candidate]:
+def candidates(gpu: Gpu, backends: Mapping[str, Backend], *, quick: bool = False) -> list[Candidate]:
     found: list[Candidate] = []
     tcnn_left = {training: count // (2 if quick else 1) for training, count in _TCNN_CHAINS.items()}
     for workload, fused in dict.fromkeys(_workloads(quick)):
         found.append(Candidate(workload, "torch"))
         if fused:
-            ways = Menu(workload, card, backends).candidates(0, len(workload.chain.layers))
+            ways = SearchSpace(workload, gpu, backends).candidates(0, len(workload.chain.layers))
             tcnn_left[workload.training] -= any(way.backend == "tcnn" for way in ways)
             found += [way for way in ways if way.backend != "tcnn" or tcnn_left[workload.training] >= 0]
     for block in _blocks(quick):
-        if ways := Menu(block, card, backends).candidates(0, len(block.chain.layers)):
+        if ways := SearchSpace(block, gpu, backends).candidates(0, len(block.chain.layers)):
             found += [Candidate(block, "torch"), *ways]
     return found

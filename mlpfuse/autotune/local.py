@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import torch
 
-from mlpfuse.autotune.benchmarker import Rig, is_out_of_memory, summary
+from mlpfuse.autotune.benchmarker import Benchmarker, is_out_of_memory, summary
 from mlpfuse.autotune.workers import cores
 from mlpfuse.backends.protocol import Runner
-from mlpfuse.cost.search_space import Menu
+from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate, Table
 
 #: Once one fused candidate is timed, those not ready by then are passed over.
@@ -34,25 +34,25 @@ def memory_budget(device: torch.device) -> int:
     return min(MOST_BYTES, (torch.cuda.mem_get_info(device)[0] + cached) // 4)
 
 
-def _cover(menu: Menu, longest: int) -> list[tuple[int, int]]:
+def _cover(space: SearchSpace, longest: int) -> list[tuple[int, int]]:
     """From the left, the longest spans that some backend runs, without stranding a single last layer."""
     spans, start = [], 0
-    while start < menu.depth - 1:
-        stops = range(min(menu.depth, start + longest), start + 1, -1)
-        fits = [stop for stop in stops if menu.candidates(start, stop)]
-        stop = min(fits, key=lambda stop: stop == menu.depth - 1, default=start + 1)
+    while start < space.depth - 1:
+        stops = range(min(space.depth, start + longest), start + 1, -1)
+        fits = [stop for stop in stops if space.candidates(start, stop)]
+        stop = min(fits, key=lambda stop: stop == space.depth - 1, default=start + 1)
         spans += [(start, stop)] * bool(fits)
         start = stop
     return spans
 
 
-def worth_timing(menu: Menu, hints: Sequence[tuple[int, int]] = ()) -> list[Candidate]:
+def worth_timing(space: SearchSpace, hints: Sequence[tuple[int, int]] = ()) -> list[Candidate]:
     """PyTorch, the whole chain, and the spans of likely splits. ``hints`` are further spans to time."""
-    workload, depth = menu.workload, menu.depth
-    spans = [(0, depth), *hints, *_cover(menu, depth)]
+    workload, depth = space.workload, space.depth
+    spans = [(0, depth), *hints, *_cover(space, depth)]
     if workload.training and depth > 3:
-        spans += _cover(menu, 3)  # The fastest backward holds only a few layers' gradients in registers.
-    fused = [way for start, stop in spans if stop - start > 1 for way in menu.candidates(start, stop)]
+        spans += _cover(space, 3)  # The fastest backward holds only a few layers' gradients in registers.
+    fused = [way for start, stop in spans if stop - start > 1 for way in space.candidates(start, stop)]
     if not fused:
         return []
     split = any(way.workload != workload for way in fused)
@@ -61,7 +61,7 @@ def worth_timing(menu: Menu, hints: Sequence[tuple[int, int]] = ()) -> list[Cand
 
 
 def _compile_ahead(
-    rig: Rig, candidates: Sequence[Candidate], over: threading.Event
+    benchmarker: Benchmarker, candidates: Sequence[Candidate], over: threading.Event
 ) -> dict[Candidate, Future]:
     """In threads, which Triton's compiler lets run together. Processes would rerun the user's script."""
     futures: dict[Candidate, Future] = {one: Future() for one in candidates if one.backend != "torch"}
@@ -74,7 +74,7 @@ def _compile_ahead(
             while not over.is_set():
                 candidate = waiting.get_nowait()
                 try:
-                    rig.precompile(candidate)
+                    benchmarker.precompile(candidate)
                     futures[candidate].set_result(None)
                 except Exception as error:
                     futures[candidate].set_exception(error)
@@ -100,16 +100,16 @@ def _compile_ahead(
     return {candidate: future for candidate, future in futures.items() if future.done()}
 
 
-def _time_all(rig: Rig, candidates: Sequence[Candidate], over: threading.Event) -> Table:
-    news, started = rig.empty_table(), time.monotonic()
+def _time_all(benchmarker: Benchmarker, candidates: Sequence[Candidate], over: threading.Event) -> Table:
+    news, started = benchmarker.empty_table(), time.monotonic()
     runners: dict[Candidate, Runner | None] = {}
     # In a checkpoint's recomputation the caller is autograd's own thread, which cannot serve us as well.
-    with rig.current(), torch.autograd.set_multithreading_enabled(False):
-        rig.wait()  # Gives this thread its CUDA context.
+    with benchmarker.current(), torch.autograd.set_multithreading_enabled(False):
+        benchmarker.wait()  # Gives this thread its CUDA context.
         for candidate in candidates:  # First, so that a lack of memory shows before anything is compiled.
             if candidate.backend == "torch":
-                news.series[candidate] = replace(rig.series(candidate, None), own=True)
-        for candidate, compiled in _compile_ahead(rig, candidates, over).items():
+                news.series[candidate] = replace(benchmarker.series(candidate, None), own=True)
+        for candidate, compiled in _compile_ahead(benchmarker, candidates, over).items():
             if over.is_set():
                 break
             served = any(key.backend not in ("torch", candidate.backend) for key in news.series)
@@ -117,8 +117,8 @@ def _time_all(rig: Rig, candidates: Sequence[Candidate], over: threading.Event) 
                 continue  # tinycudann compiles in `prepare`, one network after another.
             try:
                 compiled.result()
-                runners[candidate] = rig.prepare(candidate)
-                news.series[candidate] = replace(rig.series(candidate, runners[candidate]), own=True)
+                runners[candidate] = benchmarker.prepare(candidate)
+                news.series[candidate] = replace(benchmarker.series(candidate, runners[candidate]), own=True)
             except Exception as error:
                 if is_out_of_memory(summary(error)):
                     raise
@@ -127,22 +127,24 @@ def _time_all(rig: Rig, candidates: Sequence[Candidate], over: threading.Event) 
         for candidate in [*news.series] * (0 if over.is_set() else _HOST_TURNS):
             series = news.series[candidate]
             host, fixed = min(
-                (series.host_us, series.fixed_us), rig.host(candidate, runners.get(candidate)), key=sum
+                (series.host_us, series.fixed_us),
+                benchmarker.host(candidate, runners.get(candidate)),
+                key=sum,
             )
             news.series[candidate] = replace(series, host_us=host, fixed_us=fixed)
     return news
 
 
-def time_candidates(rig: Rig, candidates: Sequence[Candidate]) -> Table:
+def time_candidates(benchmarker: Benchmarker, candidates: Sequence[Candidate]) -> Table:
     """Their series and failures. Raises where memory runs out, or PyTorch itself cannot be timed.
 
     The work is done in a new thread, which autocast, grad modes, saved-tensor hooks and dispatch modes
     do not reach.
     """
     over = threading.Event()
-    rig.wait()  # The caller's stream, whose work would otherwise overlap ours.
+    benchmarker.wait()  # The caller's stream, whose work would otherwise overlap ours.
     with ThreadPoolExecutor(1, "mlpfuse-timing") as pool:
         try:
-            return pool.submit(_time_all, replace(rig, guest=True), candidates, over).result()
+            return pool.submit(_time_all, replace(benchmarker, guest=True), candidates, over).result()
         finally:
             over.set()  # Lets an interrupt take effect.

@@ -1,4 +1,4 @@
-"""The planner: one for each card and set of options. It answers how a workload should be run."""
+"""The planner: one for each GPU and set of options. It answers how a workload should be run."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from mlpfuse import backends
-from mlpfuse.backends.device import INTERPRETER, Card, card_of
+from mlpfuse.backends.device import INTERPRETER, Gpu, gpu_of
 from mlpfuse.backends.triton.graph.configs import is_too_heavy
-from mlpfuse.cost import cards, reasons, store
+from mlpfuse.cost import gpus, reasons, store
 from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.estimate import Estimator
 from mlpfuse.cost.forced import forced_spans
@@ -29,28 +29,28 @@ from mlpfuse.cost.plan import (
     is_safe,
     with_chains_fused,
 )
-from mlpfuse.cost.search_space import Menu
+from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.ir.workload import AnyWorkload, BlockWorkload
 from mlpfuse.options import BUILT_IN_BACKENDS, Options
 from mlpfuse.warn import warn_once
 
 if TYPE_CHECKING:
-    from mlpfuse.autotune.benchmarker import Rig
+    from mlpfuse.autotune.benchmarker import Benchmarker
     from mlpfuse.backends.protocol import Backend
 
-#: Another card's table must promise this speed-up before it is believed.
+#: Another GPU's table must promise this speed-up before it is believed.
 BORROWED_GAIN = 1.3
 #: A possible gain under this many microseconds is not worth seconds of timing.
 _WORTH_TIMING_US = 5.0
-#: Timings that scatter more were made on a busy card, and serve this process only.
+#: Timings that scatter more were made on a busy GPU, and serve this process only.
 _NOISY = 0.15
 
 _timing = threading.Lock()  # Two timings at once would spoil each other.
 
 
 class Planner:
-    """``device`` is where chains may be timed; None for predictions. ``borrowed`` is another card's table."""
+    """``device`` is where chains may be timed; None for predictions. ``borrowed`` is another GPU's table."""
 
     def __init__(
         self,
@@ -61,24 +61,24 @@ class Planner:
         device: torch.device | None = None,
         borrowed: Table | None = None,
     ) -> None:
-        self.card, self.options, self.device = table.card, options, device
+        self.gpu, self.options, self.device = table.gpu, options, device
         self.backends, self.absent = usable, absent or {}
         self.estimator = Estimator(table, usable)
         self._borrowed = borrowed and Estimator(borrowed, usable)
-        self._menus: dict[AnyWorkload, Menu] = {}
+        self._spaces: dict[AnyWorkload, SearchSpace] = {}
         self._prices: dict[AnyWorkload, Prices] = {}
         self._untimable: dict[AnyWorkload, str] = {}
 
-    def menu(self, workload: AnyWorkload) -> Menu:
-        if workload not in self._menus:
-            self._menus[workload] = Menu(workload, self.card, self.backends)
-        return self._menus[workload]
+    def space(self, workload: AnyWorkload) -> SearchSpace:
+        if workload not in self._spaces:
+            self._spaces[workload] = SearchSpace(workload, self.gpu, self.backends)
+        return self._spaces[workload]
 
     def prices(self, workload: AnyWorkload) -> Prices:
         known = self._prices  # Replaced when a timing ends, and that must not inherit older prices.
         if workload not in known:
             estimator = self._borrowed if self._borrowed and not self._timed(workload) else self.estimator
-            known[workload] = Prices(self.menu(workload), estimator)
+            known[workload] = Prices(self.space(workload), estimator)
         return known[workload]
 
     def decide(
@@ -90,11 +90,11 @@ class Planner:
         may_measure: bool = False,
         exclude: Excluded = frozenset(),
     ) -> Decision:
-        """``exclude`` holds the ``(start, stop, backend, setting)`` of spans that have failed."""
+        """``exclude`` holds the ``(start, stop, backend, config)`` of spans that have failed."""
         if self.options.force:
-            spans = forced_spans(self.menu(workload), exclude)
+            spans = forced_spans(self.space(workload), exclude)
             return Decision(spans, "forced" if spans else self._obstacles(workload) or "its kernels failed")
-        if self.card == INTERPRETER and self.device is not None:
+        if self.gpu == INTERPRETER and self.device is not None:
             return Decision((), f"the tensors are on {self.device.type}, and fusing needs a CUDA GPU")
         decision, unsure = self._judge(workload, max(rows, 1), device_only, exclude)
         if not unsure or not self._can_time(workload):
@@ -104,14 +104,14 @@ class Planner:
                 decision, reason=f"{decision.reason}; it will be timed at first use", provisional=True
             )
         with _timing:
-            if cached := store.cached_table(self.card):  # Another thread or process may have done it since.
-                self._learn(store.combine(self.card, [cached]))
+            if cached := store.cached_table(self.gpu):  # Another thread or process may have done it since.
+                self._learn(store.combine(self.gpu, [cached]))
             if self._can_time(workload):
                 self._time(workload)
         return self._judge(workload, max(rows, 1), device_only, exclude)[0]
 
     def _obstacles(self, workload: AnyWorkload) -> str:
-        return reasons.causes({**self.menu(workload).refusals(), **self.absent})
+        return reasons.causes({**self.space(workload).refusals(), **self.absent})
 
     def _judge(
         self, workload: AnyWorkload, rows: int, device_only: bool, exclude: Excluded
@@ -132,7 +132,7 @@ class Planner:
         words = reasons.comparison(fused, eager, rows, device_only)
         borrowed = prices.estimator is self._borrowed
         if borrowed:
-            words += f", by the table of {prices.estimator.table.card.name}"
+            words += f", by the table of {prices.estimator.table.gpu.name}"
         if gains(fused, eager, device_only) and (not borrowed or times[0] > BORROWED_GAIN * times[1]):
             rival = self._rival(workload, eager, rows, device_only)
             if rival < fused.price.wall(device_only, 0 if fused.measured else 1):
@@ -141,7 +141,7 @@ class Planner:
                     device_only, -1
                 ) < rival
             words += f"; {reasons.split(fused.spans)}" if len(fused.spans) > 1 else ""
-            tail = FAR_TAIL_OF_BLOCKS if prices.menu.is_block else FAR_TAIL
+            tail = FAR_TAIL_OF_BLOCKS if prices.space.is_block else FAR_TAIL
             return Decision(fused.spans, words, *times), not is_safe(fused, eager, device_only, tail)
         verdict = "too close to call" if times[1] < times[0] else "slower fused"
         notes = "; ".join(filter(None, [f"{verdict}: {words}", reasons.causes(self.absent)]))
@@ -162,7 +162,7 @@ class Planner:
         return with_chains_fused(eager.price, pairs).wall(device_only) if pairs else math.inf
 
     def _unfusable(self, prices: Prices, eager: Plan | None, rows: int, device_only: bool) -> Decision:
-        why = self._obstacles(prices.menu.workload) or "no backend is allowed"
+        why = self._obstacles(prices.space.workload) or "no backend is allowed"
         singly = prices.layer_by_layer(rows, device_only)
         torch_us = eager.price.wall(device_only) if eager else None
         if not (eager and singly):
@@ -172,14 +172,14 @@ class Planner:
         return Decision((), why, torch_us, singly.price.wall(device_only))
 
     def _unpriced(self, prices: Prices, exclude: Excluded) -> str:
-        workload, table = prices.menu.workload, prices.estimator.table
+        workload, table = prices.space.workload, prices.estimator.table
         if workload in self._untimable:
             return f"timing it failed: {self._untimable[workload]}"
         if prices.all_failed or self._timed(workload) or (exclude and prices.best(ROWS[0])):
             return ": ".join(["its kernels failed", *prices.failures[-1:]])
         lack = "the cost table has nothing like this chain" if table.series else "no cost table"
         allow = "" if self.options.measure or self.device is None else ", or pass measure=True"
-        return f"{lack} for {self.card.name}; run `mlpfuse profile`{allow}"
+        return f"{lack} for {self.gpu.name}; run `mlpfuse profile`{allow}"
 
     def _timed(self, workload: AnyWorkload) -> bool:
         return all(Candidate(workload, name) in self.estimator.table.timed for name in self.backends)
@@ -188,12 +188,12 @@ class Planner:
         allowed = self.options.measure and self.device is not None
         return allowed and workload not in self._untimable and not self._timed(workload)
 
-    def rig(self) -> Rig:
-        from mlpfuse.autotune.benchmarker import Rig
+    def benchmarker(self) -> Benchmarker:
+        from mlpfuse.autotune.benchmarker import Benchmarker
         from mlpfuse.autotune.local import memory_budget
 
         assert self.device is not None
-        return Rig(self.device, self.card, tuple(self.backends), memory_budget(self.device))
+        return Benchmarker(self.device, self.gpu, tuple(self.backends), memory_budget(self.device))
 
     def _learn(self, news: Table) -> None:
         self.estimator.add(news)
@@ -208,8 +208,8 @@ class Planner:
         hints = [(span.start, span.stop) for plan in likely for span in plan.spans if span.backend != "torch"]
         own = {key for key, series in table.series.items() if series.own} | set(table.failures)
         try:
-            wanted = [way for way in worth_timing(prices.menu, hints) if way not in own]
-            news = time_candidates(self.rig(), wanted)
+            wanted = [way for way in worth_timing(prices.space, hints) if way not in own]
+            news = time_candidates(self.benchmarker(), wanted)
         except Exception as error:
             self._untimable[workload] = summary(error)
             warn_once("timing", f"a chain could not be timed, and runs as before: {summary(error)}")
@@ -233,17 +233,17 @@ def available(
     return {name: one for name, one in found.items() if name not in absent}, absent
 
 
-def _tables(card: Card, profile: str | None) -> tuple[Table, Table | None]:
-    """What is known of this card, and another card's table where the user asked for that by name."""
+def _tables(gpu: Gpu, profile: str | None) -> tuple[Table, Table | None]:
+    """What is known of this GPU, and another GPU's table where the user asked for that by name."""
     if profile is None:
-        return store.combine(card, store.tables_for(card)), None
+        return store.combine(gpu, store.tables_for(gpu)), None
     named = store.resolve(profile)
     if store.is_path(profile):
-        store.require_card(named, card)
-    cached = list(filter(None, [store.cached_table(card)]))
-    if cards.same_card(named.card, card):
-        return store.combine(card, [named, *cached]), None
-    return store.combine(card, cached), named
+        store.require_gpu(named, gpu)
+    cached = list(filter(None, [store.cached_table(gpu)]))
+    if gpus.same_gpu(named.gpu, gpu):
+        return store.combine(gpu, [named, *cached]), None
+    return store.combine(gpu, cached), named
 
 
 @functools.cache
@@ -256,10 +256,10 @@ def _planner(target: torch.device | str, options: Options, _folders: object) -> 
                 raise
             table = Table(replace(INTERPRETER, name=target))
         return Planner(table, options, *available(options.backends, assumed=BUILT_IN_BACKENDS))
-    card = card_of(target)
+    gpu = gpu_of(target)
     if options.force or target.type != "cuda":
-        return Planner(Table(card), options, *available(options.backends), target)
-    table, borrowed = _tables(card, options.profile)
+        return Planner(Table(gpu), options, *available(options.backends), target)
+    table, borrowed = _tables(gpu, options.profile)
     return Planner(table, options, *available(options.backends), target, borrowed)
 
 

@@ -10,7 +10,7 @@ from random import Random
 from typing import Any
 
 from mlpfuse.autotune import shapes
-from mlpfuse.autotune.benchmarker import Rig, is_out_of_memory, summary
+from mlpfuse.autotune.benchmarker import Benchmarker, is_out_of_memory, summary
 from mlpfuse.autotune.planner import Planner
 from mlpfuse.autotune.steps import rows_that_fit
 from mlpfuse.autotune.workers import Failed, run_jobs
@@ -24,7 +24,7 @@ Spans = tuple[Span, ...]
 EAGER: Spans = ()
 
 MOST_ROWS = 2**22
-#: Rows are drawn up to these limits, the same on every card, which keep one call to milliseconds.
+#: Rows are drawn up to these limits, the same on every GPU, which keep one call to milliseconds.
 _MOST_BYTES, _MOST_PRODUCTS = 4 * 2**30, 2**38
 
 
@@ -74,13 +74,13 @@ def draw_cases(count: int, seed: int, profiled: Table) -> list[Case]:
 
 
 def _failed_spans(planner: Planner, workload: Workload, raw: Table) -> frozenset[tuple[int, int, str, str]]:
-    """The router excludes a span when its kernel fails, and asks again."""
-    menu = planner.menu(workload)
+    """The dispatcher excludes a span when its kernel fails, and asks again."""
+    space = planner.space(workload)
     return frozenset(
-        (start, stop, way.backend, way.setting)
-        for stop in range(2, menu.depth + 1)
+        (start, stop, way.backend, way.config)
+        for stop in range(2, space.depth + 1)
         for start in range(stop - 1)
-        for way in menu.candidates(start, stop)
+        for way in space.candidates(start, stop)
         if way in raw.failures
     )
 
@@ -92,8 +92,8 @@ def choice(planner: Planner, case: Case, raw: Table) -> Spans:
 def plans_for(planner: Planner, case: Case, raw: Table) -> list[Spans]:
     """Eager, every candidate for the whole chain, and the best fused plan, whether it was chosen or not."""
     workload, depth = case.workload, len(case.workload.chain.layers)
-    ways = [way for way in planner.menu(workload).candidates(0, depth) if way not in raw.failures]
-    plans = [EAGER, *((Span(0, depth, way.backend, way.setting),) for way in ways)]
+    ways = [way for way in planner.space(workload).candidates(0, depth) if way not in raw.failures]
+    plans = [EAGER, *((Span(0, depth, way.backend, way.config),) for way in ways)]
     best = planner.prices(workload).best(case.rows, exclude=_failed_spans(planner, workload, raw))
     return list(dict.fromkeys([*plans, *case.walls, *([best.spans] if best else [])]))
 
@@ -122,36 +122,38 @@ class _CaseJob:
     def needs(self) -> Sequence[Candidate]:
         return list(dict.fromkeys(way for spans in self.plans for way in self._fused(spans)))
 
-    def prepare(self, rig: Rig, lost: Mapping[Candidate, str]) -> Any:
+    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> Any:
         runners, failures = {}, dict(lost)
         for way in self.needs:
             try:
                 if way not in lost:
-                    runners[way] = rig.prepare(way)
+                    runners[way] = benchmarker.prepare(way)
             except Exception as error:
-                rig.wait()
+                benchmarker.wait()
                 failures[way] = summary(error)
         return runners, failures
 
-    def run(self, rig: Rig, prepared: Any) -> tuple[Table, dict[Spans, float]]:
+    def run(self, benchmarker: Benchmarker, prepared: Any) -> tuple[Table, dict[Spans, float]]:
         runners, failures = prepared
-        news = replace(rig.empty_table(), failures=failures)
+        news = replace(benchmarker.empty_table(), failures=failures)
         # Series check the numbers, and let an estimate be scored later at every row count.
         for way, runner in [(Candidate(self.workload, "torch"), None), *runners.items()]:
             try:
-                news.series[way] = rig.series(way, runner)
+                news.series[way] = benchmarker.series(way, runner)
             except Exception as error:
-                rig.wait()
+                benchmarker.wait()
                 if is_out_of_memory(summary(error)):
                     raise
                 news.failures[way] = summary(error)
         plans = [spans for spans in self.plans if all(way in news.series for way in self._fused(spans))]
-        return news, dict(zip(plans, rig.walls(self.workload, self.rows, plans, runners), strict=True))
+        return news, dict(
+            zip(plans, benchmarker.walls(self.workload, self.rows, plans, runners), strict=True)
+        )
 
 
 def measure(
     planner: Planner,
-    rig: Rig,
+    benchmarker: Benchmarker,
     cases: Sequence[Case],
     raw: Table,
     deadline: float | None = None,
@@ -165,7 +167,7 @@ def measure(
             if not case.problem and set(plans := plans_for(planner, case, raw)) - set(case.walls)
         ]
         left = len(jobs)
-        with contextlib.closing(run_jobs(jobs, rig, deadline, quiet=True)) as results:
+        with contextlib.closing(run_jobs(jobs, benchmarker, deadline, quiet=True)) as results:
             for job, result in results:
                 case, left = cases[job.index], left - 1
                 if isinstance(result, Failed):
@@ -194,7 +196,7 @@ def _spans(value: Any) -> Spans:
     if not isinstance(value, list) or any(
         not isinstance(span, list) or list(map(type, span)) != [int, int, str, str] for span in value
     ):
-        raise ValueError("expected a list of [start, stop, backend, setting]")
+        raise ValueError("expected a list of [start, stop, backend, config]")
     return tuple(Span(*span) for span in value)
 
 

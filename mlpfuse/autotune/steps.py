@@ -21,8 +21,8 @@ from mlpfuse.ir.workload import BYTES, AnyWorkload, Workload, storage
 if TYPE_CHECKING:
     from mlpfuse.backends.protocol import Runner
 
-#: What the router and the guards add to each call of a fused chain.
-ROUTER_US = 8.0
+#: What the dispatcher and the guards add to each call of a fused chain.
+DISPATCHER_US = 8.0
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -72,8 +72,8 @@ def _fused(runner: Runner, params: Sequence[Tensor]) -> Forward:
     return lambda x: autograd.call(runner, x, params)
 
 
-def pause_for_router() -> None:
-    until = time.perf_counter() + ROUTER_US * 1e-6
+def pause_for_dispatcher() -> None:
+    until = time.perf_counter() + DISPATCHER_US * 1e-6
     while time.perf_counter() < until:
         pass
 
@@ -152,7 +152,7 @@ class Stage(BaseStage):
         return modules if hooks else _without_hooks(modules)
 
     def plan(self, spans: Sequence[Span], runners: Sequence[Runner | None]) -> Forward:
-        """The spans in turn, after a pause that stands for the router. PyTorch's have no runner."""
+        """The spans in turn, after a pause that stands for the dispatcher. PyTorch's have no runner."""
         chain, parts = self.workload.chain, []
         for span, runner in zip(spans, runners, strict=True):
             params = tuple(self.params[chain.param_index(span.start) : chain.param_index(span.stop)])
@@ -162,7 +162,7 @@ class Stage(BaseStage):
         between = DTYPES[storage(self.workload.baseline)]
 
         def forward(x: Tensor) -> Tensor:
-            pause_for_router()
+            pause_for_dispatcher()
             x = parts[0](x)
             for part in parts[1:]:
                 x = part(x if x.dtype is between else x.to(between))  # Autocast widens some activations.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mlpfuse.autotune.benchmarker import Rig, is_out_of_memory
+from mlpfuse.autotune.benchmarker import Benchmarker, is_out_of_memory
 from mlpfuse.autotune.workers import TIMEOUT_SECONDS, Failed, run_jobs
 from mlpfuse.cost import store
 from mlpfuse.cost.table import Candidate, Series, Table
@@ -25,13 +25,13 @@ class _SeriesJob:
     def needs(self) -> Sequence[Candidate]:
         return () if self.candidate.backend == "torch" else (self.candidate,)
 
-    def prepare(self, rig: Rig, lost: Mapping[Candidate, str]) -> Any:
+    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> Any:
         if lost:
             raise RuntimeError(f"does not compile: {lost[self.candidate]}")
-        return rig.prepare(self.candidate)
+        return benchmarker.prepare(self.candidate)
 
-    def run(self, rig: Rig, prepared: Any) -> Series:
-        return rig.series(self.candidate, prepared)
+    def run(self, benchmarker: Benchmarker, prepared: Any) -> Series:
+        return benchmarker.series(self.candidate, prepared)
 
 
 def outstanding(candidates: Iterable[Candidate], table: Table, *, own: bool = False) -> list[Candidate]:
@@ -43,7 +43,7 @@ def outstanding(candidates: Iterable[Candidate], table: Table, *, own: bool = Fa
 
 def sweep(
     candidates: Sequence[Candidate],
-    rig: Rig,
+    benchmarker: Benchmarker,
     path: Path,
     *,
     own: bool = False,
@@ -52,11 +52,11 @@ def sweep(
     report: Callable[[Candidate, Series | Failed], None] = lambda *_: None,
 ) -> Table:
     """Time the candidates, earlier ones first, and merge them into the file. Returns the new entries."""
-    news, saved_at = rig.empty_table(), time.monotonic()
+    news, saved_at = benchmarker.empty_table(), time.monotonic()
     store.add(path, news)  # A folder that cannot be written fails now, not after the work.
     jobs = [_SeriesJob(candidate) for candidate in candidates]
     try:
-        with contextlib.closing(run_jobs(jobs, rig, deadline, timeout)) as results:
+        with contextlib.closing(run_jobs(jobs, benchmarker, deadline, timeout)) as results:
             for job, result in results:
                 if not isinstance(result, Failed):
                     news.series[job.candidate] = replace(result, own=own)

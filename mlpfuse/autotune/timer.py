@@ -11,7 +11,7 @@ import torch
 Step = Callable[[], object]
 
 _SAMPLES = 3
-_CYCLES_PER_US = 2000  # Near the fastest clocks; on a slower card the wait is only longer.
+_CYCLES_PER_US = 2000  # Near the fastest clocks; on a slower GPU the wait is only longer.
 
 
 def _elapsed(step: Step) -> float:
@@ -25,7 +25,7 @@ def _low(times: Sequence[float]) -> float:
     return sorted(times)[len(times) // 5]
 
 
-class Clock:
+class Timer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -50,7 +50,7 @@ class Clock:
         step()  # New sizes load other library kernels and grow the allocator.
         calls = max(1, min(4, int(200 / max(host_us, expected_us, 1))))
         samples: list[float] = []
-        for _ in range(3):  # Another process on the card only adds time, so go on until the best two agree.
+        for _ in range(3):  # Another process on the GPU only adds time, so go on until the best two agree.
             if self.device.type == "cuda":
                 samples += self._queued(step, calls, host_us)
             else:

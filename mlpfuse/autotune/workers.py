@@ -21,7 +21,7 @@ from typing import Any, Protocol
 
 import torch
 
-from mlpfuse.autotune.benchmarker import Rig, summary
+from mlpfuse.autotune.benchmarker import Benchmarker, summary
 from mlpfuse.cost.table import Candidate
 
 #: No single compile or timing may take longer.
@@ -33,10 +33,10 @@ class Job(Protocol):
     def needs(self) -> Sequence[Candidate]:
         """What must be compiled first."""
 
-    def prepare(self, rig: Rig, lost: Mapping[Candidate, str]) -> Any:
+    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> Any:
         """Load kernels, while another job is timed. ``lost`` holds the needs that did not compile."""
 
-    def run(self, rig: Rig, prepared: Any) -> Any:
+    def run(self, benchmarker: Benchmarker, prepared: Any) -> Any:
         """Time, with the device to itself."""
 
 
@@ -50,11 +50,11 @@ def cores() -> int:
 
 
 def timer_count(memory: int) -> int:
-    """Loading a kernel takes longer than timing it, so several processes take turns on a large card."""
+    """Loading a kernel takes longer than timing it, so several processes take turns on a large GPU."""
     return max(1, min(5, cores() // 3, memory // (12 * 2**30)))
 
 
-def _serve(pipe: Connection, rig: Rig, timer: bool) -> None:
+def _serve(pipe: Connection, benchmarker: Benchmarker, timer: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent saves its results, then ends us.
     torch.set_num_threads(1)
     # PyTorch says this where a backward starts with a product, and then mends it by itself.
@@ -62,28 +62,34 @@ def _serve(pipe: Connection, rig: Rig, timer: bool) -> None:
     if not timer and hasattr(os, "nice"):
         os.nice(10)  # Compilers must not disturb the measuring of host time.
     prepared = None
-    with contextlib.suppress(EOFError, ConnectionError), rig.current() if timer else contextlib.nullcontext():
+    with (
+        contextlib.suppress(EOFError, ConnectionError),
+        benchmarker.current() if timer else contextlib.nullcontext(),
+    ):
         while True:
             verb, item, lost = pipe.recv()
             result = None
             try:
                 if verb == "compile":
-                    rig.precompile(item)
+                    benchmarker.precompile(item)
                 elif verb == "prepare":
-                    prepared = item.prepare(rig, lost)
+                    prepared = item.prepare(benchmarker, lost)
                 else:
-                    result = item.run(rig, prepared)
+                    result = item.run(benchmarker, prepared)
             except Exception as error:
                 result = Failed(summary(error))
-            fault = _tidy(rig) if timer else None
+            fault = _tidy(benchmarker) if timer else None
             pipe.send((fault or result, fault is None))
 
 
-def _tidy(rig: Rig) -> Failed | None:
+def _tidy(benchmarker: Benchmarker) -> Failed | None:
     """Leave memory for the other timers, and report a device that no longer answers."""
     try:
-        rig.wait()
-        if rig.device.type == "cuda" and torch.cuda.memory_reserved(rig.device) > rig.budget:
+        benchmarker.wait()
+        if (
+            benchmarker.device.type == "cuda"
+            and torch.cuda.memory_reserved(benchmarker.device) > benchmarker.budget
+        ):
             torch.cuda.empty_cache()
     except Exception as error:
         return Failed(summary(error))
@@ -101,8 +107,8 @@ def _context() -> Any:
 class _Worker:
     """A child process, started at first use and again after it is lost."""
 
-    def __init__(self, rig: Rig, timer: bool, timeout: float) -> None:
-        self.rig, self.timer, self.timeout = rig, timer, timeout
+    def __init__(self, benchmarker: Benchmarker, timer: bool, timeout: float) -> None:
+        self.benchmarker, self.timer, self.timeout = benchmarker, timer, timeout
         self.process: Any = None
         self.closed = False
         self.lock = threading.Lock()
@@ -129,7 +135,7 @@ class _Worker:
     def _start(self) -> None:
         context = _context()
         self.pipe, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self.rig, self.timer), daemon=True)
+        process = context.Process(target=_serve, args=(theirs, self.benchmarker, self.timer), daemon=True)
         process.start()
         theirs.close()
         self.process = process
@@ -205,7 +211,7 @@ class _Schedule:
 
 def run_jobs(
     jobs: Sequence[Job],
-    rig: Rig,
+    benchmarker: Benchmarker,
     deadline: float | None = None,
     timeout: float = TIMEOUT_SECONDS,
     *,
@@ -215,9 +221,9 @@ def run_jobs(
 
     With ``quiet``, nothing is timed until all is compiled. Compilers can double the host time beside them.
     """
-    schedule, timers = _Schedule(jobs, quiet), timer_count(rig.card.memory)
+    schedule, timers = _Schedule(jobs, quiet), timer_count(benchmarker.gpu.memory)
     compilers = min(max(1, cores() - max(1, timers - 1)), 32, len(schedule.users))
-    workers = [_Worker(rig, timer, timeout) for timer in [True] * timers + [False] * compilers]
+    workers = [_Worker(benchmarker, timer, timeout) for timer in [True] * timers + [False] * compilers]
     try:
         for worker in workers:
             threading.Thread(target=schedule.drive, args=(worker,), daemon=True).start()

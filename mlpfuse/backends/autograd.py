@@ -97,7 +97,7 @@ class _Fused(torch.autograd.Function):
         return None, *gradients(runner, grad, dense(x), params, [dense(one) for one in saved])
 
 
-#: Without the wrapper in Python, whose work the router has done.
+#: Without the wrapper in Python, whose work the dispatcher has done.
 _apply = super(torch.autograd.Function, _Fused).apply
 
 

@@ -16,7 +16,7 @@ MOST_SUMMING = 2**16 - 1
 
 
 def summing_count(rows: int, least_rows: int, at_once: int) -> int:
-    """How many programs sum over the rows, where the card runs ``at_once`` of them together."""
+    """How many programs sum over the rows, where the GPU runs ``at_once`` of them together."""
     at_once = max(1, at_once)
     return min(-(-rows // least_rows), at_once * -(-rows // (at_once * MOST_ROWS_SUMMED)), MOST_SUMMING)
 

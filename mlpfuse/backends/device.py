@@ -12,7 +12,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """The facts about a GPU that decide what runs on it and which table describes it."""
 
     name: str
@@ -23,7 +23,7 @@ class Card:
 
 
 #: Stands for the CPU where Triton's interpreter runs the kernels.
-INTERPRETER = Card("Triton interpreter", (9, 0), 2, 0, 232448)
+INTERPRETER = Gpu("Triton interpreter", (9, 0), 2, 0, 232448)
 
 
 def interpreting() -> bool:
@@ -35,16 +35,16 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def card_of(device: torch.device) -> Card:
+def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return INTERPRETER
-    return _cuda_card(torch.cuda.current_device() if device.index is None else device.index)
+    return _cuda_gpu(torch.cuda.current_device() if device.index is None else device.index)
 
 
 @functools.cache
-def _cuda_card(index: int) -> Card:
+def _cuda_gpu(index: int) -> Gpu:
     facts = torch.cuda.get_device_properties(index)
-    return Card(
+    return Gpu(
         facts.name,
         (facts.major, facts.minor),
         facts.multi_processor_count,

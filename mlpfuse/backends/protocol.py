@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 
 
@@ -59,11 +59,11 @@ class Backend(Protocol):
     def version(self) -> str | None:
         """The version of the library behind the backend."""
 
-    def refusal(self, workload: Workload, card: Card) -> str | None:
+    def refusal(self, workload: Workload, gpu: Gpu) -> str | None:
         """Why the backend cannot run this workload as one span; None if it can."""
 
-    def settings(self, workload: Workload, card: Card) -> tuple[str, ...]:
-        """The launch settings worth timing, best guess first. A name means the same for every chain."""
+    def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:
+        """The launch configs worth timing, best guess first. A name means the same for every chain."""
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:
         """The widths that the backend really computes with."""
@@ -71,10 +71,10 @@ class Backend(Protocol):
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
         """The relative L2 error against float64 that is allowed where PyTorch's own is ``torch_error``."""
 
-    def precompile(self, workload: Workload, card: Card, setting: str) -> None:
+    def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
         """Fill the on-disk cache that ``prepare`` reads, without touching the GPU. Raises on failure."""
 
     def prepare(
-        self, workload: Workload, device: torch.device, setting: str, layout: Layout = PLAIN
+        self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN
     ) -> Runner:
-        """Compile and load all that the workload needs. Raises where this setting cannot run."""
+        """Compile and load all that the workload needs. Raises where this config cannot run."""

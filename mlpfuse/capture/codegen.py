@@ -27,22 +27,22 @@ class Tally:
     """How often a variant has run, and when it last did."""
 
     __slots__ = ("calls", "counts", "moment")
-    clock = itertools.count()
+    timer = itertools.count()
 
     def __init__(self) -> None:
-        self.calls, self.moment = 0, next(self.clock)
+        self.calls, self.moment = 0, next(self.timer)
         self.counts = True  # False once calls no longer pass the variant.
 
 
 class Route(NamedTuple):
     chain: Isolated
-    router: Any
+    dispatcher: Any
     shapes: list[Guard]  # Of the weights.
 
 
 class BlockRoute(NamedTuple):
     match: BlockMatch
-    router: Any
+    dispatcher: Any
 
 
 def rewritten(
@@ -77,8 +77,8 @@ def unchanged(arity: int, guards: Iterable[Guard], tally: Tally | None) -> Calla
     return writer.function(arity)
 
 
-def _note_decision(router: Any, *tensors: Any) -> None:
-    """A compiled graph tells the router nothing, so leave it the decision for the report now."""
+def _note_decision(dispatcher: Any, *tensors: Any) -> None:
+    """A compiled graph tells the dispatcher nothing, so leave it the decision for the report now."""
     from torch._dynamo.comptime import comptime
 
     comptime(_predict)
@@ -86,9 +86,11 @@ def _note_decision(router: Any, *tensors: Any) -> None:
 
 def _predict(context: Any) -> None:
     with contextlib.suppress(Exception):
-        router, (x, *params) = (private.compile_time_value(context, name) for name in ("router", "tensors"))
+        dispatcher, (x, *params) = (
+            private.compile_time_value(context, name) for name in ("dispatcher", "tensors")
+        )
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *params))
-        router.last = router.predict(x, params, training=training)
+        dispatcher.last = dispatcher.predict(x, params, training=training)
 
 
 class _Writer:
@@ -127,7 +129,7 @@ class _Writer:
 
     def count(self, tally: Tally) -> None:
         self.line(f"{self.constant(tally)}.calls += 1")
-        self.line(f"{self.constant(tally)}.moment = next({self.constant(tally.clock)})")
+        self.line(f"{self.constant(tally)}.moment = next({self.constant(tally.timer)})")
 
     def test(self, guard: Guard) -> None:
         condition = guard.template.format(*map(self.read, guard.parts))
@@ -189,11 +191,11 @@ class _Body:
         self.writer, self.nodes = writer, list(graph.nodes)
         self.starts = {route.chain.nodes[0]: route for route in routes}
         self.blocks = {route.match.nodes[0]: route for route in blocks}
-        # A router declines weights of the wrong shape. If nothing has run before it, the test can wait.
+        # A dispatcher declines weights of the wrong shape. If nothing has run before it, the test can wait.
         first = next(node for node in self.nodes if "known" not in node.meta)
         self.deferred = self.starts[first].shapes if first in self.starts and not writer.portable else []
         self.names = {node: f"v{index}" for index, node in enumerate(self.nodes)}
-        # The router takes a weight as it is stored, where the graph may use only its transpose.
+        # The dispatcher takes a weight as it is stored, where the graph may use only its transpose.
         stored = {route.chain.nodes[-1]: [node for node, _ in route.chain.match.params] for route in routes}
         self.inputs = {node: [*node.all_input_nodes, *stored.get(node, ())] for node in self.nodes}
         for match, _ in blocks:
@@ -206,34 +208,36 @@ class _Body:
             if node in done:
                 continue
             if node in self.blocks:
-                match, router = self.blocks.pop(node)
-                self._block(match, router)
+                match, dispatcher = self.blocks.pop(node)
+                self._block(match, dispatcher)
                 done.update(match.nodes)
             elif node in self.starts:
-                chain, router, shapes = self.starts[node]
-                self._chain(chain, router, shapes if shapes is self.deferred else [])
+                chain, dispatcher, shapes = self.starts[node]
+                self._chain(chain, dispatcher, shapes if shapes is self.deferred else [])
                 done.update(chain.nodes)
             else:
                 self._statement(node)
 
-    def _router_call(self, router: Any, inputs: Sequence[Node], params: Sequence[tuple[Node, bool]]) -> str:
+    def _dispatcher_call(
+        self, dispatcher: Any, inputs: Sequence[Node], params: Sequence[tuple[Node, bool]]
+    ) -> str:
         writer = self.writer
         tensors = [self.names[node] for node in inputs]
         tensors += [self.names[node] + ".t()" * transposed for node, transposed in params]
         if writer.portable:
             writer.line(
-                f"{writer.constant(_note_decision)}({', '.join([writer.constant(router), *tensors])})"
+                f"{writer.constant(_note_decision)}({', '.join([writer.constant(dispatcher), *tensors])})"
             )
-        return f"{writer.constant(router)}({', '.join(tensors)})"
+        return f"{writer.constant(dispatcher)}({', '.join(tensors)})"
 
     def _release_inputs(self, nodes: Sequence[Node]) -> None:
         inputs = (arg for node in nodes for arg in self.inputs[node] if arg not in nodes)
         self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in nodes)
 
-    def _block(self, match: BlockMatch, router: Any) -> None:
-        """Where the router declines, the chains inside still get their turn."""
+    def _block(self, match: BlockMatch, dispatcher: Any) -> None:
+        """Where the dispatcher declines, the chains inside still get their turn."""
         writer = self.writer
-        writer.line(f"fused = {self._router_call(router, match.inputs, match.params)}")
+        writer.line(f"fused = {self._dispatcher_call(dispatcher, match.inputs, match.params)}")
         writer.line("if fused is None:")
         writer.indent += 1
         self.write(match.nodes)
@@ -246,9 +250,9 @@ class _Body:
         writer.indent -= 1
         self._release_inputs(match.nodes)
 
-    def _chain(self, chain: Isolated, router: Any, guards: list[Guard]) -> None:
+    def _chain(self, chain: Isolated, dispatcher: Any, guards: list[Guard]) -> None:
         writer, x, result = self.writer, self.names[chain.match.x], self.names[chain.nodes[-1]]
-        call = self._router_call(router, [chain.match.x], chain.match.params)
+        call = self._dispatcher_call(dispatcher, [chain.match.x], chain.match.params)
         if not chain.match.suits_autocast:
             call = f"None if {writer.constant(private.any_autocast)}() else {call}"
         if ops.op_name(chain.nodes[0]) in ("addmm", "mm"):

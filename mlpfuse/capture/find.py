@@ -40,24 +40,24 @@ _NEVER_ASKED = "under autocast, its last bias or in-place op gives a dtype that 
 
 
 class _Probe:
-    """Stands in for a router: it asks what the router would do, and has the original ops run."""
+    """Stands in for a dispatcher: it asks what the dispatcher would do, and has the original ops run."""
 
-    def __init__(self, router: Any, policy: _Rehearsal) -> None:
-        self.router, self.policy = router, policy
+    def __init__(self, dispatcher: Any, policy: _Rehearsal) -> None:
+        self.dispatcher, self.policy = dispatcher, policy
         self.calls: Counter[str] = Counter()
         self.last: Decision | None = None
-        self.chain: Chain | Block = router.chain
+        self.chain: Chain | Block = dispatcher.chain
 
     def __call__(self, x: Tensor, *params: Tensor) -> None:
         if not all(isinstance(tensor, Tensor) for tensor in (x, *params)):
             return
         if isinstance(self.chain, Block):  # Only a call tells the widths of its inputs.
-            self.chain = self.router.sized((x, *params)) or self.chain
+            self.chain = self.dispatcher.sized((x, *params)) or self.chain
         if transforms_active():
             self.last = Decision((), interception() or "")
         elif self.policy.predicts:
             training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *params))
-            self.last = self.router.predict(x, params, self.policy.gpu, training=training)
+            self.last = self.dispatcher.predict(x, params, self.policy.gpu, training=training)
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,13 @@ class _Rehearsal(Policy):
     predicts: bool = True
 
     def reason_to_leave(self, chain: Chain | Block, device: str) -> None:
-        return None  # The router's own reason is the fuller one.
+        return None  # The dispatcher's own reason is the fuller one.
 
     def is_hopeless(self, module: nn.Module) -> bool:
         return False
 
-    def router(self, match: AnyMatch, device: str) -> _Probe:
-        return _Probe(super().router(match, "cuda" if self.gpu else device), self)
+    def dispatcher(self, match: AnyMatch, device: str) -> _Probe:
+        return _Probe(super().dispatcher(match, "cuda" if self.gpu else device), self)
 
 
 def predictions(
@@ -91,7 +91,9 @@ def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = No
 
     def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Chain | Block]:
         call()
-        probes = (found.router for _, state in _states(replica) for found in state.findings if found.router)
+        probes = (
+            found.dispatcher for _, state in _states(replica) for found in state.findings if found.dispatcher
+        )
         return list(dict.fromkeys(probe.chain for probe in probes))
 
     return _rehearse(model, args, kwargs, _Rehearsal(Options(), predicts=False), chains)
@@ -107,8 +109,12 @@ def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
         key = entry.layers, entry.extras
         latest.pop(key, None)  # Entries that begin in one module are listed in the order that they last ran.
         latest[key] = entry
-        calls = found.router.calls if found.router else Counter(torch=found.tally.calls * found.tally.counts)
-        counters[key][id(found.router or found)] = calls  # Variants share their routers.
+        calls = (
+            found.dispatcher.calls
+            if found.dispatcher
+            else Counter(torch=found.tally.calls * found.tally.counts)
+        )
+        counters[key][id(found.dispatcher or found)] = calls  # Variants share their dispatchers.
     if counted:
         for key, parts in counters.items():
             latest[key] = replace(latest[key], calls=dict(sum(parts.values(), Counter())))
@@ -140,15 +146,15 @@ def _entry(owner: str, finding: Finding) -> ChainReport:
     if finding.reason is not None:
         reason = finding.reason(partial(join, owner))
         return ChainReport(layers, finding.widths, "torch", reason, 1.0, extras=finding.extras)
-    decision = finding.router.last or Decision((), _NEVER_ASKED)
-    setting = "+".join(span.setting for span in decision.spans if span.backend != "torch")
+    decision = finding.dispatcher.last or Decision((), _NEVER_ASKED)
+    config = "+".join(span.config for span in decision.spans if span.backend != "torch")
     return ChainReport(
         layers,
         finding.widths,
         decision.backend,
         decision.reason,
         decision.speedup,
-        setting,
+        config,
         extras=finding.extras,
     )
 
@@ -188,7 +194,7 @@ def _untraced(
 def _rehearse(
     model: nn.Module, args: Any, kwargs: Any, policy: Policy, use: Callable[[nn.Module, Any], Result]
 ) -> Result:
-    """Give ``use`` a copy of the model with probes for routers, and a function that makes the call on it."""
+    """Give ``use`` a copy of the model with probes for dispatchers, and a function that calls it."""
 
     def run(copy_tensor: Any, context: Any) -> Result:
         replica, (own_args, own_kwargs) = copy_call(model, inputs, copy_tensor)

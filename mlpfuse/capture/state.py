@@ -37,11 +37,11 @@ def is_skipped(name: str, patterns: Sequence[str]) -> bool:
 
 @dataclass
 class Finding:
-    """A chain with its router, or layers that are left alone with the reason. Names start at the module."""
+    """A chain with its dispatcher, or layers left alone with the reason. Names start at the module."""
 
     names: tuple[str, ...]
     widths: tuple[int, ...]
-    router: Any
+    dispatcher: Any
     reason: Callable[[Namer], str] | None
     extras: tuple[str, ...]
     tally: codegen.Tally = field(repr=False)
@@ -59,7 +59,7 @@ class State:
         self.variants: dict[str, tuple[Callable[..., Any], ...]] = defaultdict(tuple)
         self.findings: list[Finding] = []
         self.failures: dict[str, str] = {}  # Why a method's latest trace ended early.
-        self._routers: dict[Any, Any] = {}
+        self._dispatchers: dict[Any, Any] = {}
         self._rewrites: dict[str, int] = defaultdict(int)
         self._histories: dict[str, History] = defaultdict(dict)
 
@@ -101,7 +101,7 @@ class State:
                 self.policy,
                 skipped=self.skipped,
                 history=self._histories[method],
-                routers=self._routers,
+                dispatchers=self._dispatchers,
                 portable=portable,
             )
         except Exception as error:  # Whatever went wrong here, the original is still right.

@@ -36,7 +36,7 @@ _TOO_WIDE = "too wide: no two neighbouring layers fit one kernel, so fusing cann
 
 @dataclass(frozen=True)
 class Policy:
-    """Which chains get a router, and what kind."""
+    """Which chains get a dispatcher, and what kind."""
 
     options: Options
 
@@ -56,17 +56,17 @@ class Policy:
         sides = sorted(max(min(tensor.shape[:2]), 1) for tensor in tensors if dense.is_matrix(tensor.shape))
         return len(sides) > 1 and routing.never_gains(Chain.of([sides[0], sides[1], sides[1]]), self.options)
 
-    def router(self, match: AnyMatch, device: str) -> Any:
+    def dispatcher(self, match: AnyMatch, device: str) -> Any:
         if isinstance(match, BlockMatch):
-            return block_routing.BlockRouter(match.chain, self.options, match.ranks)
+            return block_routing.BlockDispatcher(match.chain, self.options, match.ranks)
         # Only CUDA's autocast runs activations in fp32.
-        return routing.Router(match.chain, self.options, widens=match.widens and device == "cuda")
+        return routing.Dispatcher(match.chain, self.options, widens=match.widens and device == "cuda")
 
 
 class Found(NamedTuple):
     names: tuple[str, ...]
     widths: tuple[int, ...]
-    router: Any
+    dispatcher: Any
     reason: Callable[[Namer], str] | None
     extras: tuple[str, ...] = ()  # What makes it a block.
 
@@ -87,10 +87,10 @@ def build_variant(
     *,
     skipped: Callable[[str], bool],
     history: History,
-    routers: dict[Any, Any],
+    dispatchers: dict[Any, Any],
     portable: bool,
 ) -> Variant:
-    """``routers`` is shared by a module's variants, and ``portable`` asks for code that Dynamo can follow."""
+    """``dispatchers`` is shared by a module's variants. ``portable`` asks for code that Dynamo can follow."""
     base = stubs.base_of(type(module))
     force = policy.options.force
     with trace(
@@ -136,12 +136,12 @@ def build_variant(
                 key = (match.names, match.chain, match.widens and _device(match))
                 if match.widens:
                     _device_guard(match, traced)
-            router = routers[key] = routers.get(key) or policy.router(match, _device(match))
+            dispatcher = dispatchers[key] = dispatchers.get(key) or policy.dispatcher(match, _device(match))
             if isinstance(match, BlockMatch):
-                block_routes.append(codegen.BlockRoute(gather(match), router))
+                block_routes.append(codegen.BlockRoute(gather(match), dispatcher))
             else:
-                routes.append(codegen.Route(isolated[match], router, shapes))
-            found.append(_found(match, router, None))
+                routes.append(codegen.Route(isolated[match], dispatcher, shapes))
+            found.append(_found(match, dispatcher, None))
         guards = list(traced.guards.all.values())
         run = codegen.rewritten(
             len(values), guards, traced.graph, routes, block_routes, tally, portable=portable
@@ -149,9 +149,9 @@ def build_variant(
         return Variant(run, True, tally, found, None)
 
 
-def _found(match: AnyMatch, router: Any, reason: Callable[[Namer], str] | None) -> Found:
+def _found(match: AnyMatch, dispatcher: Any, reason: Callable[[Namer], str] | None) -> Found:
     extras = match.chain.extras if isinstance(match, BlockMatch) else ()
-    return Found(match.names, match.chain.widths, router, reason, extras)
+    return Found(match.names, match.chain.widths, dispatcher, reason, extras)
 
 
 def _is_own(match: AnyMatch, traced: Trace) -> bool:

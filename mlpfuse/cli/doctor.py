@@ -14,7 +14,7 @@ import typer
 
 from mlpfuse import backends, private
 from mlpfuse.autotune.benchmarker import summary
-from mlpfuse.backends.device import Card, card_of, interpreting
+from mlpfuse.backends.device import Gpu, gpu_of, interpreting
 from mlpfuse.capture import state
 from mlpfuse.cli import terminal
 from mlpfuse.cli.show import contents
@@ -46,7 +46,7 @@ def _why_no_gpu() -> str:
         return (
             f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}; unset it, or check the driver"
         )
-    return "check that `nvidia-smi` lists a card, with a driver new enough for this PyTorch"
+    return "check that `nvidia-smi` lists a GPU, with a driver new enough for this PyTorch"
 
 
 def _backend(name: str, device: torch.device | None) -> Finding:
@@ -56,15 +56,15 @@ def _backend(name: str, device: torch.device | None) -> Finding:
         return name, f"unavailable: {why}", name == "triton" and device is not None
     if device is None:
         return name, f"{backend.version()}, installed; not tried, for lack of a GPU", False
-    card = card_of(device)
-    if why := backend.refusal(_PROBE, card):
+    gpu = gpu_of(device)
+    if why := backend.refusal(_PROBE, gpu):
         return name, f"{backend.version()}, unavailable: {why}", False
     try:
         from mlpfuse.backends.check import verify
 
         with torch.cuda.device(device):
             errors = verify(
-                backend, backend.prepare(_PROBE, device, backend.settings(_PROBE, card)[-1]), device
+                backend, backend.prepare(_PROBE, device, backend.configs(_PROBE, gpu)[-1]), device
             )
     except Exception as error:
         no_compiler = name == "triton" and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
@@ -75,12 +75,12 @@ def _backend(name: str, device: torch.device | None) -> Finding:
     return name, f"{backend.version()}, works (error {errors.output:.1e} on a small fp16 chain)", False
 
 
-def _tables(card: Card) -> Iterator[Finding]:
-    tables = store.tables_for(card)
+def _tables(gpu: Gpu) -> Iterator[Finding]:
+    tables = store.tables_for(gpu)
     if not tables:
         yield (
             "Table",
-            "none for this card, so each chain is timed at first use; or run `mlpfuse profile`",
+            "none for this GPU, so each chain is timed at first use; or run `mlpfuse profile`",
             False,
         )
     for table in tables:
@@ -113,18 +113,18 @@ def findings() -> Iterator[Finding]:
         yield "GPU", f"none, so models run unchanged: {_why_no_gpu()}", False
     elif interpreting():
         yield "Switch", "TRITON_INTERPRET is set, so kernels are interpreted, very slowly; unset it", True
-    kinds = {card_of(device): device for device in reversed(devices)}
-    for card, device in reversed(kinds.items()):
-        places = ", ".join(str(one) for one in devices if card_of(one) == card)
-        facts = "sm_{}{}".format(*card.capability) + f", {card.sm_count} SMs, {card.memory / 2**30:.0f} GiB"
-        yield "GPU", f"{card.name} ({facts}) as {places}", False
+    kinds = {gpu_of(device): device for device in reversed(devices)}
+    for gpu, device in reversed(kinds.items()):
+        places = ", ".join(str(one) for one in devices if gpu_of(one) == gpu)
+        facts = "sm_{}{}".format(*gpu.capability) + f", {gpu.sm_count} SMs, {gpu.memory / 2**30:.0f} GiB"
+        yield "GPU", f"{gpu.name} ({facts}) as {places}", False
         yield from (_backend(name, device) for name in FUSED_BACKENDS)
     if not devices:
         yield from (_backend(name, None) for name in FUSED_BACKENDS)
     try:
-        for card in reversed(kinds):
-            yield from _tables(card)
-        known = ", ".join(dict.fromkeys(card.name for card in store.known_cards()))
+        for gpu in reversed(kinds):
+            yield from _tables(gpu)
+        known = ", ".join(dict.fromkeys(gpu.name for gpu in store.known_gpus()))
         yield "Known GPUs", known or "none", False
     except TableError as error:
         yield "Table", f"{error}; mend the file, or remove it", True

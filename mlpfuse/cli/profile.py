@@ -10,12 +10,12 @@ from typing import Annotated
 from typer import Option
 
 from mlpfuse.autotune import grid, shapes, sweep
-from mlpfuse.autotune.benchmarker import Rig
+from mlpfuse.autotune.benchmarker import Benchmarker
 from mlpfuse.autotune.local import worth_timing
 from mlpfuse.autotune.workers import Failed
 from mlpfuse.cli import terminal
-from mlpfuse.cost import cards, notation, store
-from mlpfuse.cost.search_space import Menu
+from mlpfuse.cost import gpus, notation, store
+from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate, Series
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import MODES, AnyWorkload, BlockWorkload, Workload
@@ -43,23 +43,25 @@ def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[Any
     return list(dict.fromkeys([*found, *map(shapes.with_fp32_input, found)]))
 
 
-def _run(rig: Rig, path: Path, wanted: list[Candidate], own: bool, deadline: float | None) -> bool:
+def _run(
+    benchmarker: Benchmarker, path: Path, wanted: list[Candidate], own: bool, deadline: float | None
+) -> bool:
     """Returns whether all were tried."""
     screen, started, wanted = terminal.console(), time.monotonic(), list(dict.fromkeys(wanted))
-    left = sweep.outstanding(wanted, store.existing(path, rig.card), own=own)
+    left = sweep.outstanding(wanted, store.existing(path, benchmarker.gpu), own=own)
     screen.print(
-        f"{rig.card.name}: {len(left)} candidates to time, {len(wanted) - len(left)} already in {path}"
+        f"{benchmarker.gpu.name}: {len(left)} candidates to time, {len(wanted) - len(left)} already in {path}"
     )
     failed: list[str] = []
     with terminal.progress(len(left)) as advance:
 
         def report(candidate: Candidate, result: Series | Failed) -> None:
-            name = f"{candidate.backend} {candidate.setting}".strip()
+            name = f"{candidate.backend} {candidate.config}".strip()
             advance(item := f"{notation.describe(candidate.workload)}, {name}")
             if isinstance(result, Failed):
                 failed.append(f"  {item}: {result.reason}")
 
-        timed = len(sweep.sweep(left, rig, path, own=own, deadline=deadline, report=report).series)
+        timed = len(sweep.sweep(left, benchmarker, path, own=own, deadline=deadline, report=report).series)
     screen.print(f"Timed {timed} in {time.monotonic() - started:.0f} s and wrote {path}")
     if failed:
         screen.print(
@@ -75,7 +77,7 @@ def _run(rig: Rig, path: Path, wanted: list[Candidate], own: bool, deadline: flo
 
 def profile(
     gpu: Annotated[
-        str | None, Option(help="Stop unless the attached card has this name, such as h100.")
+        str | None, Option(help="Stop unless the attached GPU has this name, such as h100.")
     ] = None,
     device: Annotated[str, Option(help="The GPU to measure, such as cuda:1.")] = "cuda",
     out: Annotated[
@@ -102,18 +104,28 @@ def profile(
     for mode in set(modes or ()) - set(MODES):
         raise ValueError(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
     where = terminal.cuda_device(device)
-    attached = terminal.card_of(where).name
-    if gpu is not None and not cards.is_named(attached, gpu):
-        raise ValueError(f"--gpu names {gpu!r}, but the attached card is {attached}")
-    rig = terminal.rig_on(where)
-    path = out or store.cache_file(rig.card)
+    attached = terminal.gpu_of(where).name
+    if gpu is not None and not gpus.is_named(attached, gpu):
+        raise ValueError(f"--gpu names {gpu!r}, but the attached GPU is {attached}")
+    benchmarker = terminal.benchmarker_on(where)
+    path = out or store.cache_file(benchmarker.gpu)
     if not model:
-        _run(rig, path, grid.candidates(rig.card, rig.backends(), quick=quick), False, deadline)
+        _run(
+            benchmarker,
+            path,
+            grid.candidates(benchmarker.gpu, benchmarker.backends(), quick=quick),
+            False,
+            deadline,
+        )
         return
     workloads = _model_workloads(model, inputs or [], modes or [])
-    wanted = [way for one in workloads for way in worth_timing(Menu(one, rig.card, rig.backends()))]
+    wanted = [
+        way
+        for one in workloads
+        for way in worth_timing(SearchSpace(one, benchmarker.gpu, benchmarker.backends()))
+    ]
     if not wanted:
         raise ValueError(f"{model} has no chain that a backend can fuse; `mlpfuse explain` says why")
-    if _run(rig, path, wanted, True, deadline):
-        timed = {Candidate(workload, name) for workload in workloads for name in rig.names}
-        store.add(path, replace(rig.empty_table(), timed=timed))
+    if _run(benchmarker, path, wanted, True, deadline):
+        timed = {Candidate(workload, name) for workload in workloads for name in benchmarker.names}
+        store.add(path, replace(benchmarker.empty_table(), timed=timed))

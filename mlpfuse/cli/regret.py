@@ -23,7 +23,7 @@ _WORST_SHOWN = 8
 
 def _named(spans: Spans) -> str:
     parts = (
-        f"{one.start + 1}-{one.stop} " * (len(spans) > 1) + f"{one.backend} {one.setting}" for one in spans
+        f"{one.start + 1}-{one.stop} " * (len(spans) > 1) + f"{one.backend} {one.config}" for one in spans
     )
     return ", ".join(part.strip() for part in parts) or "eager"
 
@@ -66,7 +66,7 @@ def summarise(outcomes: Sequence[Outcome], cases: Sequence[Case]) -> list[str]:
 def _resume(out: Path, raw: Table, cases: list[Case]) -> None:
     """Take over what an earlier run with the same seed timed. Nothing else is overwritten."""
     earlier, done = benchmark.load(out)
-    store.require_card(store.require_fresh(earlier), raw.card)
+    store.require_gpu(store.require_fresh(earlier), raw.gpu)
     drawn = {(case.workload, case.rows): case for case in cases}
     for case in done:
         if (case.workload, case.rows) not in drawn:
@@ -81,15 +81,17 @@ def regret(
     """``out`` gets every timing as it comes, and a run that finds the file goes on from there."""
     deadline = max_seconds and time.monotonic() + max_seconds
     where = terminal.cuda_device(str(device))
-    rig, planner = terminal.rig_on(where), planner_for(where, Options(measure=False))
-    table, raw = planner.estimator.table, rig.empty_table()
+    benchmarker, planner = terminal.benchmarker_on(where), planner_for(where, Options(measure=False))
+    table, raw = planner.estimator.table, benchmarker.empty_table()
     if all(series.own for series in table.series.values()):
-        raise ValueError(f"there is no cost table for {rig.card.name} to score; run `mlpfuse profile` first")
+        raise ValueError(
+            f"there is no cost table for {benchmarker.gpu.name} to score; run `mlpfuse profile` first"
+        )
     cases, saved_at = benchmark.draw_cases(count, seed, table), 0.0
     if out and out.exists():
         _resume(out, raw, cases)
     screen = terminal.console()
-    screen.print(f"{rig.card.name}, seed {seed}, table {table.source}")
+    screen.print(f"{benchmarker.gpu.name}, seed {seed}, table {table.source}")
     try:
         with terminal.progress(sum(not case.walls for case in cases)) as advance:
 
@@ -100,7 +102,7 @@ def regret(
                     benchmark.save(out, raw, cases)
                     saved_at = time.monotonic()
 
-            benchmark.measure(planner, rig, cases, raw, deadline, report)
+            benchmark.measure(planner, benchmarker, cases, raw, deadline, report)
     finally:
         if out:
             benchmark.save(out, raw, cases)

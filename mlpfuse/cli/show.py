@@ -11,7 +11,7 @@ from typer import Option
 
 from mlpfuse import backends
 from mlpfuse.autotune.planner import Planner
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import gpu_of
 from mlpfuse.cli import terminal
 from mlpfuse.cost import store
 from mlpfuse.cost.decision import Decision
@@ -30,10 +30,10 @@ def _table(gpu: str | None) -> Table:
         return store.resolve(gpu)
     if not torch.cuda.is_available():
         raise ValueError("no GPU is attached, so name one, as in --gpu h100")
-    card = card_of(torch.device("cuda"))
-    if tables := store.tables_for(card):
-        return store.combine(card, tables)
-    raise ValueError(f"there is no cost table for {card.name}; `mlpfuse profile` measures one")
+    gpu = gpu_of(torch.device("cuda"))
+    if tables := store.tables_for(gpu):
+        return store.combine(gpu, tables)
+    raise ValueError(f"there is no cost table for {gpu.name}; `mlpfuse profile` measures one")
 
 
 def contents(table: Table) -> str:
@@ -57,7 +57,7 @@ def _map(title: str, decisions: list[list[Decision]]) -> list[str]:
 
 def show(
     gpu: Annotated[
-        str | None, Option(help="A GPU's name, such as h100, or a table's path. Default: the attached card.")
+        str | None, Option(help="A GPU's name, such as h100, or a table's path. Default: the attached GPU.")
     ] = None,
     mode: Annotated[str, Option(help=f"One of {', '.join(MODES)}.")] = "fp16",
     layers: Annotated[int, Option(min=2, max=64, help="The number of layers, all of one width.")] = 4,
@@ -85,7 +85,7 @@ def show(
     subject = f"{layers} layers of equal width, {activation}, {mode}{'' if bias else ', no biases'}"
     versions = ", ".join(f"{name} {version}" for name, version in table.versions.items())
     lines = [
-        f"{table.card.name}: {table.source}",
+        f"{table.gpu.name}: {table.source}",
         f"{contents(table)}; measured with {versions or 'unknown versions'}",
     ]
     lines += ["", f"Predicted speed-up over PyTorch for {subject}"]
@@ -97,5 +97,5 @@ def show(
     if plot:
         from mlpfuse.cli.show_plot import draw
 
-        draw(plot, f"{table.card.name}: predicted speed-up over PyTorch\n{subject}", WIDTHS, ROWS, maps)
+        draw(plot, f"{table.gpu.name}: predicted speed-up over PyTorch\n{subject}", WIDTHS, ROWS, maps)
         terminal.console().print(f"\nWrote {plot}")

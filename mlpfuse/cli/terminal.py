@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mlpfuse.autotune import workers
-from mlpfuse.autotune.benchmarker import Rig
+from mlpfuse.autotune.benchmarker import Benchmarker
 from mlpfuse.autotune.planner import available
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import gpu_of
 from mlpfuse.options import FUSED_BACKENDS
 
 _LOG_SECONDS = 15
@@ -37,16 +37,16 @@ def cuda_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def rig_on(device: torch.device) -> Rig:
+def benchmarker_on(device: torch.device) -> Benchmarker:
     """With every backend that works here, and half of the free memory shared among the timing processes."""
     usable, absent = available(FUSED_BACKENDS)
     for name, why in absent.items():
         console().print(f"Without {name}: {why}")
     if not usable:
         raise ValueError("no fused backend works here, so there is nothing to time")
-    card = card_of(device)
-    budget = torch.cuda.mem_get_info(device)[0] // (2 * workers.timer_count(card.memory))
-    return Rig(device, card, tuple(usable), budget)
+    gpu = gpu_of(device)
+    budget = torch.cuda.mem_get_info(device)[0] // (2 * workers.timer_count(gpu.memory))
+    return Benchmarker(device, gpu, tuple(usable), budget)
 
 
 @contextlib.contextmanager

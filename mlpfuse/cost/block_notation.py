@@ -15,7 +15,7 @@ _GIVES = ("first", "wide", *get_args(DType))
 
 def block_text(block: Block) -> str:
     """For example ``input width=8; linear 0 width=8 params=weight; add 0 1``. Numbers name earlier ops."""
-    return "; ".join(["planar"] * block.planar + list(map(_op_text, block.ops)))
+    return "; ".join(["planar"] * block.channels_first + list(map(_op_text, block.ops)))
 
 
 def _op_text(op: Op) -> str:
@@ -50,10 +50,10 @@ def parse_block(text: str) -> Block:
     parts = text.split(";")
     if len(parts) > MAX_OPS:
         raise ValueError(f"a block has at most {MAX_OPS} ops")
-    planar = parts[0].strip() == "planar"
-    ops = tuple(map(_parse_op, parts[planar:]))
+    channels_first = parts[0].strip() == "planar"
+    ops = tuple(map(_parse_op, parts[channels_first:]))
     used = {arg for op in ops for arg in op.args}
-    block = Block(ops, tuple(at for at in range(len(ops)) if at not in used), planar)
+    block = Block(ops, tuple(at for at in range(len(ops)) if at not in used), channels_first)
     if flaw := block.flaw():
         raise ValueError(flaw)
     return block

@@ -12,7 +12,7 @@ class Span:
     start: int
     stop: int
     backend: str
-    setting: str = ""
+    config: str = ""
 
 
 @dataclass(frozen=True)

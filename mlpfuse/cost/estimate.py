@@ -19,7 +19,7 @@ FEWEST_WORKLOADS = 6
 #: Two timings of one candidate differ by about this share.
 DEVICE_NOISE, HOST_NOISE = 0.015, 0.04
 #: The doubt of a series that stands in for another of the same padded shape.
-TWIN_DOUBT = 0.05
+TWIN_STANDARD_ERROR = 0.05
 
 
 class Price(NamedTuple):
@@ -27,39 +27,50 @@ class Price(NamedTuple):
 
     host: float = 0.0
     device: float = 0.0
-    host_doubt: float = 0.0
-    device_doubt: float = 0.0
+    host_standard_error: float = 0.0
+    device_standard_error: float = 0.0
     fixed: float = 0.0  # Host time that spans share.
 
     def plus(self, other: Price) -> Price:
         return Price(
             self.host + other.host,
             self.device + other.device,
-            self.host_doubt + other.host_doubt,
-            self.device_doubt + other.device_doubt,
+            self.host_standard_error + other.host_standard_error,
+            self.device_standard_error + other.device_standard_error,
             max(self.fixed, other.fixed),
         )
 
-    def wall(self, device_only: bool = False, doubts: float = 0.0) -> float:
+    def wall(self, device_only: bool = False, standard_errors: float = 0.0) -> float:
         """The host queues work while the device does it, so the slower of the two sets the pace."""
-        device = max(self.device + doubts * self.device_doubt, 0.1 * self.device)
-        return device if device_only else max(self.fixed + self.host + doubts * self.host_doubt, device)
+        device = max(self.device + standard_errors * self.device_standard_error, 0.1 * self.device)
+        return (
+            device
+            if device_only
+            else max(self.fixed + self.host + standard_errors * self.host_standard_error, device)
+        )
 
 
 @dataclass(frozen=True)
 class Estimate:
     series: Series
-    doubts: Sequence[float]  # Relative, at each of ROWS.
-    host_doubt: float
+    standard_errors: Sequence[float]  # Relative, at each of ROWS.
+    host_standard_error: float
     measured: bool
 
     def price(self, rows: int) -> Price:
         series = self.series
-        device, doubt = series.at(rows), self.doubts[min(bisect.bisect_left(ROWS, rows), len(ROWS) - 1)]
+        device, standard_error = (
+            series.at(rows),
+            self.standard_errors[min(bisect.bisect_left(ROWS, rows), len(ROWS) - 1)],
+        )
         if rows > series.rows[-1] and series.device_us[-1] < 100 and series.rows[-1] < ROWS[-2]:
-            doubt += 0.3  # The series ended before time became linear in rows.
+            standard_error += 0.3  # The series ended before time became linear in rows.
         return Price(
-            series.host_us, device, series.host_us * self.host_doubt, device * doubt, series.fixed_us
+            series.host_us,
+            device,
+            series.host_us * self.host_standard_error,
+            device * standard_error,
+            series.fixed_us,
         )
 
 
@@ -74,7 +85,7 @@ class Estimator:
 
     def add(self, news: Table) -> None:
         """Take in the timings of the user's own chains. The models stand, as those are not fitted."""
-        table = Table(self.table.card, source=self.table.source)  # Other threads may be reading the old one.
+        table = Table(self.table.gpu, source=self.table.source)  # Other threads may be reading the old one.
         table.update(self.table)
         table.update(replace(news, series={key: one for key, one in news.series.items() if one.own}))
         self.table, self._twins, self._known = table, {}, {}
@@ -111,7 +122,7 @@ class Estimator:
             key: series
             for key, series in table.series.items()
             if self._group(key) == group
-            and (key.backend == "torch" or not self.backends[key.backend].refusal(key.workload, table.card))
+            and (key.backend == "torch" or not self.backends[key.backend].refusal(key.workload, table.gpu))
         }
 
     def _point(self, candidate: Candidate) -> Point:
@@ -120,15 +131,15 @@ class Estimator:
             fused = candidate.backend != "torch"
             precision = workload.precision if fused else workload.baseline
             return Point(
-                features.of_block(workload, fused=fused), features.family(precision), candidate.setting
+                features.of_block(workload, fused=fused), features.family(precision), candidate.config
             )
         if candidate.backend == "torch":
             return Point(features.of_torch_layer(workload), features.family(workload.baseline), "")
         padded = self.backends[candidate.backend].padded_widths(workload)
         return Point(
-            features.of_fused(workload, padded, candidate.setting),
+            features.of_fused(workload, padded, candidate.config),
             features.family(workload.precision),
-            candidate.setting,
+            candidate.config,
         )
 
     def model(self, candidate: Candidate) -> Model | None:
@@ -159,7 +170,7 @@ class Estimator:
         workload = candidate.workload
         layers = tuple((layer.bias, layer.activation.kind) for layer in workload.chain.layers)
         padded = self.backends[candidate.backend].padded_widths(workload)
-        return candidate.setting, features.family(workload.precision), padded, layers
+        return candidate.config, features.family(workload.precision), padded, layers
 
     def _twin(self, candidate: Candidate) -> Candidate | None:
         group = self._group(candidate)
@@ -178,7 +189,10 @@ class Estimator:
             return Estimate(series, [DEVICE_NOISE + series.spread] * len(ROWS), HOST_NOISE, True)
         if guess is None or model is None:
             return None
-        times, doubts = guess.device_us, [DEVICE_NOISE + doubt for doubt in guess.doubts]
+        times, standard_errors = (
+            guess.device_us,
+            [DEVICE_NOISE + standard_error for standard_error in guess.standard_errors],
+        )
         is_chain = isinstance(candidate.workload.chain, Chain)
         if is_chain and candidate.backend != "torch" and (twin := self._twin(candidate)):
             # The model says only how the ends differ: their bytes, alignment and casts.
@@ -186,6 +200,9 @@ class Estimator:
             times = [
                 series.at(rows) * a / b for rows, a, b in zip(ROWS, times, theirs.device_us, strict=True)
             ]
-            doubts = [min(doubt, TWIN_DOUBT + 0.5 * doubt) for doubt in doubts]
+            standard_errors = [
+                min(standard_error, TWIN_STANDARD_ERROR + 0.5 * standard_error)
+                for standard_error in standard_errors
+            ]
         series = Series(ROWS, tuple(times), guess.host_us, model.fixed_us)
-        return Estimate(series, doubts, max(HOST_NOISE, min(model.host_doubt, 0.12)), False)
+        return Estimate(series, standard_errors, max(HOST_NOISE, min(model.host_standard_error, 0.12)), False)

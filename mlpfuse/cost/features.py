@@ -91,7 +91,7 @@ def of_torch_layer(workload: Workload) -> Features:
     )
 
 
-def of_fused(workload: Workload, padded: Sequence[int], setting: str) -> Features:
+def of_fused(workload: Workload, padded: Sequence[int], config: str) -> Features:
     """``padded`` are the widths that the backend computes with."""
     chain, widths = workload.chain, workload.chain.widths
     depth, size = len(chain.layers), BYTES[workload.precision]
@@ -102,7 +102,7 @@ def of_fused(workload: Workload, padded: Sequence[int], setting: str) -> Feature
     sines = sum(b for layer, _, b in layers if layer.activation.kind == "sin")
     crowded = sum(a * b for _, a, b in layers if min(a, b) > 128)  # Such tiles fill the registers.
     # The model's own weights stream slowly where their rows are misaligned or need a cast.
-    direct = not workload.training and not setting.startswith("packed")
+    direct = not workload.training and not config.startswith("packed")
     param_size = BYTES[workload.param_dtype]
     misaligned = direct * sum(_misalignment(layer.n_in, param_size) * a * b for layer, a, b in layers)
     cast = direct and casts
@@ -133,15 +133,17 @@ def of_block(workload: BlockWorkload, *, fused: bool) -> Features:
     norms, outputs = len(block.where(*ROW_NORMS)), traffic("linear")
     work: list[float] = [flops, outputs, ends_bytes, traffic(*ROW_NORMS), traffic(*DROPOUTS), effort]
     if fused:
-        odd = sum(_misalignment(block.sizes[at], size) * block.sizes[at] for at in ends) * (not block.planar)
+        odd = sum(_misalignment(block.sizes[at], size) * block.sizes[at] for at in ends) * (
+            not block.channels_first
+        )
         work += [odd, sum(a * b for a, b in shapes if min(a, b) > 128)]
     else:
         odd = sum(_misalignment(a, size) * a + _misalignment(b, size) * b for a, b in shapes)
         work += [odd, norms, traffic("activate", "add", "mul", "scale", "shift"), traffic("concat")]
-        work += [traffic("batch_norm"), block.planar * outputs]
+        work += [traffic("batch_norm"), block.channels_first * outputs]
     count, casts = len(block.param_shapes), workload.param_dtype != storage(workload.precision)
     steps = len(block.where(*DROPOUTS)) if fused else len(block.ops) - block.input_count
     place = [log2(flops) / 6, log2(depth) / 4, log2(max(map(min, shapes))) / 3, min(norms, 1) / 3]
-    place += [block.planar / 2, bool(block.where(*DROPOUTS)) / 4, odd / outputs / 2, casts / 6]
-    host = [1, count, steps, casts, casts * count, block.planar * depth]
+    place += [block.channels_first / 2, bool(block.where(*DROPOUTS)) / 4, odd / outputs / 2, casts / 6]
+    host = [1, count, steps, casts, casts * count, block.channels_first * depth]
     return Features([1, steps, flops, depth, *work[1:]], work, [*map(float, host)], place)

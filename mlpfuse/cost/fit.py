@@ -40,12 +40,12 @@ class Point(NamedTuple):
 
     features: Features
     family: str
-    setting: str
+    config: str
 
 
 class Prediction(NamedTuple):
     device_us: list[float]  # At each of ROWS.
-    doubts: list[float]  # Relative standard errors.
+    standard_errors: list[float]  # Relative standard errors.
     host_us: float
 
 
@@ -84,9 +84,9 @@ def _robust(terms: Array, times: Array, ridge: float = 1e-4) -> Array:
 class Model:
     @_on_one_thread()
     def __init__(self, points: Sequence[Point], series: Sequence[Series]) -> None:
-        self.parts = sorted({part for point in points for part in point.setting.split("+")})
+        self.parts = sorted({part for point in points for part in point.config.split("+")})
         self.latency_terms = max(4, len(points) // 6)  # Few series cannot support many.
-        self.seen = {(point.family, point.setting.rpartition("+")[2]) for point in points}
+        self.seen = {(point.family, point.config.rpartition("+")[2]) for point in points}
         times = np.array([[one.at(rows) for rows in ROWS] for one in series])
         hosts = np.array([max(one.host_us, 0.1) for one in series])
         self.fixed_us = float(np.median([one.fixed_us for one in series]))
@@ -96,7 +96,9 @@ class Model:
         flat = np.hstack([np.repeat(latency, len(ROWS), 0), np.kron(per_row, _ROWS[:, None])])
         self.latency, self.per_row = np.split(_robust(flat, times.ravel(), _RIDGE), [latency.shape[1]])
         self.host = _robust(host, hosts)
-        self.host_doubt = 1.25 * float(np.abs(np.log(hosts / self._positive(host @ self.host))).mean())
+        self.host_standard_error = 1.25 * float(
+            np.abs(np.log(hosts / self._positive(host @ self.host))).mean()
+        )
 
         # A Gaussian process on what the terms leave unexplained, scaled by its own leave-one-out errors.
         residuals = np.log(times / self._device(latency, per_row))
@@ -107,8 +109,8 @@ class Model:
         self.scale = 1.25 * np.abs(self.held_out * np.sqrt(precision)).mean(0)
 
     def covers(self, point: Point) -> bool:
-        """Whether this precision was timed with the last part of the setting, which names the method."""
-        return (point.family, point.setting.rpartition("+")[2]) in self.seen
+        """Whether this precision was timed with the last part of the config, which names the method."""
+        return (point.family, point.config.rpartition("+")[2]) in self.seen
 
     @_on_one_thread()
     def predict(self, points: Sequence[Point]) -> list[Prediction]:
@@ -117,9 +119,9 @@ class Model:
         near = self._likeness(tags, np.array([point.features.place for point in points], dtype=float))
         times = self._device(latency, per_row) * np.exp(near @ self.pull)
         unknown = np.sqrt(np.maximum(1 - ((near @ self.inverse) * near).sum(1), 0) + _NUGGET)
-        doubts = unknown[:, None] * self.scale
+        standard_errors = unknown[:, None] * self.scale
         hosts = self._positive(host @ self.host)
-        return list(map(Prediction, times.tolist(), doubts.tolist(), hosts.tolist()))
+        return list(map(Prediction, times.tolist(), standard_errors.tolist(), hosts.tolist()))
 
     @staticmethod
     def _positive(times: Array) -> Array:
@@ -129,16 +131,16 @@ class Model:
         return self._positive((latency @ self.latency)[:, None] + np.outer(per_row @ self.per_row, _ROWS))
 
     def _tags(self, points: Sequence[Point]) -> Array:
-        """Flags for the precision, then for each part of the setting's name."""
+        """Flags for the precision, then for each part of the config's name."""
         flags = [
             [point.family == name for name in _FAMILIES] + [part in parts for part in self.parts]
             for point in points
-            for parts in [point.setting.split("+")]
+            for parts in [point.config.split("+")]
         ]
         return np.array(flags, dtype=float)
 
     def _terms(self, points: Sequence[Point], tags: Array) -> tuple[Array, Array, Array]:
-        """Each precision and each setting adds its own multiple of every term."""
+        """Each precision and each config adds its own multiple of every term."""
         latency, per_row, host = (np.array([p.features[i] for p in points], dtype=float) for i in range(3))
         used = tags if len(self.parts) > 1 else tags[:, : len(_FAMILIES)]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.estimate import Estimate, Estimator, Price
-from mlpfuse.cost.search_space import Menu, join_torch
+from mlpfuse.cost.search_space import SearchSpace, join_torch
 from mlpfuse.cost.table import Candidate
 
 Excluded = frozenset[tuple[int, int, str, str]]
@@ -41,8 +41,8 @@ class Plan(NamedTuple):
 
 def _cost(price: Price, device_only: bool) -> float:
     """Doubts count against a plan, so that a measured one beats a guess of about the same time."""
-    device = price.device + 0.5 * price.device_doubt
-    host = 0 if device_only else price.fixed + price.host + 0.5 * price.host_doubt
+    device = price.device + 0.5 * price.device_standard_error
+    host = 0 if device_only else price.fixed + price.host + 0.5 * price.host_standard_error
     return max(host, device) + _HIDDEN_SHARE * min(host, device)
 
 
@@ -66,14 +66,14 @@ def _front(plans: list[Plan], device_only: bool) -> list[Plan]:
 class Prices:
     """The estimates for all spans of one workload, ready to be compared at any row count."""
 
-    def __init__(self, menu: Menu, estimator: Estimator) -> None:
-        self.menu, self.estimator, workload = menu, estimator, menu.workload
+    def __init__(self, space: SearchSpace, estimator: Estimator) -> None:
+        self.space, self.estimator, workload = space, estimator, space.workload
         ways = [
-            (Span(start, stop, candidate.backend, candidate.setting), candidate)
-            for stop in range(2, menu.depth + 1)
-            for start in menu.starts(stop)
+            (Span(start, stop, candidate.backend, candidate.config), candidate)
+            for stop in range(2, space.depth + 1)
+            for start in space.starts(stop)
             if stop - start > 1
-            for candidate in menu.candidates(start, stop)
+            for candidate in space.candidates(start, stop)
         ]
         self.fusable = bool(ways)
         self.failures = list(filter(None, (estimator.table.failures.get(way) for _, way in ways)))
@@ -83,10 +83,12 @@ class Prices:
             if estimate:
                 self.fused.setdefault(span.stop, []).append((span, estimate))
         layers = (
-            [] if menu.is_block else [Candidate(workload.span(i, i + 1), "torch") for i in range(menu.depth)]
+            []
+            if space.is_block
+            else [Candidate(workload.span(i, i + 1), "torch") for i in range(space.depth)]
         )
         *priced, self.whole = estimator.estimates([*layers, Candidate(workload, "torch")])
-        self.layers = priced or [None] * menu.depth
+        self.layers = priced or [None] * space.depth
 
     @staticmethod
     def _plan(span: Span, estimate: Estimate, rows: int) -> Plan:
@@ -106,8 +108,8 @@ class Prices:
     def layer_by_layer(self, rows: int, device_only: bool) -> Plan | None:
         """A fused kernel for each layer: all that is left where neighbouring layers are too wide."""
         chosen = []
-        for i in range(self.menu.depth):
-            known = filter(None, self.estimator.estimates(self.menu.candidates(i, i + 1)))
+        for i in range(self.space.depth):
+            known = filter(None, self.estimator.estimates(self.space.candidates(i, i + 1)))
             chosen.append(min(known, key=lambda one: one.price(rows).wall(device_only), default=None))
         return self._in_a_row(chosen, rows)
 
@@ -121,7 +123,7 @@ class Prices:
             unfused.append([before.then(step) for step in steps for before in unfused[-1]])
             plans = [before.then(step) for step in steps for before in fronts[-1]]
             for span, estimate in self.fused.get(stop, ()):
-                if (span.start, stop, span.backend, span.setting) not in exclude:
+                if (span.start, stop, span.backend, span.config) not in exclude:
                     step = self._plan(span, estimate, rows)
                     plans += [before.then(step) for before in fronts[span.start] + unfused[span.start]]
             fronts.append(_front(plans, device_only))
@@ -129,7 +131,7 @@ class Prices:
         best = min(charged, key=lambda plan: _cost(plan.price, device_only), default=None)
         if best is None:
             return None
-        price = best.price._replace(fixed=best.price.fixed + GUARD_US * self.menu.depth)
+        price = best.price._replace(fixed=best.price.fixed + GUARD_US * self.space.depth)
         return Plan(join_torch(best.spans), price, best.measured)
 
 
@@ -145,8 +147,8 @@ def with_chains_fused(eager: Price, chains: Iterable[tuple[Price, Price]]) -> Pr
 def _beats(fused: Price, eager: Price, device_only: bool) -> bool:
     """Beyond both doubts, which add as independent errors do."""
     ours, theirs = fused.wall(device_only), eager.wall(device_only)
-    doubt = math.hypot(fused.wall(device_only, 1) - ours, theirs - eager.wall(device_only, -1))
-    return ours + doubt < (1 - LEAST_GAIN) * theirs
+    standard_error = math.hypot(fused.wall(device_only, 1) - ours, theirs - eager.wall(device_only, -1))
+    return ours + standard_error < (1 - LEAST_GAIN) * theirs
 
 
 def is_safe(fused: Plan, eager: Plan, device_only: bool, tail: float) -> bool:

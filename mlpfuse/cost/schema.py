@@ -8,7 +8,7 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.cost import block_notation, notation
 from mlpfuse.cost.table import Candidate, Series, Table, TableError
 from mlpfuse.ir.workload import AnyWorkload, BlockWorkload, Workload
@@ -151,14 +151,14 @@ def document(data: bytes, source: str) -> Fields:
     return fields
 
 
-def read_card(fields: Fields) -> Card:
-    card = fields.child("card")
-    return Card(
-        card.get("name", _name),
-        card.get("capability", _capability),
-        card.get("sm_count", count),
-        card.get("memory", _whole),
-        card.get("shared_memory", _whole),
+def read_gpu(fields: Fields) -> Gpu:
+    gpu = fields.child("card")
+    return Gpu(
+        gpu.get("name", _name),
+        gpu.get("capability", _capability),
+        gpu.get("sm_count", count),
+        gpu.get("memory", _whole),
+        gpu.get("shared_memory", _whole),
     )
 
 
@@ -191,7 +191,7 @@ def _read_series(entry: Fields) -> Series:
 
 
 def read_table(fields: Fields) -> Table:
-    table = Table(read_card(fields), source=fields.source)
+    table = Table(read_gpu(fields), source=fields.source)
     versions, revisions = fields.child("versions", {}), fields.child("revisions")
     table.versions = {name: versions.get(name, str, "") for name in versions.values}
     table.revisions = {name: revisions.get(name, _whole) for name in revisions.values}
@@ -231,7 +231,7 @@ def workload_fields(workload: AnyWorkload) -> dict[str, Any]:
 
 def _entry(candidate: Candidate, **fields: Any) -> dict[str, Any]:
     entry = {**workload_fields(candidate.workload), "backend": candidate.backend}
-    return entry | {name: value for name, value in {"setting": candidate.setting, **fields}.items() if value}
+    return entry | {name: value for name, value in {"setting": candidate.config, **fields}.items() if value}
 
 
 def _order(candidate: Candidate) -> tuple[Any, ...]:
@@ -253,10 +253,10 @@ def _lines(entries: Iterable[dict[str, Any]]) -> str:
 
 
 def dumps(table: Table, **more: list[dict[str, Any]]) -> str:
-    """Sorted, so that two runs on one card can be compared line by line. ``more`` adds further lists."""
+    """Sorted, so that two runs on one GPU can be compared line by line. ``more`` adds further lists."""
     parts = {
         "schema": json.dumps(VERSION),
-        "card": json.dumps(asdict(table.card)),
+        "card": json.dumps(asdict(table.gpu)),
         "versions": json.dumps(table.versions, sort_keys=True),
         "revisions": json.dumps(table.revisions, sort_keys=True),
         "series": _lines(

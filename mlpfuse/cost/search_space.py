@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.workload import BlockWorkload, Workload
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 LONGEST_PART = 12
 
 
-class Menu:
+class SearchSpace:
     """Asks the backends about each span once. A block is run whole or not at all."""
 
-    def __init__(self, workload: Any, card: Card, backends: Mapping[str, Backend]) -> None:
+    def __init__(self, workload: Any, gpu: Gpu, backends: Mapping[str, Backend]) -> None:
         self.is_block = isinstance(workload, BlockWorkload)
         if self.is_block:
             backends = {name: one for name, one in backends.items() if getattr(one, "runs_blocks", False)}
-        self.workload, self.card, self.backends = workload, card, backends
+        self.workload, self.gpu, self.backends = workload, gpu, backends
         self.depth = len(workload.chain.layers)
         self._candidates: dict[tuple[int, int], tuple[Candidate, ...]] = {}
 
@@ -34,22 +34,22 @@ class Menu:
         return [0] * (first > 0 and stop == self.depth) + list(range(first, stop))
 
     def candidates(self, start: int, stop: int) -> tuple[Candidate, ...]:
-        """The fused ones, in the order of the backends and of their settings."""
+        """The fused ones, in the order of the backends and of their configs."""
         if self.is_block and stop - start < self.depth:
             return ()
         if (start, stop) not in self._candidates:
             span = self.workload if self.is_block else self.workload.span(start, stop)
             self._candidates[start, stop] = tuple(
-                Candidate(span, name, setting)
+                Candidate(span, name, config)
                 for name, backend in self.backends.items()
-                if backend.refusal(span, self.card) is None
-                for setting in backend.settings(span, self.card)
+                if backend.refusal(span, self.gpu) is None
+                for config in backend.configs(span, self.gpu)
             )
         return self._candidates[start, stop]
 
     def refusals(self) -> dict[str, str]:
         """Why backends cannot run the chain whole."""
-        answers = {name: backend.refusal(self.workload, self.card) for name, backend in self.backends.items()}
+        answers = {name: backend.refusal(self.workload, self.gpu) for name, backend in self.backends.items()}
         return {name: why for name, why in answers.items() if why}
 
 
@@ -64,4 +64,4 @@ def join_torch(spans: Iterable[Span]) -> tuple[Span, ...]:
 
 
 def candidate_of(workload: Workload, span: Span) -> Candidate:
-    return Candidate(workload.span(span.start, span.stop), span.backend, span.setting)
+    return Candidate(workload.span(span.start, span.stop), span.backend, span.config)

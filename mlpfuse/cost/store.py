@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mlpfuse import backends
-from mlpfuse.backends.device import Card
-from mlpfuse.cost import cards, schema
+from mlpfuse.backends.device import Gpu
+from mlpfuse.cost import gpus, schema
 from mlpfuse.cost.table import Table, TableError
 from mlpfuse.options import FUSED_BACKENDS
 from mlpfuse.warn import warn_once
@@ -26,8 +26,8 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mlpfuse"
 
 
-def cache_file(card: Card) -> Path:
-    return cache_folder() / cards.file_name(card)
+def cache_file(gpu: Gpu) -> Path:
+    return cache_folder() / gpus.file_name(gpu)
 
 
 def shipped_folder() -> Path:
@@ -60,12 +60,12 @@ def read_document(path: Path) -> schema.Fields:
         return schema.document(file.read(schema.MAX_BYTES + 1), str(path))
 
 
-def _read_if(path: Path, wanted: Callable[[Card], bool]) -> Table | None:
+def _read_if(path: Path, wanted: Callable[[Gpu], bool]) -> Table | None:
     fields = read_document(path)
-    return schema.read_table(fields) if wanted(schema.read_card(fields)) else None
+    return schema.read_table(fields) if wanted(schema.read_gpu(fields)) else None
 
 
-def _read_named(path: Path, wanted: Callable[[Card], bool]) -> Table | None:
+def _read_named(path: Path, wanted: Callable[[Gpu], bool]) -> Table | None:
     try:
         return _read_if(path, wanted)
     except OSError as error:
@@ -79,7 +79,7 @@ def read(path: Path) -> Table:
     return table
 
 
-def _read_cached(path: Path, wanted: Callable[[Card], bool]) -> Table | None:
+def _read_cached(path: Path, wanted: Callable[[Gpu], bool]) -> Table | None:
     """A damaged file is set aside, so that it is built again."""
     try:
         return _read_if(path, wanted)
@@ -110,7 +110,7 @@ def require_fresh(table: Table) -> Table:
     return table
 
 
-def _search(wanted: Callable[[Card], bool], cached: list[Path]) -> Iterator[Table]:
+def _search(wanted: Callable[[Gpu], bool], cached: list[Path]) -> Iterator[Table]:
     for path in _named_files():
         if table := _read_named(path, wanted):
             yield require_fresh(table)
@@ -118,30 +118,30 @@ def _search(wanted: Callable[[Card], bool], cached: list[Path]) -> Iterator[Tabl
         yield from filter(None, (reader(path, wanted) for path in paths))
 
 
-def tables_for(card: Card) -> list[Table]:
-    """Every table of exactly this card, in search order. Their entries may be stale."""
-    return list(_search(functools.partial(cards.same_card, card), [cache_file(card)]))
+def tables_for(gpu: Gpu) -> list[Table]:
+    """Every table of exactly this GPU, in search order. Their entries may be stale."""
+    return list(_search(functools.partial(gpus.same_gpu, gpu), [cache_file(gpu)]))
 
 
-def known_cards() -> list[Card]:
+def known_gpus() -> list[Gpu]:
     """Those that have a table anywhere."""
-    seen: list[Card] = []
+    seen: list[Gpu] = []
 
-    def note(card: Card) -> bool:
-        seen.append(card)
+    def note(gpu: Gpu) -> bool:
+        seen.append(gpu)
         return False  # Only the header is needed.
 
     list(_search(note, _tables_in(cache_folder())))
     return seen
 
 
-def cached_table(card: Card) -> Table | None:
-    return _read_cached(cache_file(card), functools.partial(cards.same_card, card))
+def cached_table(gpu: Gpu) -> Table | None:
+    return _read_cached(cache_file(gpu), functools.partial(gpus.same_gpu, gpu))
 
 
-def combine(card: Card, tables: list[Table]) -> Table:
+def combine(gpu: Gpu, tables: list[Table]) -> Table:
     """One table without stale entries, in which earlier tables win."""
-    combined = Table(card, source=", ".join(table.source for table in tables))
+    combined = Table(gpu, source=", ".join(table.source for table in tables))
     for table in reversed(tables):
         table.drop(table.stale(current_revisions(table)))
         combined.update(table)
@@ -153,16 +153,16 @@ def is_path(profile: str) -> bool:
 
 
 def resolve(profile: str) -> Table:
-    """The table at a path, or all that is known of the first card that has this name."""
+    """The table at a path, or all that is known of the first GPU that has this name."""
     if is_path(profile):
         return require_fresh(read(Path(os.path.expanduser(profile))))
-    tables = list(_search(lambda card: cards.is_named(card.name, profile), _tables_in(cache_folder())))
+    tables = list(_search(lambda gpu: gpus.is_named(gpu.name, profile), _tables_in(cache_folder())))
     if not tables:
-        seen = [card.name for card in known_cards()]
+        seen = [gpu.name for gpu in known_gpus()]
         known = f"there are tables for {', '.join(dict.fromkeys(seen))}" if seen else "none was found at all"
         raise TableError(f"no cost table for the GPU {profile!r}: {known}; `mlpfuse profile` measures one")
-    card = tables[0].card
-    return combine(card, [table for table in tables if cards.same_card(table.card, card)])
+    gpu = tables[0].gpu
+    return combine(gpu, [table for table in tables if gpus.same_gpu(table.gpu, gpu)])
 
 
 def write_text(path: Path, text: str) -> None:
@@ -182,9 +182,9 @@ def write_text(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def existing(path: Path, card: Card) -> Table:
-    """What ``path`` holds already. Outside the cache, anything but this card's table is an error."""
-    if path == cache_file(card):
+def existing(path: Path, gpu: Gpu) -> Table:
+    """What ``path`` holds already. Outside the cache, anything but this GPU's table is an error."""
+    if path == cache_file(gpu):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             try:
                 read_document(path)
@@ -192,20 +192,18 @@ def existing(path: Path, card: Card) -> Table:
                 raise
             except TableError:
                 pass  # It is set aside next.
-        return cached_table(card) or Table(card)
+        return cached_table(gpu) or Table(gpu)
     if not os.path.exists(path):
-        return Table(card)
+        return Table(gpu)
     table = read(path)
-    require_card(table, card)
+    require_gpu(table, gpu)
     return table
 
 
-def require_card(table: Table, card: Card) -> None:
-    if not cards.same_card(table.card, card):
-        a, b = (
-            f"{one.name} ({one.sm_count} SMs, {one.memory / 2**30:.0f} GiB)" for one in (table.card, card)
-        )
-        raise TableError(f"{table.source}: card: measured on {a}, and this GPU is {b}")
+def require_gpu(table: Table, gpu: Gpu) -> None:
+    if not gpus.same_gpu(table.gpu, gpu):
+        a, b = (f"{one.name} ({one.sm_count} SMs, {one.memory / 2**30:.0f} GiB)" for one in (table.gpu, gpu))
+        raise TableError(f"{table.source}: GPU: measured on {a}, and this GPU is {b}")
 
 
 def add(path: Path, news: Table) -> None:
@@ -214,14 +212,14 @@ def add(path: Path, news: Table) -> None:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock"), timeout=LOCK_SECONDS):
-        table = existing(path, news.card)
+        table = existing(path, news.gpu)
         table.update(news)
         write_text(path, schema.dumps(table))
 
 
 def remember(news: Table) -> None:
     """Add to the user's cache. Where that cannot be done the results last for this process only."""
-    path = cache_file(news.card)
+    path = cache_file(news.gpu)
     try:
         add(path, news)
     except (OSError, TableError, NotImplementedError) as error:  # The last: a file system with no locks.

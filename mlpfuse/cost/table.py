@@ -1,4 +1,4 @@
-"""A cost table in memory: what was timed on one card, and what failed there."""
+"""A cost table in memory: what was timed on one GPU, and what failed there."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 
 #: The row counts at which series are timed. A series ends early where calls get long or large.
 ROWS = (8, 512, 4096, 16384, 65536, 2**18, 2**20)
@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
 
     workload: Any  # A Workload or a BlockWorkload.
     backend: str
-    setting: str = ""
+    config: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ def interpolate(rows: Sequence[int], times: Sequence[float], at: int) -> float:
 
 @dataclass
 class Table:
-    card: Card
+    gpu: Gpu
     versions: dict[str, str] = field(default_factory=dict)
     revisions: dict[str, int] = field(default_factory=dict)  # Of each fused backend that has entries.
     series: dict[Candidate, Series] = field(default_factory=dict)
     failures: dict[Candidate, str] = field(default_factory=dict)
-    timed: set[Candidate] = field(default_factory=set)  # Chains timed with their splits; no setting.
+    timed: set[Candidate] = field(default_factory=set)  # Chains timed with their splits; no config.
     source: str = ""  # The file that it was read from.
 
     def stale(self, revisions: Mapping[str, int]) -> list[str]:

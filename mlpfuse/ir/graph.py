@@ -54,7 +54,9 @@ class Block:
 
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
-    planar: bool = False  # Tensors are (batch, features, positions...), and layers are 1x1 convolutions.
+    channels_first: bool = (
+        False  # Tensors are (batch, features, positions...), and layers are 1x1 convolutions.
+    )
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Block:
@@ -63,7 +65,7 @@ class Block:
         for op in fields["ops"]:
             parts = {"args": tuple(op["args"]), "params": tuple(op["params"])}
             ops.append(Op(**op | parts | {"activation": Activation(**op["activation"])}))
-        return cls(tuple(ops), tuple(fields["outputs"]), fields["planar"])
+        return cls(tuple(ops), tuple(fields["outputs"]), fields["channels_first"])
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -123,7 +125,9 @@ class Block:
     def extras(self) -> tuple[str, ...]:
         """In words, what makes it more than a chain."""
         words = [_EXTRAS[op.kind] for op in self.ops if op.kind in _EXTRAS]
-        return tuple(dict.fromkeys(["1x1 conv"] * self.planar + words + ["heads"] * (len(self.outputs) > 1)))
+        return tuple(
+            dict.fromkeys(["1x1 conv"] * self.channels_first + words + ["heads"] * (len(self.outputs) > 1))
+        )
 
     def with_inputs(self, widths: Sequence[int]) -> Block:
         inputs = (replace(op, width=width) for op, width in zip(self.ops, widths, strict=False))
@@ -154,7 +158,7 @@ class Block:
             return f"op {at} joins different widths"
         if self._is_joined(at) and not (users and all(one.kind in ("linear", "activate") for one in users)):
             return f"only layers may take the concatenation at op {at}"
-        if self.planar and op.kind in (*ROW_NORMS, "scale", "shift"):
+        if self.channels_first and op.kind in (*ROW_NORMS, "scale", "shift"):
             return f"op {at} does not act on channels"
         if op.kind in DROPOUTS and not 0 < op.number < 1:
             return f"op {at} needs a rate between 0 and 1"
@@ -180,7 +184,7 @@ class Block:
                 (at,) = self.users[at]
                 layer = replace(layer, activation=self.ops[at].activation)
             runs[at] = (*before, layer)
-        return tuple(Chain(run) for run in runs.values() if len(run) > 1 and not self.planar)
+        return tuple(Chain(run) for run in runs.values() if len(run) > 1 and not self.channels_first)
 
     def shaping(self, outputs: Iterable[int]) -> list[bool]:
         """For each tensor, whether its values enter the gradients that flow back from these ops."""

@@ -55,7 +55,7 @@ class Match:
 
     @property
     def params(self) -> list[tuple[Node, bool]]:
-        """In the router's order, each with whether it must be transposed."""
+        """In the dispatcher's order, each with whether it must be transposed."""
         flat = []
         for dense in (stage.dense for stage in self.stages):
             flat.append((dense.weight, dense.transposed))
@@ -70,7 +70,7 @@ class Match:
 
     @property
     def suits_autocast(self) -> bool:
-        """False where the result's dtype under autocast follows a rule that the router does not know."""
+        """False where the result's dtype under autocast follows a rule that the dispatcher does not know."""
         last = self.stages[-1]
         return len(last.dense.nodes) == 1 and not (self.widens and any(map(ops.is_in_place, last.after)))
 

@@ -23,11 +23,11 @@ from mlpfuse.runtime import (
     ops,
 )
 from mlpfuse.runtime.describe import PLAIN_TYPES, Unsupported, check_device
-from mlpfuse.runtime.dispatcher import NO_STORAGE, BaseRouter, left_alone
+from mlpfuse.runtime.dispatcher import NO_STORAGE, BaseDispatcher, left_alone
 from mlpfuse.runtime.route import BlockRoutes, Routes
 
 
-class BlockRouter(BaseRouter):
+class BlockDispatcher(BaseDispatcher):
     """Runs one block of a model, on tensors of one of ``ranks`` if that has any."""
 
     def __init__(self, chain: Block, options: Options, ranks: tuple[int, ...]) -> None:
@@ -36,7 +36,7 @@ class BlockRouter(BaseRouter):
         self._site = ops.site_text(chain, options, ranks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlockRouter, (self.chain, self.options, self.ranks)
+        return BlockDispatcher, (self.chain, self.options, self.ranks)
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor] | None:
         """The block's outputs, or None where the caller should run the original ops."""
@@ -51,20 +51,20 @@ class BlockRouter(BaseRouter):
         if not all(type(tensor) in PLAIN_TYPES for tensor in tensors[: self._count]):
             return self._decline("an input is a tensor subclass, or no tensor")
         try:
-            inputs, planar = describe_block.arranged(self.chain, tensors[: self._count])
+            inputs, channels_first = describe_block.arranged(self.chain, tensors[: self._count])
             inputs = [*map(dense, inputs)]
             x, where = inputs[0], "cuda" if inputs[0].is_cuda else "cpu"
-            shape = describe_block.positions(x, planar)
-            rows, plane = math.prod(shape), math.prod(shape[1:]) if planar else 0
+            shape = describe_block.positions(x, channels_first)
+            rows, plane = math.prod(shape), math.prod(shape[1:]) if channels_first else 0
             call = (
-                planar,
+                channels_first,
                 plane % 8 == 0,
                 x.dim(),
                 torch.is_grad_enabled(),
                 torch.is_autocast_enabled(where) and torch.get_autocast_dtype(where),
-                tf32_enabled() and (not self.chain.planar or describe_block.convolves_in_tf32()),
+                tf32_enabled() and (not self.chain.channels_first or describe_block.convolves_in_tf32()),
                 *[
-                    (one.device, one.dtype, one.shape[1 if planar else -1], one.requires_grad)
+                    (one.device, one.dtype, one.shape[1 if channels_first else -1], one.requires_grad)
                     for one in inputs
                 ],
             )
@@ -74,9 +74,9 @@ class BlockRouter(BaseRouter):
             raise
         except (RuntimeError, IndexError):
             return self._decline(NO_STORAGE)
-        if planar and (why_not := describe_block.plane_obstacle(plane, self.options)):
+        if channels_first and (why_not := describe_block.plane_obstacle(plane, self.options)):
             return self._decline(why_not)
-        routes = self._routes_for(call, params, inputs, planar, plane)
+        routes = self._routes_for(call, params, inputs, channels_first, plane)
         if isinstance(routes, str):
             return self._decline(routes)
         heads = len(self.chain.outputs) > 1 and routes.workload.training
@@ -86,10 +86,14 @@ class BlockRouter(BaseRouter):
             with torch.cuda.device(x.device):
                 return self(*tensors)
         route = self._route(routes, rows)
-        if not route or not route.legs:
+        if not route or not route.segments:
             return None
-        outputs = autograd.call(route.legs[0].runner, (*inputs, *params), self._note_unfused)
-        return outputs if planar is self.chain.planar else [*map(autograd.to_channels_first, outputs)]
+        outputs = autograd.call(route.segments[0].runner, (*inputs, *params), self._note_unfused)
+        return (
+            outputs
+            if channels_first is self.chain.channels_first
+            else [*map(autograd.to_channels_first, outputs)]
+        )
 
     def traced(self, *tensors: Tensor) -> Sequence[Tensor]:
         """The block as a registered op, for a graph that is being compiled."""
@@ -98,7 +102,7 @@ class BlockRouter(BaseRouter):
     def sized(self, tensors: Sequence[Tensor]) -> Block | None:
         """The block with the widths of these inputs, if they fit it."""
         try:
-            return describe_block.sized(self.chain, tensors, planar=self.chain.planar)
+            return describe_block.sized(self.chain, tensors, channels_first=self.chain.channels_first)
         except Unsupported:
             return None
 
@@ -124,14 +128,20 @@ class BlockRouter(BaseRouter):
         return self._predicted(workload, rows, gpu or x.device)
 
     def _describe(
-        self, params: Sequence[Tensor], inputs: Sequence[Tensor], planar: bool, plane: int
+        self, params: Sequence[Tensor], inputs: Sequence[Tensor], channels_first: bool, plane: int
     ) -> Routes:
         tensors = (*inputs, *params)
         x, needs = tensors[0], tuple(tensor.requires_grad for tensor in tensors)
         training = torch.is_grad_enabled() and any(needs)
         check_device(x, tensors[1:], self.options)
         workload = describe_block.workload_of(
-            self.chain, self.ranks, tensors, self.options, planar=planar, training=training, on_gpu=x.is_cuda
+            self.chain,
+            self.ranks,
+            tensors,
+            self.options,
+            channels_first=channels_first,
+            training=training,
+            on_gpu=x.is_cuda,
         )
         layout = describe_block.layout_of(workload, tensors, plane, needs if training else None)
         return BlockRoutes(workload, layout, x.device, self.options)

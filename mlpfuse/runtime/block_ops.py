@@ -51,11 +51,13 @@ def _routes(spec: str, layout: Layout, device: torch.device, training: bool) -> 
 def _runner(spec: str, tensors: Sequence[Tensor], needs: tuple[bool, ...] | None) -> Any:
     """None where torch ops must run the block."""
     workload, x = _parse_spec(spec)[0], tensors[0]
-    shape = describe_block.positions(x, workload.chain.planar)
+    shape = describe_block.positions(x, workload.chain.channels_first)
     with contextlib.suppress(Unsupported):
         layout = describe_block.layout_of(workload, tensors, math.prod(shape[1:]), needs)
-        if x.numel() and (legs := _routes(spec, layout, x.device, bool(needs)).at(math.prod(shape)).legs):
-            return legs[0].runner
+        if x.numel() and (
+            segments := _routes(spec, layout, x.device, bool(needs)).at(math.prod(shape)).segments
+        ):
+            return segments[0].runner
     return None
 
 
@@ -78,7 +80,11 @@ def _maybe_block(tensors: list[Tensor], site: str, always: bool) -> list[Tensor]
         outputs = torch.ops.mlpfuse.block(tensors, masks, ops.spec_text(workload, options))
     else:
         outputs = reference.run_workload(workload, tensors)
-    return outputs if workload.chain.planar is template.planar else [y.movedim(-1, 1) for y in outputs]
+    return (
+        outputs
+        if workload.chain.channels_first is template.channels_first
+        else [y.movedim(-1, 1) for y in outputs]
+    )
 
 
 def _dense(

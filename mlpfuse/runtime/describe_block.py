@@ -24,16 +24,18 @@ _ONE_CHANNEL = "after a channels-last tensor of one channel, the memory format i
 
 
 def arranged(template: Block, inputs: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
-    """The inputs as the kernels take them, and whether they are planar."""
-    as_rows = template.planar and all(map(_stays_channels_last, inputs))
-    planar = template.planar and not as_rows
-    if planar and any(x.dim() > 3 and x.shape[1] == x.stride(1) == 1 for x in inputs):
+    """The inputs as the kernels take them, and whether they are channels-first."""
+    as_rows = template.channels_first and all(map(_stays_channels_last, inputs))
+    channels_first = template.channels_first and not as_rows
+    if channels_first and any(x.dim() > 3 and x.shape[1] == x.stride(1) == 1 for x in inputs):
         raise Unsupported(_ONE_CHANNEL)
     found = [x.movedim(1, -1) for x in inputs] if as_rows else list(inputs)
     for at, x in enumerate(found):
-        if at and positions(x, planar) != positions(found[0], planar):
+        if at and positions(x, channels_first) != positions(found[0], channels_first):
             raise Unsupported("its inputs differ in shape, and broadcasting is not fused")
-    return [x if x.is_contiguous() else _contiguous(template, at, x) for at, x in enumerate(found)], planar
+    return [
+        x if x.is_contiguous() else _contiguous(template, at, x) for at, x in enumerate(found)
+    ], channels_first
 
 
 def _stays_channels_last(x: Tensor) -> bool:
@@ -57,33 +59,38 @@ def convolves_in_tf32() -> bool:
 def _contiguous(block: Block, at: int, x: Tensor) -> Tensor:
     """A copy of an input, unless the order of its dimensions would show in the strides of an output."""
     strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if stride and size > 1]
-    resets = ("linear", "layer_norm") if x.dim() <= 3 or not block.planar else ()
+    resets = ("linear", "layer_norm") if x.dim() <= 3 or not block.channels_first else ()
     ordered = all(outer >= inner for outer, inner in pairwise(strides))
     if not ordered and not all(block.ops[user].kind in resets for user in block.users[at]):
         raise Unsupported("an input is permuted, as the output would then be; make it contiguous")
     return x.contiguous()
 
 
-def sized(template: Block, tensors: Sequence[Tensor], *, planar: bool) -> Block:
-    """The block with the widths of this call's inputs. ``planar`` is false for channels-last ones."""
+def sized(template: Block, tensors: Sequence[Tensor], *, channels_first: bool) -> Block:
+    """The block with the widths of this call's inputs. ``channels_first`` is false for channels-last ones."""
     inputs, params = tensors[: template.input_count], tensors[template.input_count :]
-    if any(x.dim() < 1 + planar for x in inputs):
+    if any(x.dim() < 1 + channels_first for x in inputs):
         raise Unsupported("an input has too few dimensions")
-    block = replace(template.with_inputs([int(x.shape[1 if planar else -1]) for x in inputs]), planar=planar)
+    block = replace(
+        template.with_inputs([int(x.shape[1 if channels_first else -1]) for x in inputs]),
+        channels_first=channels_first,
+    )
     if block.flaw() or block.param_shapes != tuple(tuple(param.shape[:2]) for param in params):
         raise Unsupported("the widths of the inputs and parameters do not fit, or fit only by broadcasting")
-    if any(param.dim() > 2 and not (template.planar and set(param.shape[2:]) == {1}) for param in params):
+    if any(
+        param.dim() > 2 and not (template.channels_first and set(param.shape[2:]) == {1}) for param in params
+    ):
         raise Unsupported("a parameter has changed shape")
-    if planar and any(param.dim() > 3 and param.stride(-1) != 1 for param in params):
+    if channels_first and any(param.dim() > 3 and param.stride(-1) != 1 for param in params):
         raise Unsupported("the weights are channels-last and the input is not")
-    if template.planar and not planar and 1 in block.sizes:
+    if template.channels_first and not channels_first and 1 in block.sizes:
         raise Unsupported(_ONE_CHANNEL)
     return block
 
 
-def positions(x: Tensor, planar: bool) -> tuple[int, ...]:
+def positions(x: Tensor, channels_first: bool) -> tuple[int, ...]:
     """The shape without the features."""
-    return (x.shape[0], *x.shape[2:]) if planar else tuple(x.shape[:-1])
+    return (x.shape[0], *x.shape[2:]) if channels_first else tuple(x.shape[:-1])
 
 
 def workload_of(
@@ -92,7 +99,7 @@ def workload_of(
     tensors: Sequence[Tensor],
     options: Options,
     *,
-    planar: bool,
+    channels_first: bool,
     training: bool,
     on_gpu: bool,
 ) -> BlockWorkload:
@@ -101,8 +108,8 @@ def workload_of(
     check_dtypes(inputs, params)
     if ranks and inputs[0].dim() not in ranks:
         raise Unsupported(f"its ops act on the features only with {' or '.join(map(str, ranks))} dimensions")
-    block = sized(template, tensors, planar=planar)
-    may_round = not template.planar or convolves_in_tf32()
+    block = sized(template, tensors, channels_first=channels_first)
+    may_round = not template.channels_first or convolves_in_tf32()
     precision, baseline, autocast = precisions(inputs, params, options, on_gpu=on_gpu, tf32=may_round)
     dtypes = tuple(NAMES[x.dtype] for x in inputs)
     workload = BlockWorkload(
@@ -142,11 +149,13 @@ def call_of(
     """The workload, the tensors arranged for it, and the rows where they are known. Sizes may be symbolic."""
     if any(tensor.dim() < 1 or tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         raise Unsupported("a tensor is sparse, nested or a scalar")
-    inputs, planar = arranged(template, tensors[: template.input_count])
+    inputs, channels_first = arranged(template, tensors[: template.input_count])
     given = [*inputs, *tensors[template.input_count :]]
-    workload = workload_of(template, ranks, given, options, planar=planar, training=training, on_gpu=on_gpu)
-    shape = positions(inputs[0], planar)
-    if planar and (why := plane_obstacle(size_hint(math.prod(shape[1:])) or 0, options)):
+    workload = workload_of(
+        template, ranks, given, options, channels_first=channels_first, training=training, on_gpu=on_gpu
+    )
+    shape = positions(inputs[0], channels_first)
+    if channels_first and (why := plane_obstacle(size_hint(math.prod(shape[1:])) or 0, options)):
         raise Unsupported(why)
     return workload, given, size_hint(math.prod(shape))
 
@@ -158,7 +167,7 @@ def layout_of(
     block = workload.chain
     found = describe.layout_of("dense", tensors[block.input_count :], None)
     return Layout(
-        "strided" if block.planar and plane % 8 else "dense",
+        "strided" if block.channels_first and plane % 8 else "dense",
         found.param_strides and tuple(strides[:2] for strides in found.param_strides),
         found.params_aligned,
         None if needs == block.trainable else needs,

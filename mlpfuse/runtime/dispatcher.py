@@ -67,8 +67,8 @@ def _aligned(params: Sequence[Tensor]) -> bool:
     return not functools.reduce(operator.or_, map(Tensor.data_ptr, params)) % 16
 
 
-class BaseRouter:
-    """What the routers of chains and of blocks share."""
+class BaseDispatcher:
+    """What the dispatchers of chains and of blocks share."""
 
     #: Makes the routes for a new kind of call, from the parameters and the inputs of ``_routes_for``.
     _describe: Callable[..., Routes]
@@ -147,7 +147,7 @@ class BaseRouter:
         return not private.hooks_on_saved_tensors()
 
 
-class Router(BaseRouter):
+class Dispatcher(BaseDispatcher):
     """Runs one chain of a model. ``widens`` says that its last activation gives fp32 under autocast."""
 
     def __init__(self, chain: Chain, options: Options, *, widens: bool = False) -> None:
@@ -156,7 +156,7 @@ class Router(BaseRouter):
         self._site = ops.site_text(chain, options, widens)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Router, widens=self.widens), (self.chain, self.options)
+        return functools.partial(Dispatcher, widens=self.widens), (self.chain, self.options)
 
     def __call__(self, x: Tensor, *params: Tensor) -> Tensor | None:
         """The chain's output, or None where the caller should run the original layers."""
@@ -195,7 +195,7 @@ class Router(BaseRouter):
             with torch.cuda.device(device):
                 return self(x, *params)
         route = self._route(routes, x.numel() // width)
-        return route.run(x, params, self._note_unfused) if route and route.legs else None
+        return route.run(x, params, self._note_unfused) if route and route.segments else None
 
     def traced(self, x: Tensor, *params: Tensor) -> Tensor:
         """The chain as a registered op, for a graph that is being compiled."""

@@ -28,7 +28,7 @@ from mlpfuse.ir.reference import DTYPES, run_chain, run_workload
 from mlpfuse.ir.workload import AnyWorkload, Layout, Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime.describe import Unsupported, as_rows, check_device, layout_of, workload_of
-from mlpfuse.runtime.route import Leg, Route, Routes, is_capturing
+from mlpfuse.runtime.route import Route, Routes, Segment, is_capturing
 
 #: Assumed where the row count depends on the data.
 UNKNOWN_ROWS = 2**16
@@ -77,16 +77,16 @@ def _routes(spec: str, layout: Layout, device: torch.device, training: bool) -> 
 def _route(
     spec: str, x: Tensor, kind: str, params: Sequence[Tensor], needs: tuple[bool, ...] | None
 ) -> Route:
-    """The original layers are out of reach here, so a route that is not fused gets a leg of torch ops."""
+    """The original layers are out of reach here, so a route that is not fused gets a segment of torch ops."""
     workload, _ = _parse_spec(spec)
     if x.numel():
         with contextlib.suppress(Unsupported):
             route = _routes(spec, layout_of(kind, params, needs), x.device, bool(needs)).at(
                 x.numel() // x.shape[-1]
             )
-            if route.legs:
+            if route.segments:
                 return route
-    return Route(Decision((), ""), [Leg(workload, slice(0, len(params)), None)])
+    return Route(Decision((), ""), [Segment(workload, slice(0, len(params)), None)])
 
 
 def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[Any]:

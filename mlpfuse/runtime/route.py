@@ -23,30 +23,30 @@ MAX_FAILURES = 8
 
 
 @dataclass(frozen=True)
-class Leg:
+class Segment:
     workload: Any
     params: slice
     runner: Any  # None where PyTorch runs the span.
 
 
 class Route:
-    """How calls of one kind are run. With no legs, they go to the original layers."""
+    """How calls of one kind are run. With no segments, they go to the original layers."""
 
-    def __init__(self, decision: Decision, legs: Sequence[Leg] = ()) -> None:
+    def __init__(self, decision: Decision, segments: Sequence[Segment] = ()) -> None:
         self.decision = decision
         self.backend = decision.backend
-        self.legs = tuple(legs)
+        self.segments = tuple(segments)
         #: What to take instead under CUDA graph capture, where that differs.
         self.captured: Route | None = None
 
     def run(
         self, x: Tensor, params: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
     ) -> Tensor:
-        for leg in self.legs:
-            if leg.runner:
-                x = autograd.call(leg.runner, x, params[leg.params], on_unfused)
+        for segment in self.segments:
+            if segment.runner:
+                x = autograd.call(segment.runner, x, params[segment.params], on_unfused)
             else:
-                x = run_workload(leg.workload, x, params[leg.params])
+                x = run_workload(segment.workload, x, params[segment.params])
         return x
 
     def gradients(
@@ -54,32 +54,34 @@ class Route:
     ) -> list[Tensor | None]:
         """The backward from the input and parameters alone, for the body of a registered op."""
         inputs = [autograd.dense(x)]
-        for leg in self.legs[:-1]:
-            own = params[leg.params]
+        for segment in self.segments[:-1]:
+            own = params[segment.params]
             y = (
-                leg.runner.forward(inputs[-1], own)
-                if leg.runner
-                else run_workload(leg.workload, inputs[-1], own)
+                segment.runner.forward(inputs[-1], own)
+                if segment.runner
+                else run_workload(segment.workload, inputs[-1], own)
             )
             inputs.append(y)
         found: list[Tensor | None] = [None] * len(params)
         carried: Tensor | None = grad
-        for leg, leg_input in zip(reversed(self.legs), reversed(inputs), strict=True):
+        for segment, segment_input in zip(reversed(self.segments), reversed(inputs), strict=True):
             if carried is None:
                 break
-            if leg.runner:
-                grads = autograd.gradients(leg.runner, carried, leg_input, params[leg.params], None)
+            if segment.runner:
+                grads = autograd.gradients(
+                    segment.runner, carried, segment_input, params[segment.params], None
+                )
             else:
-                wanted = _leg_needs(needs, leg.params)
-                tensors = zip((leg_input, *params[leg.params]), wanted, strict=True)
+                wanted = _segment_needs(needs, segment.params)
+                tensors = zip((segment_input, *params[segment.params]), wanted, strict=True)
                 with autograd_inside_op():
                     leaves = [tensor.detach().requires_grad_(need) for tensor, need in tensors]
-                    grads = autograd.gradients_by_torch(leg.workload, carried, leaves, wanted)
-            carried, *found[leg.params] = grads
+                    grads = autograd.gradients_by_torch(segment.workload, carried, leaves, wanted)
+            carried, *found[segment.params] = grads
         return [carried, *found]
 
 
-def _leg_needs(needs: Sequence[bool], params: slice) -> tuple[bool, ...]:
+def _segment_needs(needs: Sequence[bool], params: slice) -> tuple[bool, ...]:
     return (any(needs[: 1 + params.start]), *needs[1:][params])
 
 
@@ -110,7 +112,7 @@ class Routes:
             if self._device.type == "cuda":
                 # Nothing may be compiled during a capture, so its choice is made ready now.
                 captured = self._find(rows, for_capture=True, may_prepare=True)
-                route.captured = None if captured.legs == route.legs else captured
+                route.captured = None if captured.segments == route.segments else captured
             if not route.decision.provisional:
                 self._by_size[size] = route
         return route.captured if route.captured and is_capturing(self._device) else route
@@ -129,18 +131,18 @@ class Routes:
             )
             if not decision.spans:
                 break
-            legs = []
+            segments = []
             try:
                 for span in decision.spans:
-                    legs.append(self._leg(span, may_prepare))
-                    if for_capture and not getattr(legs[-1].runner, "capturable", True):
+                    segments.append(self._segment(span, may_prepare))
+                    if for_capture and not getattr(segments[-1].runner, "capturable", True):
                         raise Unavailable(f"{span.backend} cannot run in a CUDA graph")
             except Unavailable as error:
-                excluded[span.start, span.stop, span.backend, span.setting] = str(error)
+                excluded[span.start, span.stop, span.backend, span.config] = str(error)
             except torch.OutOfMemoryError:
                 return Route(Decision((), "memory ran out while checking its kernels", provisional=True))
             else:
-                return Route(decision, legs)
+                return Route(decision, segments)
             if not for_capture:
                 self._failed = excluded
         if not excluded or (decision.fused_us and not decision.spans):
@@ -150,30 +152,30 @@ class Routes:
             warn_once(f"the chain {'-'.join(map(str, self.workload.chain.widths))} runs unfused; {failure}")
         return Route(replace(decision, spans=(), reason=failure))
 
-    def _leg(self, span: Span, may_prepare: bool) -> Leg:
+    def _segment(self, span: Span, may_prepare: bool) -> Segment:
         assert isinstance(self.workload, Workload)
         chain, layout = self.workload.chain, self._layout
         workload = self.workload.span(span.start, span.stop)
         params = slice(chain.param_index(span.start), chain.param_index(span.stop))
         if span.backend == "torch":
-            return Leg(workload, params, None)
-        needs = _leg_needs(layout.needs_grad, params) if layout.needs_grad else None
+            return Segment(workload, params, None)
+        needs = _segment_needs(layout.needs_grad, params) if layout.needs_grad else None
         if needs and not any(needs):
             # Frozen layers at the start. PyTorch runs them, as no price was given for them in inference.
-            return Leg(workload, params, None)
+            return Segment(workload, params, None)
         layout = Layout(
             layout.input if span.start == 0 else "dense",
             layout.param_strides[params] if layout.param_strides else None,
             layout.params_aligned,
             None if needs is None or all(needs) else needs,
         )
-        request = Request(span.backend, span.setting, workload, layout, self._device)
-        return Leg(workload, params, runner_for(request, may_prepare=may_prepare))
+        request = Request(span.backend, span.config, workload, layout, self._device)
+        return Segment(workload, params, runner_for(request, may_prepare=may_prepare))
 
 
 class BlockRoutes(Routes):
-    """A block is never split, so a route has one leg or none."""
+    """A block is never split, so a route has one segment or none."""
 
-    def _leg(self, span: Span, may_prepare: bool) -> Leg:
-        request = Request(span.backend, span.setting, self.workload, self._layout, self._device)
-        return Leg(self.workload, slice(None), runner_for(request, may_prepare=may_prepare))
+    def _segment(self, span: Span, may_prepare: bool) -> Segment:
+        request = Request(span.backend, span.config, self.workload, self._layout, self._device)
+        return Segment(self.workload, slice(None), runner_for(request, may_prepare=may_prepare))

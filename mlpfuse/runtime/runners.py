@@ -19,7 +19,7 @@ from mlpfuse.ir.workload import Layout
 @dataclass(frozen=True)
 class Request:
     backend: str
-    setting: str
+    config: str
     workload: Any  # Of a chain, or of a block where the backend runs those.
     layout: Layout
     device: torch.device
@@ -39,7 +39,7 @@ warn_once = functools.partial(warn.warn_once, _TOPIC)
 
 def _prepare(request: Request) -> Runner:
     backend = backends.get(request.backend)
-    runner = backend.prepare(request.workload, request.device, request.setting, request.layout)
+    runner = backend.prepare(request.workload, request.device, request.config, request.layout)
     check.verify(backend, runner, request.device, request.layout)
     return runner
 
@@ -70,6 +70,6 @@ def prepared() -> int:
 
 
 def forget() -> None:
-    """Drop every runner and failure, so that routers made from now on start afresh."""
+    """Drop every runner and failure, so that dispatchers made from now on start afresh."""
     _outcomes.clear()
     warn.forget(_TOPIC)

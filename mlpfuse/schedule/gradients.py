@@ -141,7 +141,7 @@ class Backward:
     def _operand(self, value: int, *, whole: bool) -> Place:
         """A layer's input. The caller's own tensor serves only where PyTorch would keep that too."""
         step, baseline = self.forward.tape[value], storage(self.forward.workload.baseline)
-        given = step.kind == "load" and whole and not step.place.planar
+        given = step.kind == "load" and whole and not step.place.channels_first
         if given and step.edge.dtype == self._inner == baseline and step.edge.width % 8 == 0:
             return step.place
         return self._save(value, self._inner)

@@ -21,7 +21,7 @@ class Place:
     width: int
     pitch: int
     column: int = 0
-    planar: bool = False
+    channels_first: bool = False
 
 
 NOWHERE = Place(ABSENT, 0, 0)
@@ -70,7 +70,7 @@ class Frame:
 
     precision: str
     rows: int  # In a tile.
-    planar: bool = False  # A tile then stays within one plane.
+    channels_first: bool = False  # A tile then stays within one plane.
     aligned_planes: bool = False
     rolled: bool = True
 

@@ -76,7 +76,7 @@ class Forward:
         return self._whole(slot, self.tape[value].edge.width)
 
     def _whole(self, slot: int, width: int) -> Place:
-        return Place(slot, width, width, planar=self.block.planar)
+        return Place(slot, width, width, channels_first=self.block.channels_first)
 
     def _lower(self, at: int, op: Op) -> tuple[int, ...]:
         tape, dtype, first = self.tape, self.workload.dtypes[at], len(self.tape.instructions)

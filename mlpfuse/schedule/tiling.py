@@ -1,4 +1,4 @@
-"""How a workload is cut into tiles: from a launch setting to the program of each kernel."""
+"""How a workload is cut into tiles: from a launch config to the program of each kernel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_WHOLE_WIDTH = 256
 
 @dataclass(frozen=True)
 class Tiling:
-    """The launch settings of one kernel."""
+    """The launch configs of one kernel."""
 
     rows: int
     warps: int

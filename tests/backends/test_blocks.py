@@ -13,9 +13,9 @@ from mlpfuse.autotune.block_shapes import Sketch, encoder_layer, gated, message,
 from mlpfuse.backends import check
 from mlpfuse.backends.blocks import autograd, reference
 from mlpfuse.backends.blocks.check import errors, sample_params
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import gpu_of
 from mlpfuse.backends.triton.chain import runner as triton_runner
-from mlpfuse.backends.triton.graph.configs import SETTINGS
+from mlpfuse.backends.triton.graph.configs import CONFIGS
 from mlpfuse.backends.triton.launch import DoesNotFit
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import PLAIN, BlockWorkload, Layout
@@ -27,11 +27,11 @@ TRITON = backends.get("triton")
 MODES = [mode for mode in ALL_MODES if ON_GPU or mode.values != ("tf32",)]
 ROWS = 20016 if ON_GPU else 144
 ENCODER = encoder_layer(24, 136, rate=0.25)
-POINTS = normalised([3, 24, 20], "tanh", "batch_norm", planar=True)
+POINTS = normalised([3, 24, 20], "tanh", "batch_norm", channels_first=True)
 
 
 def prepare(workload, device, layout=PLAIN, first=0):
-    for name in SETTINGS[first:] + SETTINGS[:first]:
+    for name in CONFIGS[first:] + CONFIGS[:first]:
         try:
             return TRITON.prepare(workload, device, name, layout)
         except DoesNotFit:
@@ -41,7 +41,7 @@ def prepare(workload, device, layout=PLAIN, first=0):
 
 def sample(workload, device, *leading):
     block = workload.chain
-    like = torch.empty(leading[0], 1, *leading[1:]) if block.planar else torch.empty(*leading, 1)
+    like = torch.empty(leading[0], 1, *leading[1:]) if block.channels_first else torch.empty(*leading, 1)
     inputs = [
         torch.randn(reference.shaped(block, like, width), device=device, dtype=DTYPES[dtype])
         for width, dtype in zip(block.sizes, workload.input_dtypes, strict=False)
@@ -82,12 +82,12 @@ def test_training_meets_the_contract(device, mode, block, first, data):
 @pytest.mark.parametrize("block", [encoder_layer(16, 40, rate=0.25), POINTS], ids=["rows", "planes"])
 def test_a_backward_in_pieces_repeats_bit_for_bit(device, block, monkeypatch):
     workload = BlockWorkload.of(block, "fp32", training=True)
-    runner = prepare(workload, device, Layout("strided" if block.planar else "dense"), first=1)
+    runner = prepare(workload, device, Layout("strided" if block.channels_first else "dense"), first=1)
     tensors = sample(workload, device, 40, 27)
     whole = step(runner, tensors)
     assert all(map(torch.equal, whole, step(runner, tensors)))
     monkeypatch.setattr(triton_runner, "SMALL_SCRATCH_BYTES", 1)
-    assert runner._piece_rows(1080, 27 if block.planar else 64) < 1080
+    assert runner._piece_rows(1080, 27 if block.channels_first else 64) < 1080
     torch.testing.assert_close(step(runner, tensors), whole)
 
 
@@ -141,4 +141,4 @@ def _two_adapters():
     ],
 )
 def test_refusals_name_their_cause(device, block, words):
-    assert words in TRITON.refusal(BlockWorkload.of(block), card_of(device))
+    assert words in TRITON.refusal(BlockWorkload.of(block), gpu_of(device))

@@ -1,4 +1,4 @@
-"""The CUDA backend against float64: emulated without a GPU, and compiled on a Hopper card."""
+"""The CUDA backend against float64: emulated without a GPU, and compiled on a Hopper GPU."""
 
 import math
 from dataclasses import replace
@@ -47,7 +47,7 @@ FITS = {
 
 def prepare(workload, device, layout=PLAIN):
     if ON_GPU:
-        return CUDA.prepare(workload, device, *CUDA.settings(workload, INTERPRETER), layout)
+        return CUDA.prepare(workload, device, *CUDA.configs(workload, INTERPRETER), layout)
     return CudaRunner(plan(workload, INTERPRETER, layout), device, layout, Emulated)
 
 
@@ -114,10 +114,10 @@ def test_training_meets_the_contract(device, mode, data):
 
 
 @pytest.mark.parametrize("mode", HALF_MODES if ON_GPU else ["fp16-autocast"])
-@pytest.mark.parametrize("setting", FITS)
-def test_each_way_of_fitting_is_right_and_repeats_bit_for_bit(device, setting, mode):
-    workload = Workload.of(FITS[setting], mode, training=True)
-    assert CUDA.settings(workload, INTERPRETER) == (setting,)
+@pytest.mark.parametrize("config", FITS)
+def test_each_way_of_fitting_is_right_and_repeats_bit_for_bit(device, config, mode):
+    workload = Workload.of(FITS[config], mode, training=True)
+    assert CUDA.configs(workload, INTERPRETER) == (config,)
     runner = prepare(workload, device)
     check.enforce(CUDA, workload, check.errors(runner, device, rows=ROWS))
     x, params = check.sample(workload, ROWS if ON_GPU else 3, device)
@@ -131,7 +131,7 @@ def test_each_way_of_fitting_is_right_and_repeats_bit_for_bit(device, setting, m
 def test_a_layer_taken_in_chunks_and_streamed(device):
     """Products that read their sums while undefined were merged by the compiler, one chunk into the next."""
     workload = Workload.of(Chain.of([64, 256, 256, 250, 16]), "bf16")
-    assert CUDA.settings(workload, INTERPRETER) == ("streamed",)
+    assert CUDA.configs(workload, INTERPRETER) == ("streamed",)
     check.enforce(CUDA, workload, check.errors(prepare(workload, device), device, rows=ROWS))
 
 
@@ -202,7 +202,7 @@ def test_the_backward_uses_the_weights_that_the_forward_saw(device):
     ],
 )
 def test_refusals_name_their_cause(workload, capability, words):
-    card = replace(INTERPRETER, capability=capability)
-    assert words in CUDA.refusal(workload, card) and not CUDA.settings(workload, card)
+    gpu = replace(INTERPRETER, capability=capability)
+    assert words in CUDA.refusal(workload, gpu) and not CUDA.configs(workload, gpu)
     with pytest.raises(ValueError, match=words):
-        CUDA.precompile(workload, card, "resident")
+        CUDA.precompile(workload, gpu, "resident")

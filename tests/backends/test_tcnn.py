@@ -130,13 +130,13 @@ def test_gradients_meet_the_bound_at_any_loss_scale(place, chain, rows, loss_sca
 
 @pytest.mark.parametrize("kind", HIDDEN)
 @pytest.mark.parametrize("training", [False, True])
-def test_each_hidden_activation_in_each_setting(place, kind, training):
+def test_each_hidden_activation_in_each_config(place, kind, training):
     workload = Workload.of(Chain.of(SMALL.widths, kind), "fp16-autocast", training=training)
     x, params, grad = tensors(workload, 4096, place)
     # The real JIT takes many seconds for each network.
     quick = place == CPU or (kind, training) == ("tanh", False)
-    for setting in BACKEND.settings(workload, INTERPRETER) if quick else ["nojit"]:
-        check(BACKEND.prepare(workload, place, setting), x / 2, params, grad)
+    for config in BACKEND.configs(workload, INTERPRETER) if quick else ["nojit"]:
+        check(BACKEND.prepare(workload, place, config), x / 2, params, grad)
 
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)
@@ -149,11 +149,11 @@ def test_each_last_activation(place, kind):
     check(BACKEND.prepare(workload, place, "nojit"), x, params, grad * (z.abs() > 0.01))  # Off any kink.
 
 
-@pytest.mark.parametrize("setting", ["nojit", "jit"])
-def test_long_sums_stay_in_range_and_can_be_made_to_repeat(place, setting):
+@pytest.mark.parametrize("config", ["nojit", "jit"])
+def test_long_sums_stay_in_range_and_can_be_made_to_repeat(place, config):
     workload = Workload.of(SMALL, "fp16-autocast", training=True)
     x, params, grad = tensors(workload, (1 << 20 if place.type == "cuda" else 1 << 13) - 300, place)
-    runner = BACKEND.prepare(workload, place, setting)
+    runner = BACKEND.prepare(workload, place, config)
     check(runner, x, params, grad)
     for input_scale in (1, 200):
         check(runner, x.abs() * input_scale, params, torch.full_like(grad, 64), drift=DRIFT)
@@ -344,7 +344,7 @@ def test_silent_fallbacks_are_noticed(install, fault, words):
     ("source", "words"),
     [
         (None, "not installed"),
-        ("raise OSError('no build for\\nthis card')", "OSError: no build for this card"),
+        ("raise OSError('no build for\\nthis GPU')", "OSError: no build for this GPU"),
         ("import tinycudann_bindings_that_are_gone", "fails to import"),
         ("", "AttributeError"),
     ],

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mlpfuse import backends
 from mlpfuse.backends import autograd, check
 from mlpfuse.backends.buffers import MOST_ROWS_SUMMED, summing_count
-from mlpfuse.backends.device import INTERPRETER, Card, card_of
+from mlpfuse.backends.device import INTERPRETER, Gpu, gpu_of
 from mlpfuse.backends.triton.chain import runner as triton_runner
 from mlpfuse.backends.triton.launch import DoesNotFit
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
@@ -37,8 +37,8 @@ ROWS = 1000 if ON_GPU else 70
 
 
 def prepare(workload, device, layout=PLAIN, method="", first=0):
-    """A runner of the first setting that fits, counting from ``first``."""
-    names = [name for name in TRITON.settings(workload, card_of(device)) if name.endswith(method)]
+    """A runner of the first config that fits, counting from ``first``."""
+    names = [name for name in TRITON.configs(workload, gpu_of(device)) if name.endswith(method)]
     first %= len(names)
     for name in names[first:] + names[:first]:
         try:
@@ -90,7 +90,7 @@ def test_every_backward_method_in_every_mode(device, mode, method):
 
 def test_the_overlapped_forward_trains_two_wide_layers(device):
     workload = Workload.of(Chain.of([20, 200, 136, 5], "tanh"), "fp16-autocast", training=True)
-    assert "overlapped+saved" in TRITON.settings(workload, INTERPRETER)
+    assert "overlapped+saved" in TRITON.configs(workload, INTERPRETER)
     runner = TRITON.prepare(workload, device, "overlapped+saved")
     check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 150))
 
@@ -98,7 +98,7 @@ def test_the_overlapped_forward_trains_two_wide_layers(device):
 @pytest.mark.parametrize("mode", ["fp16", "fp16-autocast"])
 def test_packed_weights_are_read_afresh_and_give_the_same_numbers(device, mode):
     workload = Workload.of(Chain.of([67, 131, 5]), mode)
-    offered = TRITON.settings(workload, card_of(device))
+    offered = TRITON.configs(workload, gpu_of(device))
     assert "packed" in offered and ("streamed" in offered) == (mode == "fp16")
     runner = TRITON.prepare(workload, device, "packed")
     check.verify(TRITON, runner, device)
@@ -123,15 +123,15 @@ def test_a_tile_that_is_read_through_two_descriptors(device):
 
 
 @pytest.mark.parametrize(
-    ("widths", "mode", "setting"),
+    ("widths", "mode", "config"),
     [
         ([16, 134, 134, 134, 6], "fp16-autocast", "streamed+saved"),
         ([128, 48, 48, 16], "fp16", "resident+saved"),
     ],
 )
-def test_a_saved_backward_from_few_rows_to_many(device, widths, mode, setting):
+def test_a_saved_backward_from_few_rows_to_many(device, widths, mode, config):
     workload = Workload.of(Chain.of(widths), mode, training=True)
-    runner = TRITON.prepare(workload, device, setting)
+    runner = TRITON.prepare(workload, device, config)
     check.verify(TRITON, runner, device)
     for rows in (8, 512, 4096, 2**14, 2**16, 2**18, 2**20) if ON_GPU else (8,):
         x, params = check.sample(workload, rows, device)
@@ -281,4 +281,4 @@ def test_wrong_numbers_are_caught(device):
     [([16] * 14, (9, 0), "12 layers"), ([64, 512, 512, 3], (9, 0), "512 to 512"), ([16] * 3, (7, 5), "8.0")],
 )
 def test_refusals_name_their_cause(widths, capability, words):
-    assert words in TRITON.refusal(Workload.of(Chain.of(widths)), Card("card", capability, 1, 1, 65536))
+    assert words in TRITON.refusal(Workload.of(Chain.of(widths)), Gpu("card", capability, 1, 1, 65536))

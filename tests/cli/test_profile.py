@@ -1,4 +1,4 @@
-"""``profile`` and ``bench --regret``, on the toy card."""
+"""``profile`` and ``bench --regret``, on the toy GPU."""
 
 import json
 
@@ -32,8 +32,8 @@ def wide_model():
 @pytest.fixture
 def toy_gpu(monkeypatch):
     monkeypatch.setattr(terminal, "cuda_device", lambda name: toy.CPU)
-    monkeypatch.setattr(terminal, "card_of", lambda device: toy.CARD)
-    monkeypatch.setattr(terminal, "rig_on", lambda device: toy.rig())
+    monkeypatch.setattr(terminal, "gpu_of", lambda device: toy.GPU)
+    monkeypatch.setattr(terminal, "benchmarker_on", lambda device: toy.benchmarker())
 
 
 def test_without_a_gpu_it_says_so_in_one_line_and_writes_nothing(tmp_path, monkeypatch):
@@ -44,10 +44,10 @@ def test_without_a_gpu_it_says_so_in_one_line_and_writes_nothing(tmp_path, monke
     assert not list(tmp_path.iterdir()) and not list(store.cache_folder().iterdir())
 
 
-def test_another_card_is_refused(toy_gpu, tmp_path):
+def test_another_gpu_is_refused(toy_gpu, tmp_path):
     result = run("profile", "--gpu", "a100", "--out", tmp_path / "a100.json")
     assert result.exit_code == 1
-    assert result.output == "mlpfuse: --gpu names 'a100', but the attached card is Toy T100 SXM\n"
+    assert result.output == "mlpfuse: --gpu names 'a100', but the attached GPU is Toy T100 SXM\n"
     assert not list(tmp_path.iterdir())
 
 
@@ -65,7 +65,7 @@ def test_bad_arguments(args, words):
 
 
 def test_a_quick_sweep_is_resumed_by_the_full_one(toy_gpu):
-    quick = grid.candidates(toy.CARD, toy.TOY, quick=True)
+    quick = grid.candidates(toy.GPU, toy.TOY, quick=True)
     assert run("profile", "--gpu", "T100", "--quick").exit_code == 0
     assert set(store.resolve("t100").series) == set(quick)
     result = run("profile")
@@ -74,8 +74,8 @@ def test_a_quick_sweep_is_resumed_by_the_full_one(toy_gpu):
 
 
 @pytest.mark.parametrize("content", ["my notes", None])
-def test_a_file_that_is_not_this_cards_table_is_not_overwritten(toy_gpu, tmp_path, content):
-    path = toy.write(tmp_path / "mine.json", toy.small_table(toy.Card("Other", (8, 0), 1, 1, 1)))
+def test_a_file_that_is_not_this_gpus_table_is_not_overwritten(toy_gpu, tmp_path, content):
+    path = toy.write(tmp_path / "mine.json", toy.small_table(toy.Gpu("Other", (8, 0), 1, 1, 1)))
     path.write_text(content or path.read_text())
     before = path.read_text()
     result = run("profile", "--out", path)

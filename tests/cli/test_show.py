@@ -16,8 +16,8 @@ from tests.cost import toy
 
 @pytest.fixture(scope="module")
 def table_file(tmp_path_factory):
-    card = replace(toy.CARD, name="Toy [bold]$T_100$ :smile:")
-    table = toy.table_of(grid.candidates(card, {"triton": backends.get("triton")}, quick=True), card)
+    gpu = replace(toy.GPU, name="Toy [bold]$T_100$ :smile:")
+    table = toy.table_of(grid.candidates(gpu, {"triton": backends.get("triton")}, quick=True), gpu)
     return toy.write(tmp_path_factory.mktemp("tables") / "toy.json", table)
 
 
@@ -79,7 +79,7 @@ def test_doctor_tries_the_backends_and_names_the_table(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
-    monkeypatch.setattr(doctor, "card_of", lambda device: toy.CARD)
+    monkeypatch.setattr(doctor, "gpu_of", lambda device: toy.GPU)
     monkeypatch.setattr(
         backends, "get", lambda name: toy.ToyBackend(name, ("wrong",) if name == "tcnn" else ("a",))
     )
@@ -88,4 +88,4 @@ def test_doctor_tries_the_backends_and_names_the_table(monkeypatch):
     found = {topic: (text, fault) for topic, text, fault in doctor.findings()}
     assert found["GPU"] == ("Toy T100 SXM (sm_90, 100 SMs, 8 GiB) as cuda:0, cuda:1", False)
     assert "works" in found["triton"][0] and "WrongNumbers" in found["tcnn"][0] and found["tcnn"][1]
-    assert f"{store.cache_file(toy.CARD)} (1 torch, 2 triton series" in found["Table"][0]
+    assert f"{store.cache_file(toy.GPU)} (1 torch, 2 triton series" in found["Table"][0]

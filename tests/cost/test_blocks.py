@@ -11,9 +11,9 @@ from mlpfuse import backends
 from mlpfuse.autotune import benchmarker
 from mlpfuse.autotune.block_shapes import gated, message, radiance
 from mlpfuse.autotune.local import worth_timing
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import gpu_of
 from mlpfuse.cost import schema
-from mlpfuse.cost.search_space import Menu
+from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Series
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import MODES, BlockWorkload
@@ -69,9 +69,9 @@ def test_a_large_block_in_fp32_is_neither_compiled_nor_timed():
 def test_a_block_is_checked_and_timed_beside_pytorch(device, training, monkeypatch):
     monkeypatch.setattr(benchmarker, "ROWS", (8, 16, 32))
     workload = BlockWorkload.of(gated(16, 16), "fp16-autocast", training=training)
-    bench = benchmarker.Rig(device, card_of(device), ("triton",), 2**26)
+    bench = benchmarker.Benchmarker(device, gpu_of(device), ("triton",), 2**26)
     state = torch.get_rng_state()
-    eager, fused, _ = worth_timing(Menu(workload, bench.card, TRITON))
+    eager, fused, _ = worth_timing(SearchSpace(workload, bench.gpu, TRITON))
     assert bench.series(eager, None).error is None
     series = bench.series(fused, bench.prepare(fused))
     assert series.rows[0] == 8 and 0 < series.error < 1e-3 and (series.gradient_error is not None) == training

@@ -16,7 +16,7 @@ from mlpfuse import warn
 from mlpfuse.autotune import local
 from mlpfuse.autotune.planner import Planner
 from mlpfuse.cost import store
-from mlpfuse.cost.search_space import Menu
+from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import Workload
@@ -27,21 +27,21 @@ TINY = Workload.of(Chain.of((4, 8, 2)), "fp32", training=True)
 
 @pytest.fixture
 def timed(monkeypatch):
-    """The candidates that planners time, on the toy card."""
+    """The candidates that planners time, on the toy GPU."""
     log = []
 
     @dataclass(frozen=True)
-    class LoggingRig(toy.ToyRig):
+    class LoggingBenchmarker(toy.ToyBenchmarker):
         def series(self, candidate, runner):
             log.append(candidate)
             return super().series(candidate, runner)
 
-    monkeypatch.setattr(Planner, "rig", lambda self: toy.rig(LoggingRig))
+    monkeypatch.setattr(Planner, "benchmarker", lambda self: toy.benchmarker(LoggingBenchmarker))
     return log
 
 
 def fresh_planner(offered=("narrow", "wide"), **options):
-    table = store.combine(toy.CARD, store.tables_for(toy.CARD))
+    table = store.combine(toy.GPU, store.tables_for(toy.GPU))
     return toy.planner(table, toy.CPU, {"triton": toy.ToyBackend(offered=offered)}, **options)
 
 
@@ -99,62 +99,65 @@ def test_splits_are_found_without_a_table(timed):
 
 
 def test_no_split_strands_one_layer():
-    menu = Menu(Workload.of(Chain.of([64] * 5), training=True), toy.CARD, toy.TOY)
-    assert {len(way.workload.chain.layers) for way in local.worth_timing(menu) if way.setting} == {2, 4}
+    space = SearchSpace(Workload.of(Chain.of([64] * 5), training=True), toy.GPU, toy.TOY)
+    assert {len(way.workload.chain.layers) for way in local.worth_timing(space) if way.config} == {
+        2,
+        4,
+    }
 
 
 def test_a_slow_spell_on_the_host_does_not_decide(monkeypatch):
     @dataclass(frozen=True)
-    class DisturbedRig(toy.ToyRig):
+    class DisturbedBenchmarker(toy.ToyBenchmarker):
         def series(self, candidate, runner):
             series = super().series(candidate, runner)
             return replace(series, host_us=series.host_us * (10 if runner else 1))
 
-    monkeypatch.setattr(Planner, "rig", lambda self: toy.rig(DisturbedRig))
+    monkeypatch.setattr(Planner, "benchmarker", lambda self: toy.benchmarker(DisturbedBenchmarker))
     assert fresh_planner().decide(toy.FIELD, 100, may_measure=True).backend == "triton"
 
 
-def test_timings_from_a_busy_card_are_not_kept(monkeypatch):
+def test_timings_from_a_busy_gpu_are_not_kept(monkeypatch):
     @dataclass(frozen=True)
-    class BusyRig(toy.ToyRig):
+    class BusyBenchmarker(toy.ToyBenchmarker):
         def series(self, candidate, runner):
             return replace(super().series(candidate, runner), spread=0.2)
 
-    monkeypatch.setattr(Planner, "rig", lambda self: toy.rig(BusyRig))
+    monkeypatch.setattr(Planner, "benchmarker", lambda self: toy.benchmarker(BusyBenchmarker))
     assert fresh_planner().decide(toy.FIELD, 100, may_measure=True).backend == "triton"
-    assert store.cached_table(toy.CARD) is None
+    assert store.cached_table(toy.GPU) is None
 
 
 def test_bad_candidates_are_passed_over(timed):
     planner = fresh_planner(("compiler-error", "wrong", "wide"))
-    assert planner.decide(toy.FIELD, 100, may_measure=True).spans[0].setting == "wide"
-    assert {key.setting for key in store.cached_table(toy.CARD).failures} == {"compiler-error", "wrong"}
+    assert planner.decide(toy.FIELD, 100, may_measure=True).spans[0].config == "wide"
+    assert {key.config for key in store.cached_table(toy.GPU).failures} == {"compiler-error", "wrong"}
 
 
 @pytest.mark.parametrize(
-    ("setting", "words"), [("no-memory", "out of memory"), ("compiler-error", "shared memory")]
+    ("config", "words"), [("no-memory", "out of memory"), ("compiler-error", "shared memory")]
 )
-def test_when_nothing_can_be_timed_it_warns_once_and_keeps_nothing(timed, monkeypatch, setting, words):
+def test_when_nothing_can_be_timed_it_warns_once_and_keeps_nothing(timed, monkeypatch, config, words):
     monkeypatch.setattr(warn, "_warned", set())
-    planner = fresh_planner((setting,))
+    planner = fresh_planner((config,))
     with pytest.warns(RuntimeWarning, match=words) as caught:
         decisions = [planner.decide(toy.FIELD, rows, may_measure=True) for rows in (1, 100, 10**6)]
     assert all(not one.spans and not one.provisional and words in one.reason for one in decisions)
     assert len(caught) == 1 and timed.count(Candidate(toy.FIELD, "torch")) == 1
-    assert store.cached_table(toy.CARD) is None
+    assert store.cached_table(toy.GPU) is None
 
 
 def test_the_memory_budget_bounds_the_rows(device):
-    rig = replace(toy.rig(toy.RealClockRig, budget=2**20), device=device)
-    assert rig.series(Candidate(TINY, "torch"), None).rows == (8, 512, 4096)
+    benchmarker = replace(toy.benchmarker(toy.RealTimerBenchmarker, budget=2**20), device=device)
+    assert benchmarker.series(Candidate(TINY, "torch"), None).rows == (8, 512, 4096)
     with pytest.raises(torch.OutOfMemoryError):
-        rig.series(Candidate(toy.FIELD, "torch"), None)
+        benchmarker.series(Candidate(toy.FIELD, "torch"), None)
 
 
 def _time_tiny(device):
     ways = [Candidate(TINY, "torch"), Candidate(TINY, "triton", "narrow")]
-    rig = replace(toy.rig(toy.RealClockRig, budget=2**20), device=device)
-    assert list(local.time_candidates(rig, ways).series) == ways
+    benchmarker = replace(toy.benchmarker(toy.RealTimerBenchmarker, budget=2**20), device=device)
+    assert list(local.time_candidates(benchmarker, ways).series) == ways
 
 
 def test_the_callers_state_neither_reaches_the_timing_nor_is_changed(device):
@@ -190,7 +193,7 @@ def test_timing_inside_a_backward_does_not_wait_for_itself(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("training", [False, True])
-def test_a_card_with_no_table_still_gains(tmp_path, monkeypatch, training):
+def test_a_gpu_with_no_table_still_gains(tmp_path, monkeypatch, training):
     monkeypatch.setattr(store, "shipped_folder", lambda: tmp_path)
     timings, time_candidates = [], local.time_candidates
     monkeypatch.setattr(

@@ -38,7 +38,7 @@ def forced(workload, usable=toy.TOY, **arguments):
     return toy.planner(toy.table_of([]), usable=usable, force=True).decide(workload, 1, **arguments)
 
 
-def test_force_takes_the_first_backend_and_setting_that_have_not_failed():
+def test_force_takes_the_first_backend_and_config_that_have_not_failed():
     both = {"tcnn": toy.ToyBackend("tcnn", ("jit",)), **toy.TOY}
     failed = [(0, 3, "tcnn", "jit"), (0, 3, "triton", "narrow"), (0, 3, "triton", "wide")]
     for count, expected in enumerate(failed):
@@ -108,7 +108,7 @@ def test_each_backend_is_chosen_where_it_wins():
 def test_failures_are_avoided():
     table = toy.small_table()
     narrow = frozenset({(0, 3, "triton", "narrow")})
-    assert toy.planner(table).decide(toy.FIELD, 8, exclude=narrow).spans[0].setting == "wide"
+    assert toy.planner(table).decide(toy.FIELD, 8, exclude=narrow).spans[0].config == "wide"
     table.update(replace(toy.table_of([]), failures={Candidate(toy.FIELD, "triton", "wide"): "no room"}))
     assert toy.planner(table).decide(toy.FIELD, 8, exclude=narrow).reason == "its kernels failed: no room"
 
@@ -137,9 +137,9 @@ def test_a_chain_that_is_too_wide_gets_both_times(profiled):
 )
 def test_the_split_is_near_the_best_of_all(widths, rows, training):
     workload, depth = Workload.of(Chain.of(widths), training=training), len(widths) - 1
-    menu = toy.planner(toy.table_of([])).menu(workload)
+    space = toy.planner(toy.table_of([])).space(workload)
     ways = {(i, i + 1): [Candidate(workload.span(i, i + 1), "torch")] for i in range(depth)}
-    ways |= {(i, j): menu.candidates(i, j) for i in range(depth) for j in range(i + 2, depth + 1)}
+    ways |= {(i, j): space.candidates(i, j) for i in range(depth) for j in range(i + 2, depth + 1)}
     walls = []
     for size in range(depth):
         for cuts in itertools.combinations(range(1, depth), size):
@@ -186,12 +186,12 @@ def test_choices_off_the_grid_have_little_regret(profiled):
 def test_regret_times_the_next_choice_when_a_span_fails(profiled):
     usable = {"triton": toy.ToyBackend(offered=("compiler-error", "narrow"))}
     table = toy.full_table()
-    for key in [key for key in table.series if key.setting == "narrow"]:
-        table.series[key._replace(setting="compiler-error")] = replace(table.series[key], host_us=1)
+    for key in [key for key in table.series if key.config == "narrow"]:
+        table.series[key._replace(config="compiler-error")] = replace(table.series[key], host_us=1)
     planner, case, raw = toy.planner(table, usable=usable), regret.Case(WIDE_MIDDLE, 64), toy.table_of([])
-    regret.measure(planner, toy.rig(), [case], raw)
+    regret.measure(planner, toy.benchmarker(), [case], raw)
     (outcome,) = regret.score(planner, [case], raw)
-    assert raw.failures and {span.setting for span in outcome.chosen} <= {"narrow", ""}
+    assert raw.failures and {span.config for span in outcome.chosen} <= {"narrow", ""}
 
 
 def test_the_fit_recovers_coefficients_and_keeps_them_from_going_negative():

@@ -6,7 +6,7 @@ from mlpfuse import backends
 from mlpfuse.autotune import grid, regret
 from mlpfuse.autotune.block_shapes import message
 from mlpfuse.autotune.planner import planner_for
-from mlpfuse.cost import cards, schema, store
+from mlpfuse.cost import gpus, schema, store
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import MODES, BlockWorkload, Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.parametrize(
 
 def test_it_is_fresh_compact_and_as_it_was_written(path):
     table = store.resolve(str(path))
-    assert cards.is_named(table.card.name, path.stem)
+    assert gpus.is_named(table.gpu.name, path.stem)
     assert path.read_text() == schema.dumps(table) and path.stat().st_size < 2**19
     assert all(series.error is not None for key, series in table.series.items() if key.backend != "torch")
 
@@ -48,7 +48,7 @@ def test_each_of_our_backends_is_chosen_somewhere(path):
 
 def test_it_holds_the_whole_grid(path):
     table = store.resolve(str(path))
-    wanted = grid.candidates(table.card, {name: backends.get(name) for name in FUSED_BACKENDS})
+    wanted = grid.candidates(table.gpu, {name: backends.get(name) for name in FUSED_BACKENDS})
     assert set(wanted) == {*table.series, *table.failures} and len(table.failures) < 5
 
 
@@ -56,7 +56,7 @@ def test_it_prices_every_way_to_run_a_random_chain(path):
     """A method that was never timed in some precision is never chosen there."""
     planner = planner_for(path.stem, Options(backends=BUILT_IN_BACKENDS))
     for case in regret.draw_cases(300, 0, planner.estimator.table):
-        ways = planner.menu(case.workload).candidates(0, len(case.workload.chain.layers))
+        ways = planner.space(case.workload).candidates(0, len(case.workload.chain.layers))
         assert all(planner.estimator.estimates(ways)), case.workload
 
 

@@ -8,7 +8,7 @@ import torch
 
 from mlpfuse import backends
 from mlpfuse.autotune import planner
-from mlpfuse.cost import cards, store
+from mlpfuse.cost import gpus, store
 from mlpfuse.cost.table import Candidate, TableError, resolve
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import Workload
@@ -16,7 +16,7 @@ from mlpfuse.options import Options
 from tests.cost import toy
 
 EAGER = Candidate(toy.FIELD, "torch")
-SIBLING = replace(toy.CARD, name="Toy T100 PCIe", sm_count=90)
+SIBLING = replace(toy.GPU, name="Toy T100 PCIe", sm_count=90)
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +32,11 @@ def marked(host_us):
 
 
 def found():
-    return store.combine(toy.CARD, store.tables_for(toy.CARD))
+    return store.combine(toy.GPU, store.tables_for(toy.GPU))
 
 
-def planner_on_toy_card(monkeypatch, **options):
-    monkeypatch.setattr(planner, "card_of", lambda device: toy.CARD)
+def planner_on_toy_gpu(monkeypatch, **options):
+    monkeypatch.setattr(planner, "gpu_of", lambda device: toy.GPU)
     monkeypatch.setattr(backends, "get", lambda name: toy.ToyBackend(name))
     return planner.planner_for(torch.device("cuda:0"), Options(backends=("triton",), **options))
 
@@ -59,20 +59,20 @@ def planner_on_toy_card(monkeypatch, **options):
         ("NVIDIA GH200 480GB", ["gh200"], ["h200"]),
     ],
 )
-def test_names_of_cards(driver, right, wrong):
-    assert [name for name in [driver, *right, *wrong] if cards.is_named(driver, name)] == [driver, *right]
+def test_names_of_gpus(driver, right, wrong):
+    assert [name for name in [driver, *right, *wrong] if gpus.is_named(driver, name)] == [driver, *right]
 
 
-def test_siblings_and_slices_are_other_cards(shipped):
+def test_siblings_and_slices_are_other_gpus(shipped):
     toy.write(shipped / "t100.json", toy.small_table())
-    others = [SIBLING, replace(toy.CARD, sm_count=14), replace(toy.CARD, memory=2**32)]
-    assert [store.tables_for(card) for card in others] == [[], [], []]
-    assert store.tables_for(replace(toy.CARD, memory=toy.CARD.memory - 2**27))
-    assert len({cards.file_name(card) for card in [toy.CARD, *others]}) == 4
+    others = [SIBLING, replace(toy.GPU, sm_count=14), replace(toy.GPU, memory=2**32)]
+    assert [store.tables_for(gpu) for gpu in others] == [[], [], []]
+    assert store.tables_for(replace(toy.GPU, memory=toy.GPU.memory - 2**27))
+    assert len({gpus.file_name(gpu) for gpu in [toy.GPU, *others]}) == 4
 
 
-def test_a_cards_name_cannot_leave_the_cache():
-    assert store.cache_file(replace(toy.CARD, name="../../etc/x")).parent == store.cache_folder()
+def test_a_gpus_name_cannot_leave_the_cache():
+    assert store.cache_file(replace(toy.GPU, name="../../etc/x")).parent == store.cache_folder()
 
 
 def test_the_search_order(shipped, tmp_path, monkeypatch):
@@ -87,7 +87,7 @@ def test_the_search_order(shipped, tmp_path, monkeypatch):
     monkeypatch.setenv("MLPFUSE_PROFILES", str(tmp_path / "mine"))
     assert found().series[EAGER].host_us == resolve("t100 sxm").series[EAGER].host_us == 3
     assert set(found().series) == set(other.series)  # An earlier table hides only the entries that it has.
-    named = planner_on_toy_card(monkeypatch, profile=str(toy.write(tmp_path / "c.json", marked(4))))
+    named = planner_on_toy_gpu(monkeypatch, profile=str(toy.write(tmp_path / "c.json", marked(4))))
     assert named.estimator.table.series[EAGER].host_us == 4
 
 
@@ -102,12 +102,12 @@ def test_what_the_user_names_must_be_there(shipped, tmp_path, monkeypatch):
         found()
 
 
-def test_another_cards_file_is_an_error_but_its_name_borrows(shipped, monkeypatch):
+def test_another_gpus_file_is_an_error_but_its_name_borrows(shipped, monkeypatch):
     path = toy.write(shipped / "pcie.json", toy.small_table(SIBLING))
-    with pytest.raises(TableError, match=r"pcie\.json: card: measured on Toy T100 PCIe"):
-        planner_on_toy_card(monkeypatch, profile=str(path))
-    assert planner_on_toy_card(monkeypatch, measure=False).decide(toy.FIELD, 4096).backend == "torch"
-    decision = planner_on_toy_card(monkeypatch, profile="t100 pcie").decide(toy.FIELD, 4096)
+    with pytest.raises(TableError, match=r"pcie\.json: GPU: measured on Toy T100 PCIe"):
+        planner_on_toy_gpu(monkeypatch, profile=str(path))
+    assert planner_on_toy_gpu(monkeypatch, measure=False).decide(toy.FIELD, 4096).backend == "torch"
+    decision = planner_on_toy_gpu(monkeypatch, profile="t100 pcie").decide(toy.FIELD, 4096)
     assert decision.backend == "triton" and "by the table of Toy T100 PCIe" in decision.reason
 
 
@@ -116,17 +116,17 @@ def test_timings_of_other_kernels_are_not_used(tmp_path):
     stale.revisions["triton"] += 1
     with pytest.raises(TableError, match=r"old\.json: revisions\.triton"):
         resolve(str(toy.write(tmp_path / "old.json", stale)))
-    toy.write(store.cache_file(toy.CARD), stale)
+    toy.write(store.cache_file(toy.GPU), stale)
     assert list(found().series) == [EAGER]
     store.remember(toy.table_of([Candidate(toy.FIELD, "triton", "new")]))
-    assert {key.setting for key in found().series} == {"", "new"}
+    assert {key.config for key in found().series} == {"", "new"}
 
 
 @pytest.mark.parametrize(
     "damage", [lambda text: "", lambda text: text[:300], lambda text: text.replace("[8,", "[-8,")]
 )
 def test_a_damaged_cache_warns_once_is_set_aside_and_is_rebuilt(damage):
-    path = toy.write(store.cache_file(toy.CARD), toy.small_table())
+    path = toy.write(store.cache_file(toy.GPU), toy.small_table())
     path.write_text(broken := damage(path.read_text()))
     with pytest.warns(RuntimeWarning, match="set aside") as caught:
         assert not found().series and not found().series
@@ -137,7 +137,7 @@ def test_a_damaged_cache_warns_once_is_set_aside_and_is_rebuilt(damage):
 
 
 def test_a_newer_releases_cache_is_left_as_it_is():
-    path = toy.write(store.cache_file(toy.CARD), toy.small_table())
+    path = toy.write(store.cache_file(toy.GPU), toy.small_table())
     path.write_text(newer := path.read_text().replace('"schema": 1', '"schema": 2'))
     with pytest.warns(RuntimeWarning, match="upgrade") as caught:
         assert not found().series

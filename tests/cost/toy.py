@@ -1,4 +1,4 @@
-"""A made-up card and backend whose times follow a formula, so that every right choice is known."""
+"""A made-up GPU and backend whose times follow a formula, so that every right choice is known."""
 
 import functools
 import os
@@ -10,9 +10,9 @@ import torch
 
 from mlpfuse import backends
 from mlpfuse.autotune import grid
-from mlpfuse.autotune.benchmarker import Rig
+from mlpfuse.autotune.benchmarker import Benchmarker
 from mlpfuse.autotune.planner import Planner
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.cost import schema
 from mlpfuse.cost.plan import MIXED_HOST
 from mlpfuse.cost.search_space import candidate_of
@@ -23,7 +23,7 @@ from mlpfuse.ir.workload import BYTES, PLAIN, Workload
 from mlpfuse.options import Options
 
 CPU = torch.device("cpu")
-CARD = Card("Toy T100 SXM", (9, 0), 100, 2**33, 232448)
+GPU = Gpu("Toy T100 SXM", (9, 0), 100, 2**33, 232448)
 FIELD = Workload.of(Chain.of((32, 64, 64, 3)))
 
 
@@ -45,7 +45,7 @@ class ToyRunner:
 
 @dataclass(frozen=True)
 class ToyBackend:
-    """Stands in for Triton. Settings named after a fault have that fault."""
+    """Stands in for Triton. Configs named after a fault have that fault."""
 
     name: str = "triton"
     offered: tuple[str, ...] = ("narrow", "wide")
@@ -61,13 +61,13 @@ class ToyBackend:
     def version(self):
         return "0.0"
 
-    def refusal(self, workload, card):
+    def refusal(self, workload, gpu):
         widths = workload.chain.widths
         if len(widths) > 2 and any(min(pair) > 256 for pair in pairwise(widths)):
             return "too wide"
         return "too long" if len(widths) - 1 > self.longest else None
 
-    def settings(self, workload, card):
+    def configs(self, workload, gpu):
         return self.offered
 
     def padded_widths(self, workload):
@@ -76,18 +76,18 @@ class ToyBackend:
     def error_limit(self, workload, torch_error, *, gradient):
         return 2 * torch_error + 1e-6
 
-    def precompile(self, workload, card, setting):
-        if setting == "compiler-error":
+    def precompile(self, workload, gpu, config):
+        if config == "compiler-error":
             raise RuntimeError("out of shared memory")
-        if setting == "compiler-abort":
+        if config == "compiler-abort":
             os._exit(1)
 
-    def prepare(self, workload, device, setting, layout=PLAIN):
-        if setting == "hang":
+    def prepare(self, workload, device, config, layout=PLAIN):
+        if config == "hang":
             time.sleep(60)
-        if setting == "crash":
+        if config == "crash":
             os._exit(1)
-        return ToyRunner(workload, 1.5 if setting == "wrong" else 1.0)
+        return ToyRunner(workload, 1.5 if config == "wrong" else 1.0)
 
 
 REVISIONS = {name: backends.get(name).revision for name in ("triton", "tcnn")}
@@ -100,7 +100,7 @@ def padded(workload):
 
 def series_of(candidate):
     """The formula. Fusing saves traffic and host time, but computes slowly, most of all in long backwards."""
-    workload, backend, setting = candidate
+    workload, backend, config = candidate
     layers, size = workload.chain.layers, BYTES[workload.precision]
     passes, slowness = (3 if workload.training else 1), {"tf32": 2, "fp32": 12}.get(workload.precision, 1)
     if backend == "torch":
@@ -112,7 +112,7 @@ def series_of(candidate):
         products = sum(a * b for a, b in pairwise(widths))
         host, fixed, latency = 15.0 * passes**2, 8.0, passes * (4 + products / 1e4)
         traffic = workload.chain.widths[0] + workload.chain.widths[-1]
-        products *= 9 if (setting == "narrow") == (max(widths[1:-1], default=512) > 128) else 5
+        products *= 9 if (config == "narrow") == (max(widths[1:-1], default=512) > 128) else 5
         products *= 4 if workload.training and len(layers) > 3 else 1
     per_row = passes * (traffic * size / 3e6 + slowness * products / 4e8)
     return Series(ROWS, tuple(round(latency + per_row * rows, 2) for rows in ROWS), host, fixed)
@@ -128,7 +128,7 @@ def wall_of(workload, spans, rows):
 
 
 @dataclass(frozen=True)
-class RealClockRig(Rig):
+class RealTimerBenchmarker(Benchmarker):
     """Really times the toy backend, on the CPU."""
 
     toy: ToyBackend = TOY["triton"]
@@ -138,15 +138,15 @@ class RealClockRig(Rig):
 
 
 @dataclass(frozen=True)
-class ToyRig(RealClockRig):
+class ToyBenchmarker(RealTimerBenchmarker):
     """Reads its times from the formula."""
 
     def series(self, candidate, runner):
-        if candidate.setting == "wrong":
+        if candidate.config == "wrong":
             return super().series(candidate, runner)
-        if candidate.setting == "no-memory":
+        if candidate.config == "no-memory":
             raise torch.OutOfMemoryError("CUDA out of memory")
-        if candidate.setting == "fault":
+        if candidate.config == "fault":
             os.environ["TOY_FAULT"] = "1"  # Like a CUDA fault, it lasts as long as the process.
         self.wait()
         return series_of(candidate)
@@ -162,29 +162,29 @@ class ToyRig(RealClockRig):
             raise RuntimeError("an illegal memory access was encountered")
 
 
-def rig(kind=ToyRig, budget=2**26, card=CARD, **backend):
-    return kind(CPU, card, ("triton",), budget, toy=ToyBackend(**backend))
+def benchmarker(kind=ToyBenchmarker, budget=2**26, gpu=GPU, **backend):
+    return kind(CPU, gpu, ("triton",), budget, toy=ToyBackend(**backend))
 
 
-def table_of(candidates, card=CARD):
-    return Table(card, {}, {"triton": REVISIONS["triton"]}, {one: series_of(one) for one in candidates})
+def table_of(candidates, gpu=GPU):
+    return Table(gpu, {}, {"triton": REVISIONS["triton"]}, {one: series_of(one) for one in candidates})
 
 
 @functools.cache
 def _grid_series():
-    return table_of(grid.candidates(CARD, TOY)).series
+    return table_of(grid.candidates(GPU, TOY)).series
 
 
 def full_table():
-    """What a whole sweep of the toy card gives."""
+    """What a whole sweep of the toy GPU gives."""
     table = table_of([])
     table.series.update(_grid_series())
     return table
 
 
-def small_table(card=CARD, workload=FIELD):
+def small_table(gpu=GPU, workload=FIELD):
     ways = [("torch", ""), ("triton", "narrow"), ("triton", "wide")]
-    return table_of([Candidate(workload, *way) for way in ways], card)
+    return table_of([Candidate(workload, *way) for way in ways], gpu)
 
 
 def write(path, table):

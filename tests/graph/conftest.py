@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from tests.graph.helpers import reference_routers
+from tests.graph.helpers import reference_dispatchers
 
 
 @pytest.fixture(autouse=True)
@@ -15,5 +15,5 @@ def _no_silent_fallback():
 
 @pytest.fixture
 def reference():
-    with reference_routers():
+    with reference_dispatchers():
         yield

@@ -16,7 +16,7 @@ from mlpfuse.runtime import block_dispatcher, describe_block, dispatcher
 from mlpfuse.runtime.describe import Unsupported
 
 
-class ReferenceRouter:
+class ReferenceDispatcher:
     """Computes a chain from its description alone, in torch ops, so that a wrong match shows quickly."""
 
     def __init__(self, chain, options, *, widens=False):
@@ -33,8 +33,8 @@ class ReferenceRouter:
         return Decision((Span(0, len(self.chain.layers), "reference"),), "a test")
 
 
-class ReferenceBlockRouter(block_dispatcher.BlockRouter):
-    """The same for a block. It declines what the real router would."""
+class ReferenceBlockDispatcher(block_dispatcher.BlockDispatcher):
+    """The same for a block. It declines what the real dispatcher would."""
 
     def __call__(self, *tensors):
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -47,14 +47,18 @@ class ReferenceBlockRouter(block_dispatcher.BlockRouter):
         self.last = Decision((Span(0, len(self.chain.layers), "reference"),), "a test")
         self.calls["reference"] += 1
         outputs = reference.run_workload(workload, tensors, reference.draw_masks(workload, tensors[0]))
-        return outputs if workload.chain.planar is self.chain.planar else [y.movedim(-1, 1) for y in outputs]
+        return (
+            outputs
+            if workload.chain.channels_first is self.chain.channels_first
+            else [y.movedim(-1, 1) for y in outputs]
+        )
 
 
 @contextlib.contextmanager
-def reference_routers():
+def reference_dispatchers():
     with (
-        mock.patch.object(dispatcher, "Router", ReferenceRouter),
-        mock.patch.object(block_dispatcher, "BlockRouter", ReferenceBlockRouter),
+        mock.patch.object(dispatcher, "Dispatcher", ReferenceDispatcher),
+        mock.patch.object(block_dispatcher, "BlockDispatcher", ReferenceBlockDispatcher),
     ):
         yield
 

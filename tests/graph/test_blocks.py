@@ -14,7 +14,7 @@ import mlpfuse
 from mlpfuse import dynamo
 from mlpfuse.capture import private
 from mlpfuse.runtime import ops
-from tests.graph.helpers import Net, agree, fused_calls, reference_routers, twins
+from tests.graph.helpers import Net, agree, fused_calls, reference_dispatchers, twins
 from tests.hazards.twins import N_IN, ROWS, Twins, gradients, infer, through
 
 
@@ -24,7 +24,7 @@ def gate(m, x):
 
 @pytest.fixture
 def _reference():
-    with reference_routers():
+    with reference_dispatchers():
         yield
 
 

@@ -28,7 +28,7 @@ class Mode(enum.Enum):
     SOFT, HARD = 1, 2
 
 
-class Settings:
+class Configs:
     shared = 1.0
 
     def __init__(self):
@@ -62,8 +62,8 @@ READS = {
     "set": (lambda m: 2 if "k" in m.v else 1, set(), lambda m: m.v.add("k")),
     "absent attribute": (lambda m: getattr(m, "later", 1), None, _set("later", 2)),
     "namespace": (lambda m: m.v.k, types.SimpleNamespace(k=1), lambda m: setattr(m.v, "k", 2)),
-    "property": (lambda m: m.v.doubled, Settings(), lambda m: setattr(m.v, "own", 3.0)),
-    "shadowed class attribute": (lambda m: m.v.shared, Settings(), lambda m: setattr(m.v, "shared", 3.0)),
+    "property": (lambda m: m.v.doubled, Configs(), lambda m: setattr(m.v, "own", 3.0)),
+    "shadowed class attribute": (lambda m: m.v.shared, Configs(), lambda m: setattr(m.v, "shared", 3.0)),
     "function": (lambda m: m.v(), lambda: 1, _set("v", lambda: 2)),
     "partial": (lambda m: m.v(), functools.partial(max, 0, 1), _set("v", functools.partial(max, 0, 2))),
     "a child's attribute": (lambda m: m.c.in_features, None, _set("c", nn.Linear(3, 3))),
@@ -90,12 +90,12 @@ def test_a_change_to_what_forward_reads_is_seen(name):
 
 def test_globals_closures_classes_and_torch_functions_are_guarded(monkeypatch):
     factor = 1.0
-    model, plain = twins(Net(lambda m, x: m.b(F.relu(m.a(x))) * SCALE * factor * Settings.shared))
+    model, plain = twins(Net(lambda m, x: m.b(F.relu(m.a(x))) * SCALE * factor * Configs.shared))
     x = torch.randn(3, 8)
     agree(model, plain, x)
     factor = 2.0
     agree(model, plain, x)
-    for owner, name, value in ((Settings, "shared", 3.0), (F, "relu", torch.tanh)):
+    for owner, name, value in ((Configs, "shared", 3.0), (F, "relu", torch.tanh)):
         monkeypatch.setattr(owner, name, value)
         agree(model, plain, x)
     monkeypatch.setitem(globals(), "SCALE", 5.0)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import mlpfuse
-from tests.graph.helpers import Net, agree, fused_calls, outcome, reference_routers, twins
+from tests.graph.helpers import Net, agree, fused_calls, outcome, reference_dispatchers, twins
 
 STEPS = {
     "a": lambda m, p, q: m.a(p),
@@ -85,7 +85,7 @@ def test_rewriting_never_changes_a_result():
             entry for entry in mlpfuse.activity(model).chains if entry.extras and "reference" in entry.calls
         )
 
-    with reference_routers():
+    with reference_dispatchers():
         check()
     assert sum(fused) > 100 and len(blocks) > 50
 
@@ -121,8 +121,8 @@ ACTIVATIONS = st.sampled_from([nn.ReLU, nn.Tanh, nn.Identity, nn.Hardswish, nn.G
 class Twins(RuleBasedStateMachine):
     @initialize()
     def build(self):
-        self.routers = reference_routers()
-        self.routers.__enter__()
+        self.dispatchers = reference_dispatchers()
+        self.dispatchers.__enter__()
         torch.manual_seed(0)
         self.model, self.plain = twins(Policy().eval())
         self.handles, self.dtype, self.reshaped = [], torch.float32, False
@@ -131,7 +131,7 @@ class Twins(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "routers"):
-            self.routers.__exit__(None, None, None)
+            self.dispatchers.__exit__(None, None, None)
 
     def both(self, change):
         for net in (self.model, self.plain):

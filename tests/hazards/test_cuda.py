@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mlpfuse
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import gpu_of
 from mlpfuse.cost import store
 from tests.chains import needs_hopper
 from tests.hazards.twins import (
@@ -212,7 +212,7 @@ def test_timing_leaves_generators_and_gradients_alone(device, monkeypatch, tmp_p
 
     x = torch.randn(1 << 18, N_IN, device=device)
     Twins(device, run=run, x=x, force=False, fused=None, tolerance=1e-4)
-    assert store.cache_file(card_of(device)).exists(), "nothing was timed"
+    assert store.cache_file(gpu_of(device)).exists(), "nothing was timed"
 
 
 def test_the_tf32_switch_is_followed(twins):

@@ -1,10 +1,10 @@
-"""Compiles kernels for a card without having it. Run as a program, since the interpreter must be off."""
+"""Compiles kernels for a GPU without having it. Run as a program, since the interpreter must be off."""
 
 import json
 import sys
 
 from mlpfuse.autotune.block_shapes import gated
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.triton.backend import BACKEND as TRITON
 from mlpfuse.backends.triton.backend import builds_of
 from mlpfuse.backends.triton.launch import DoesNotFit
@@ -28,7 +28,7 @@ WORKLOADS = {
 
 
 def workloads_for(arch):
-    """Cards before Hopper get the same code. sm_86 and sm_89 share one limit, and cover all between them."""
+    """GPUs before Hopper get the same code. sm_86 and sm_89 share one limit, and cover all between them."""
     names = list(WORKLOADS)
     return {
         name: WORKLOADS[name]
@@ -36,11 +36,11 @@ def workloads_for(arch):
     }
 
 
-def first_that_fits(workload, card):
+def first_that_fits(workload, gpu):
     """The shared memory of each kernel, and whether all of the products are on tensor cores."""
-    for name in TRITON.settings(workload, card):
+    for name in TRITON.configs(workload, gpu):
         try:
-            binaries = {role: build.compile(card) for role, build in builds_of(workload, card, name).items()}
+            binaries = {role: build.compile(gpu) for role, build in builds_of(workload, gpu, name).items()}
         except DoesNotFit:
             continue
         return {role: [one.metadata.shared, "mma" in one.asm["ptx"]] for role, one in binaries.items()}
@@ -49,7 +49,7 @@ def first_that_fits(workload, card):
 
 if __name__ == "__main__":
     arch = sys.argv[1]
-    card = Card(f"sm_{arch}", (int(arch[0]), int(arch[1])), 100, 2**34, SHARED_MEMORY[arch])
+    gpu = Gpu(f"sm_{arch}", (int(arch[0]), int(arch[1])), 100, 2**34, SHARED_MEMORY[arch])
     print(
-        json.dumps({name: first_that_fits(workload, card) for name, workload in workloads_for(arch).items()})
+        json.dumps({name: first_that_fits(workload, gpu) for name, workload in workloads_for(arch).items()})
     )

@@ -5,7 +5,7 @@ import torch
 from mlpfuse import backends
 from mlpfuse.autotune.block_shapes import encoder_layer, normalised, radiance
 from mlpfuse.backends.check import sample
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import gpu_of
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import BlockWorkload, Layout, Workload
 from tests.backends import test_blocks
@@ -27,15 +27,15 @@ HOPPER_CASES = [
 BLOCKS = [
     (encoder_layer(21, 300, rate=0.25), (777,), "block"),
     (radiance(7, 33, "silu", 1, 1), (1,), "block-64"),
-    (normalised([3, 140, 20], "tanh", "batch_norm", planar=True), (3, 131), "block"),
+    (normalised([3, 140, 20], "tanh", "batch_norm", channels_first=True), (3, 131), "block"),
 ]
 
 
 def launch_all():
     device, triton, launched = torch.device("cuda"), backends.get("triton"), 0
-    for widths, mode, setting, layout in CASES:
-        workload = Workload.of(Chain.of(widths, "silu"), mode, training="+" in setting)
-        runner = triton.prepare(workload, device, setting, layout)
+    for widths, mode, config, layout in CASES:
+        workload = Workload.of(Chain.of(widths, "silu"), mode, training="+" in config)
+        runner = triton.prepare(workload, device, config, layout)
         for kernel in runner._kernels.values():
             kernel.capacity = 2  # So that each program loops over several tiles.
         for rows in (1, 777):
@@ -45,15 +45,17 @@ def launch_all():
             launched += all(one.isfinite().all() for one in results if one is not None)
     for widths, mode in HOPPER_CASES:
         workload, cuda = Workload.of(Chain.of(widths, "silu"), mode, training=True), backends.get("cuda")
-        runner = cuda.prepare(workload, device, *cuda.settings(workload, card_of(device)))
+        runner = cuda.prepare(workload, device, *cuda.configs(workload, gpu_of(device)))
         for rows in (1, 777):
             x, params = sample(workload, rows, device)
             with runner.crowded():
                 y = runner.forward(x, params)
                 launched += all(one.isfinite().all() for one in (y, *runner.backward(y, x, params, None)))
-    for block, leading, setting in BLOCKS:
+    for block, leading, config in BLOCKS:
         workload = BlockWorkload.of(block, "fp16-autocast", training=True)
-        runner = triton.prepare(workload, device, setting, Layout("strided" if block.planar else "dense"))
+        runner = triton.prepare(
+            workload, device, config, Layout("strided" if block.channels_first else "dense")
+        )
         results = test_blocks.step(runner, test_blocks.sample(workload, device, *leading))
         launched += all(one.isfinite().all() for one in results)
     return launched

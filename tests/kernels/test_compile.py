@@ -11,7 +11,7 @@ from tests.kernels.compile_for import SHARED_MEMORY, workloads_for
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_kernels_compile_and_fit_each_cards_shared_memory(arch, tmp_path):
+def test_kernels_compile_and_fit_each_gpus_shared_memory(arch, tmp_path):
     hidden = ("TRITON_INTERPRET", "TRITON_STORE_BINARY_ONLY")
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for", arch],
@@ -25,7 +25,7 @@ def test_kernels_compile_and_fit_each_cards_shared_memory(arch, tmp_path):
     results = json.loads(done.stdout)
     assert set(results) == set(workloads_for(arch))
     for name, kernels in results.items():
-        assert kernels, f"no setting of {name} fits"
+        assert kernels, f"no config of {name} fits"
         for role, (shared, on_tensor_cores) in kernels.items():
             assert shared <= SHARED_MEMORY[arch]
             assert on_tensor_cores == (role not in ("pack", "reduce", "weight_sums", "column_sums"))
@@ -34,8 +34,9 @@ def test_kernels_compile_and_fit_each_cards_shared_memory(arch, tmp_path):
 def test_cache_keys_do_not_depend_on_which_kernel_comes_first():
     source = """
         import sys
-        from mlpfuse.kernels import builds, launch
-        from mlpfuse.kernels.blocks import builds as block_builds
+        from mlpfuse.backends.triton import launch
+        from mlpfuse.backends.triton.chain import builds
+        from mlpfuse.backends.triton.graph import builds as block_builds
 
         found = sorted({**vars(builds), **vars(block_builds)}.items())[:: int(sys.argv[1])]
         print(sorted(launch.steady_key(one, set()) for name, one in found if name.endswith("_kernel")))

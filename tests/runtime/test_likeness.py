@@ -1,4 +1,4 @@
-"""The router's quick test of parameters rests on a private class of torch's, which must stay as strict."""
+"""The quick test of parameters rests on a private class of torch's, which must stay as strict."""
 
 import pytest
 import torch

@@ -6,9 +6,9 @@ from mlpfuse.ir.reference import run_chain
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime import ops
-from mlpfuse.runtime.dispatcher import Router
+from mlpfuse.runtime.dispatcher import Dispatcher
 from tests.chains import assert_within_contract, exact_output
-from tests.runtime.test_router import CHAIN, FORCED, tensors
+from tests.runtime.test_dispatcher import CHAIN, FORCED, tensors
 
 SPEC = ops.spec_text(Workload.of(CHAIN, "fp32"), FORCED)
 
@@ -48,9 +48,9 @@ def assert_same_training(chain, y, x, params):
 def test_one_compiled_graph_stays_fused_at_every_row_count(device, chain):
     torch.compiler.reset()
     ops.calls.clear()
-    router = Router(chain, FORCED)
+    dispatcher = Dispatcher(chain, FORCED)
     compiled = torch.compile(
-        lambda x, params: router(x, *params), backend="aot_eager", fullgraph=True, dynamic=True
+        lambda x, params: dispatcher(x, *params), backend="aot_eager", fullgraph=True, dynamic=True
     )
     for rows, stance in ((30, "default"), (77, "fail_on_recompile")):
         x, params = tensors(device, chain, rows=rows, grad=True)

@@ -117,7 +117,7 @@ class _ChannelsFirst(torch.autograd.Function):
         return grads[0].movedim(1, -1)
 
 
-#: Without the wrapper in Python, whose work the router has done.
+#: Without the wrapper in Python, whose work the dispatcher has done.
 _apply = super(torch.autograd.Function, _Fused).apply
 to_channels_first = super(torch.autograd.Function, _ChannelsFirst).apply
 

@@ -40,7 +40,7 @@ def _reference(
     workload: BlockWorkload, tensors: Sequence[Tensor], masks: Sequence[Tensor], precision: str
 ) -> tuple[list[Tensor], Tensor]:
     """The outputs in torch ops, and how near each row comes to a kink."""
-    block = replace(workload.chain, planar=False)
+    block = replace(workload.chain, channels_first=False)
     dtypes = [torch.float64 if precision == "fp64" else DTYPES[dtype] for dtype in workload.dtypes]
     for at in () if precision == "fp64" else block.where("linear"):
         dtypes[at] = DTYPES[storage(workload.precision)]
@@ -64,7 +64,10 @@ def _squared_errors(
         return blank.normal_(mean, 1.0, generator=generator)
 
     def laid_out(matrices: Sequence[Tensor]) -> list[Tensor]:
-        return [one.unflatten(0, (PLANES, -1)).mT.contiguous() if block.planar else one for one in matrices]
+        return [
+            one.unflatten(0, (PLANES, -1)).mT.contiguous() if block.channels_first else one
+            for one in matrices
+        ]
 
     def add(row: int, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
         ours = ours.mT.flatten(0, 1) if ours.dim() == 3 else ours

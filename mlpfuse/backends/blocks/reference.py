@@ -56,12 +56,12 @@ def values(
         operands = [results[arg].to(dtypes[at]) for arg in op.args]
         params = {role: next(flat).to(dtypes[at]) for role in op.params}
         if op.kind == "linear":
-            layer = _convolution if block.planar else linear
+            layer = _convolution if block.channels_first else linear
             results.append(layer(operands[0], params["weight"].flatten(1), params.get("bias")))
         elif op.kind in DROPOUTS and masks is not None:
             results.append(operands[0] * next(kept) * (1 / (1 - op.number)))
         else:
-            results.append(_apply(op, operands, params, 1 if block.planar else -1))
+            results.append(_apply(op, operands, params, 1 if block.channels_first else -1))
     return results
 
 
@@ -76,7 +76,7 @@ def run_workload(
 
 def shaped(block: Block, like: Tensor, width: int) -> tuple[int, ...]:
     """The shape of a value of this width, where ``like`` is an input."""
-    return (like.shape[0], width, *like.shape[2:]) if block.planar else (*like.shape[:-1], width)
+    return (like.shape[0], width, *like.shape[2:]) if block.channels_first else (*like.shape[:-1], width)
 
 
 def draw_masks(workload: BlockWorkload, like: Tensor) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from mlpfuse.backends.cuda import configs
 from mlpfuse.backends.cuda.image import edges_of
 from mlpfuse.backends.cuda.runner import CudaRunner
-from mlpfuse.backends.device import Card, card_of
+from mlpfuse.backends.device import Gpu, gpu_of
 from mlpfuse.backends.protocol import contract_limit
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 
@@ -31,13 +31,13 @@ def _installed() -> tuple[str | None, str | None]:
     return text, None
 
 
-def plan_for(workload: Workload, card: Card, setting: str, layout: Layout = PLAIN) -> configs.Plan:
-    """With fewer gradients to find, a chain may fit in a better way than its setting's name says."""
-    if setting not in BACKEND.settings(workload, card):
+def plan_for(workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> configs.Plan:
+    """With fewer gradients to find, a chain may fit in a better way than its config's name says."""
+    if config not in BACKEND.configs(workload, gpu):
         raise ValueError(
-            BACKEND.refusal(workload, card) or f"the CUDA backend has no setting {setting!r} for this chain"
+            BACKEND.refusal(workload, gpu) or f"the CUDA backend has no config {config!r} for this chain"
         )
-    plan = configs.plan(workload, card, layout)
+    plan = configs.plan(workload, gpu, layout)
     if isinstance(plan, str):
         raise ValueError(plan)
     return plan
@@ -55,12 +55,12 @@ class CudaBackend:
     def version(self) -> str | None:
         return _installed()[0]
 
-    def refusal(self, workload: Workload, card: Card) -> str | None:
-        plan = configs.plan(workload, card, PLAIN)
+    def refusal(self, workload: Workload, gpu: Gpu) -> str | None:
+        plan = configs.plan(workload, gpu, PLAIN)
         return plan if isinstance(plan, str) else None
 
-    def settings(self, workload: Workload, card: Card) -> tuple[str, ...]:
-        plan = configs.plan(workload, card, PLAIN)
+    def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:
+        plan = configs.plan(workload, gpu, PLAIN)
         return () if isinstance(plan, str) else (plan.name,)
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:
@@ -69,20 +69,20 @@ class CudaBackend:
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
         return contract_limit(torch_error)
 
-    def precompile(self, workload: Workload, card: Card, setting: str) -> None:
+    def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
         from mlpfuse.backends.cuda.nvrtc import binary
 
-        for build in plan_for(workload, card, setting).builds(PLAIN)[0].values():
+        for build in plan_for(workload, gpu, config).builds(PLAIN)[0].values():
             binary(build)
 
     def prepare(
-        self, workload: Workload, device: torch.device, setting: str, layout: Layout = PLAIN
+        self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN
     ) -> CudaRunner:
         if device.type != "cuda":
             raise ValueError("the CUDA kernels need a CUDA device")
         from mlpfuse.backends.cuda.launch import Kernel
 
-        plan = plan_for(workload, card_of(device), setting, layout)
+        plan = plan_for(workload, gpu_of(device), config, layout)
         return CudaRunner(plan, device, layout, lambda build: Kernel(build, device))
 
 

@@ -9,7 +9,7 @@ from mlpfuse.backends.cuda.image import CONSTANT_LINES, LINE_BYTES, Image, Layer
 from mlpfuse.backends.cuda.schedule import LINES_PER_COLUMN, Schedule, Step, schedule
 from mlpfuse.backends.cuda.source import GROUP_THREADS, IDLE_REGISTERS, TILE, Build, operand_registers
 from mlpfuse.backends.cuda.sums import Gradient, Sum, Wanted, share_out
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.schedule.program import ABSENT
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, round_up
 
@@ -121,11 +121,11 @@ def _chunked(step: Step, share: int, unit: int, room: int) -> Step | None:
     return next((way for way in ways if _registers(way) <= room), None)
 
 
-def _pass(image: Image, wanted: Wanted, needs_input: bool, slices: int, card: Card) -> Pass | None:
+def _pass(image: Image, wanted: Wanted, needs_input: bool, slices: int, gpu: Gpu) -> Pass | None:
     """With the best shape of teams that fits."""
     edges = image.edges
     held = [edge.padded // (slices if edge.sliced else 1) for edge in edges]
-    if max(held) > MAX_WHOLE_WIDTH or image.lines // slices * LINE_BYTES > card.shared_memory:
+    if max(held) > MAX_WHOLE_WIDTH or image.lines // slices * LINE_BYTES > gpu.shared_memory:
         return None
     order = schedule(edges, held, wanted, needs_input)
     for teams, groups in SHAPES:
@@ -156,7 +156,7 @@ def _pass(image: Image, wanted: Wanted, needs_input: bool, slices: int, card: Ca
         )
         timed = tuple(replace(one, step=order.summed_in.get(layer, ABSENT)) for layer, one in enumerate(sums))
         found = Pass(image, teams, groups, slices, replace(order, steps=steps), slots, timed, pitch)
-        if found.shared_bytes <= card.shared_memory:
+        if found.shared_bytes <= gpu.shared_memory:
             return found
     return None
 
@@ -169,13 +169,13 @@ def _slice_counts(image: Image) -> list[int]:
     return [count for count in range(1, MOST_SLICES + 1) if hidden.padded % (count * TILE) == 0]
 
 
-def plan(image: Image, needs: Sequence[bool], card: Card) -> tuple[Pass, ...]:
+def plan(image: Image, needs: Sequence[bool], gpu: Gpu) -> tuple[Pass, ...]:
     """The passes for the gradients that ``needs`` flags, as in ``Layout``. Empty where they do not fit."""
     flags = iter(needs[1:])
     pairs = [(next(flags), layer.bias and next(flags)) for layer in image.workload.chain.layers]
     wanted = {at: pair for at, pair in enumerate(pairs) if any(pair)}
     for slices in _slice_counts(image):
-        if found := _pass(image, wanted, needs[0], slices, card):
+        if found := _pass(image, wanted, needs[0], slices, gpu):
             return (found,)
     passes: list[Pass] = []
     left = [_INPUT] * needs[0] + sorted(wanted)
@@ -183,7 +183,7 @@ def plan(image: Image, needs: Sequence[bool], card: Card) -> tuple[Pass, ...]:
         # The last layers first, since their passes need not go all the way back.
         for start in range(len(left)):
             part = {layer: wanted[layer] for layer in left[start:] if layer != _INPUT}
-            if found := _pass(image, part, left[start] == _INPUT, 1, card):
+            if found := _pass(image, part, left[start] == _INPUT, 1, gpu):
                 break
         else:
             return ()

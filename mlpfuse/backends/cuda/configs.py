@@ -1,6 +1,6 @@
 """Which chains the CUDA kernels take, and all the kernels of one.
 
-Each chain has one setting. Its name says how the chain fits, which is what sets its speed.
+Each chain has one config. Its name says how the chain fits, which is what sets its speed.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 from mlpfuse.backends.cuda import backward, forward
 from mlpfuse.backends.cuda.source import Build
 from mlpfuse.backends.cuda.sums import reduction
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.workload import BYTES, Layout, Workload
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
@@ -51,9 +51,9 @@ class Plan:
         return found, blocks
 
 
-def _obstacle(workload: Workload, card: Card) -> str | None:
+def _obstacle(workload: Workload, gpu: Gpu) -> str | None:
     chain, widths = workload.chain, workload.chain.widths
-    if card.capability != (9, 0):
+    if gpu.capability != (9, 0):
         return "the CUDA kernels need compute capability 9.0"
     dtypes = {workload.input_dtype, workload.param_dtype, workload.output_dtype}
     if BYTES[workload.precision] != 2 or not dtypes <= {workload.precision, "fp32"}:
@@ -73,14 +73,14 @@ def _obstacle(workload: Workload, card: Card) -> str | None:
 
 
 @functools.lru_cache(4096)
-def plan(workload: Workload, card: Card, layout: Layout) -> Plan | str:
+def plan(workload: Workload, gpu: Gpu, layout: Layout) -> Plan | str:
     """The plan, or why there is none."""
-    if why := _obstacle(workload, card):
+    if why := _obstacle(workload, gpu):
         return why
-    ahead = forward.plan(workload, card)
+    ahead = forward.plan(workload, gpu)
     if ahead is None:
         return "too wide: its values do not fit in registers, or its biases in shared memory"
     if not workload.training:
         return Plan(ahead)
-    passes = backward.plan(ahead.image, layout.needed(workload.chain), card)
+    passes = backward.plan(ahead.image, layout.needed(workload.chain), gpu)
     return Plan(ahead, passes) if passes else "too wide: its weights and gradients do not fit on the chip"

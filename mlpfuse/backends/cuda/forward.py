@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlpfuse.backends.cuda.image import LINE_BYTES, Edge, Image, edges_of, weight_lines
 from mlpfuse.backends.cuda.source import GROUP_THREADS, IDLE_REGISTERS, Build, operand_registers
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.workload import Layout, Workload
 
 #: Groups on a multiprocessor. More of them fill more of each other's waits, and have fewer registers.
@@ -93,10 +93,10 @@ def _registers(edges: tuple[Edge, ...], at: int, chunk: int) -> int:
     return before // 4 + summed // 2 + (after - summed) // 4 * (at + 2 < len(edges))
 
 
-def _streaming(image: Image, chunks: tuple[int, ...], card: Card) -> tuple[tuple[int, ...], int] | None:
+def _streaming(image: Image, chunks: tuple[int, ...], gpu: Gpu) -> tuple[tuple[int, ...], int] | None:
     """The layers to stream, the largest first, and the stages of their ring. None if nothing fits."""
     sizes = [weight_lines(image.edges, at) for at in range(len(chunks))]
-    room = card.shared_memory // LINE_BYTES - (image.lines - sum(sizes)) - MOST_STAGES
+    room = gpu.shared_memory // LINE_BYTES - (image.lines - sum(sizes)) - MOST_STAGES
     if sum(sizes) <= room:
         return (), 1
     pieces = _pieces(image.edges, chunks)
@@ -109,11 +109,11 @@ def _streaming(image: Image, chunks: tuple[int, ...], card: Card) -> tuple[tuple
     return None
 
 
-def plan(workload: Workload, card: Card) -> Forward | None:
+def plan(workload: Workload, gpu: Gpu) -> Forward | None:
     """As many groups as the registers allow. None where the chain does not fit."""
     edges = edges_of(workload)
     chunks = (CHUNK,) * (len(edges) - 1)
-    streaming = _streaming(Image.of(workload), chunks, card)
+    streaming = _streaming(Image.of(workload), chunks, gpu)
     if streaming is None:
         return None
     streamed, stages = streaming

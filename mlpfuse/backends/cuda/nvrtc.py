@@ -53,7 +53,7 @@ def compile_anew(build: Build, *options: bytes) -> tuple[bytes, str]:
 
 
 def binary(build: Build) -> bytes:
-    """Kept in Triton's disk cache, so that one folder and one setting serve both kinds of kernel."""
+    """Kept in Triton's disk cache, so that one folder and one config serve both kinds of kernel."""
     identity = repr((version(), OPTIONS, build.text, build.headers))
     cache, name = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest()), f"{build.symbol}.cubin"
     if path := cache.get_file(name):

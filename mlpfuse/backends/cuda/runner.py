@@ -13,7 +13,7 @@ from mlpfuse.backends.buffers import Gradients, summing_count
 from mlpfuse.backends.cuda.configs import Plan
 from mlpfuse.backends.cuda.forward import PACK_BLOCKS
 from mlpfuse.backends.cuda.source import TILE, Build
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import gpu_of
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Layout
 from mlpfuse.private import allocator
@@ -36,7 +36,7 @@ class CudaRunner:
         self._forward = kernels.pop("forward")
         self._pack, self._reduce = kernels.pop("pack", None), kernels.pop("reduce", None)
         self._passes = tuple(kernels.values())
-        self._most_blocks = card_of(device).sm_count
+        self._most_blocks = gpu_of(device).sm_count
         self._backward_rows = TILE * max((one.teams for one in plan.passes), default=1)
         self._block_sums = plan.sums_before[-1]
         self._image_form = (8 * image.lines,), (1,), DTYPES[workload.precision]

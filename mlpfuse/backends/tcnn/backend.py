@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mlpfuse.backends.device import Card, card_of, on_device
+from mlpfuse.backends.device import Gpu, gpu_of, on_device
 from mlpfuse.backends.tcnn.packing import HIDDEN, Shape, chain_refusal, pad16
 from mlpfuse.backends.tcnn.runner import GRANULARITY, LOCK, TcnnRunner
 from mlpfuse.ir.reference import DTYPES
@@ -74,15 +74,15 @@ class TcnnBackend:
         except importlib.metadata.PackageNotFoundError:
             return "unknown"
 
-    def refusal(self, workload: Workload, card: Card) -> str | None:
-        if card.capability < (7, 5):
+    def refusal(self, workload: Workload, gpu: Gpu) -> str | None:
+        if gpu.capability < (7, 5):
             return "tinycudann's FullyFusedMLP needs compute capability 7.5 or newer"
         if workload.precision != "fp16":
             return f'tinycudann computes in fp16, not {workload.precision}; precision="fp16" allows that'
         if reason := chain_refusal(workload.chain):
             return reason
         shape = Shape.of(workload.chain)
-        if shape.shared_memory > card.shared_memory:
+        if shape.shared_memory > gpu.shared_memory:
             return (
                 f"tinycudann cannot hold a first layer of {workload.chain.widths[0]} inputs in shared memory"
             )
@@ -90,7 +90,7 @@ class TcnnBackend:
             return f"tinycudann is used for at most {MAX_OUTPUTS} outputs, not {shape.n_out}"
         return None
 
-    def settings(self, workload: Workload, card: Card) -> tuple[str, ...]:
+    def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:
         shape = Shape.of(workload.chain)
         if max(pad16(shape.n_in), shape.n_out) > MAX_JIT_ENDS:
             return ("nojit",)
@@ -106,22 +106,22 @@ class TcnnBackend:
         """Wider than the other backends' limit, since its sums are fp16 too."""
         return 4 * torch_error + (2e-2 if gradient else 2e-3)
 
-    def precompile(self, workload: Workload, card: Card, setting: str) -> None:
+    def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
         """Nothing can be done ahead: JIT compiles at the first launch, on the GPU."""
 
     def prepare(
-        self, workload: Workload, device: torch.device, setting: str, layout: Layout = PLAIN
+        self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN
     ) -> TcnnRunner:
-        library, card = _library(), card_of(device)
+        library, gpu = _library(), gpu_of(device)
         if isinstance(library, str):
             raise RuntimeError(library)
-        if reason := self.refusal(workload, card):
+        if reason := self.refusal(workload, gpu):
             raise ValueError(reason)
-        if setting not in (settings := self.settings(workload, card)):
-            raise ValueError(f"tinycudann runs this chain with {' or '.join(settings)}, not {setting!r}")
-        shape, jit = Shape.of(workload.chain), setting == "jit"
+        if config not in (configs := self.configs(workload, gpu)):
+            raise ValueError(f"tinycudann runs this chain with {' or '.join(configs)}, not {config!r}")
+        shape, jit = Shape.of(workload.chain), config == "jit"
         with LOCK, on_device(device):
-            device = torch.empty(0, device=device).device  # With its index, as JIT loads code for one card.
+            device = torch.empty(0, device=device).device  # With its index, as JIT loads code for one GPU.
             native, plain = _native(library, shape, device, jit), _native(library, shape, device, False)
             runner = TcnnRunner(workload, device, layout, native, plain)
             _launch_once(runner, device, layout)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from mlpfuse.backends.device import Card, card_of
+from mlpfuse.backends.device import Gpu, gpu_of
 from mlpfuse.backends.protocol import contract_limit
 from mlpfuse.backends.triton.chain import configs
-from mlpfuse.backends.triton.graph import configs as block_settings
+from mlpfuse.backends.triton.graph import configs as block_configs
 from mlpfuse.ir.workload import PLAIN, AnyWorkload, BlockWorkload, Layout, Workload
 from mlpfuse.schedule import tiling
 
@@ -30,14 +30,14 @@ def _installed() -> tuple[str | None, str | None]:
     return version, "the Triton kernels need an NVIDIA GPU" if torch.version.hip else None
 
 
-def builds_of(workload: AnyWorkload, card: Card, setting: str) -> dict[str, Any]:
-    """The kernels of a setting, by role."""
+def builds_of(workload: AnyWorkload, gpu: Gpu, config: str) -> dict[str, Any]:
+    """The kernels of a config, by role."""
     from mlpfuse.backends.triton.chain.builds import builds
     from mlpfuse.backends.triton.graph.builds import builds as block_builds
 
     if isinstance(workload, BlockWorkload):
-        return block_builds(workload, block_settings.tiling(workload, setting), PLAIN)[0]
-    return builds(workload, configs.resolve(workload, card, setting), PLAIN)
+        return block_builds(workload, block_configs.tiling(workload, config), PLAIN)[0]
+    return builds(workload, configs.resolve(workload, gpu, config), PLAIN)
 
 
 class TritonBackend:
@@ -51,17 +51,17 @@ class TritonBackend:
     def version(self) -> str | None:
         return _installed()[0]
 
-    def refusal(self, workload: AnyWorkload, card: Card) -> str | None:
-        if card.capability < (8, 0):
+    def refusal(self, workload: AnyWorkload, gpu: Gpu) -> str | None:
+        if gpu.capability < (8, 0):
             return "the Triton kernels need compute capability 8.0 or higher"
         if isinstance(workload, BlockWorkload):
-            return block_settings.refusal(workload.chain, workload.training)
+            return block_configs.refusal(workload.chain, workload.training)
         return configs.refusal(workload)
 
-    def settings(self, workload: AnyWorkload, card: Card) -> tuple[str, ...]:
+    def configs(self, workload: AnyWorkload, gpu: Gpu) -> tuple[str, ...]:
         if isinstance(workload, BlockWorkload):
-            return block_settings.SETTINGS
-        return configs.candidates(workload, card)
+            return block_configs.CONFIGS
+        return configs.candidates(workload, gpu)
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:
         return tuple(
@@ -72,21 +72,21 @@ class TritonBackend:
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
         return contract_limit(torch_error)
 
-    def precompile(self, workload: AnyWorkload, card: Card, setting: str) -> None:
+    def precompile(self, workload: AnyWorkload, gpu: Gpu, config: str) -> None:
         from mlpfuse.backends.triton.launch import precompile
 
-        for build in builds_of(workload, card, setting).values():
-            precompile(build, card)
+        for build in builds_of(workload, gpu, config).values():
+            precompile(build, gpu)
 
     def prepare(
-        self, workload: AnyWorkload, device: torch.device, setting: str, layout: Layout = PLAIN
+        self, workload: AnyWorkload, device: torch.device, config: str, layout: Layout = PLAIN
     ) -> Any:
         from mlpfuse.backends.triton.chain.runner import TritonRunner
         from mlpfuse.backends.triton.graph.runner import BlockRunner
 
         if isinstance(workload, BlockWorkload):
-            return BlockRunner(workload, device, block_settings.tiling(workload, setting), layout)
-        return TritonRunner(workload, device, configs.resolve(workload, card_of(device), setting), layout)
+            return BlockRunner(workload, device, block_configs.tiling(workload, config), layout)
+        return TritonRunner(workload, device, configs.resolve(workload, gpu_of(device), config), layout)
 
 
 BACKEND = TritonBackend()

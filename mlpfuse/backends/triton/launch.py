@@ -15,12 +15,12 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource
 
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.triton import ptxas
 
 
 class DoesNotFit(RuntimeError):
-    """A kernel needs more of the card than it has."""
+    """A kernel needs more of the GPU than it has."""
 
 
 class _Constant:
@@ -86,8 +86,8 @@ class Build:
     stages: int = 1
     registers: int | None = None  # The most that a thread may use.
 
-    def compile(self, card: Card) -> Any:
-        """The binary, with as many of the stages as fit the card's shared memory. Needs no GPU."""
+    def compile(self, gpu: Gpu) -> Any:
+        """The binary, with as many of the stages as fit the GPU's shared memory. Needs no GPU."""
         steady_key(self.function, set())
         *names, constant_name = self.function.arg_names
         signature: dict[str, Any] = {}
@@ -107,18 +107,18 @@ class Build:
             {constant_name: _Constant(self.constant)},
             {path: [["tt.divisibility", 16]] for path in aligned},
         )
-        target = GPUTarget("cuda", card.capability[0] * 10 + card.capability[1], 32)
+        target = GPUTarget("cuda", gpu.capability[0] * 10 + gpu.capability[1], 32)
         for stages in range(self.stages, 0, -1):
             options = {"num_warps": self.warps, "num_stages": stages, "maxnreg": self.registers}
             with ptxas.mending():
                 binary = triton.compile(source, target, options)
-            if binary.metadata.shared <= card.shared_memory:
+            if binary.metadata.shared <= gpu.shared_memory:
                 return binary
-            if binary.metadata.shared > stages * card.shared_memory:
+            if binary.metadata.shared > stages * gpu.shared_memory:
                 break
         raise DoesNotFit(
             f"the kernel needs {binary.metadata.shared} bytes of shared memory, "
-            f"and {card.name} has {card.shared_memory}"
+            f"and {gpu.name} has {gpu.shared_memory}"
         )
 
 
@@ -128,18 +128,18 @@ class Compiled:
     #: Kernels take tensors as plain addresses.
     address = staticmethod(torch.Tensor.data_ptr)
 
-    def __init__(self, build: Build, card: Card, device: torch.device) -> None:
+    def __init__(self, build: Build, gpu: Gpu, device: torch.device) -> None:
         with torch.cuda.device(device):
-            self._binary = binary = build.compile(card)
+            self._binary = binary = build.compile(gpu)
             self._run = binary.run  # Loads the binary.
             self._device = torch.cuda.current_device()
         self._handles = (binary.function, binary.packed_metadata, None, None, None)
         self._stream = triton.runtime.driver.active.get_current_stream
         threads = 32 * build.warps
         by_registers = 65536 // (threads * (-(-binary.n_regs // 8) * 8))
-        by_memory = (card.shared_memory + 1024) // (binary.metadata.shared + 1024)
-        #: How many programs the card runs at once.
-        self.capacity: int = card.sm_count * max(1, min(by_registers, by_memory, 1536 // threads))
+        by_memory = (gpu.shared_memory + 1024) // (binary.metadata.shared + 1024)
+        #: How many programs the GPU runs at once.
+        self.capacity: int = gpu.sm_count * max(1, min(by_registers, by_memory, 1536 // threads))
 
     def launch(self, across: int, down: int, *arguments: Any) -> None:
         self._run(across, down, 1, self._stream(self._device), *self._handles, *arguments, None)
@@ -166,11 +166,11 @@ class Interpreted:
 Kernel = Compiled | Interpreted
 
 
-def precompile(build: Build, card: Card) -> None:
+def precompile(build: Build, gpu: Gpu) -> None:
     """Leave the kernel in Triton's on-disk cache, and the host code that launches it too."""
     if triton.knobs.runtime.interpret:
         return
-    binary = build.compile(card)
+    binary = build.compile(gpu)
     if torch.cuda.device_count():
         # Triton 3.6 runs a C compiler for each new list of argument types, which takes most of a second.
         CudaLauncher(binary.src, binary.metadata)

@@ -21,7 +21,7 @@ from typer import Exit, Option
 
 from mlpfuse.autotune.workers import cores
 from mlpfuse.backends import get as get_backend
-from mlpfuse.backends.device import card_of
+from mlpfuse.backends.device import gpu_of
 from mlpfuse.cli.bench import measure
 from mlpfuse.cli.bench.cases import BENCH_MODES, CASES, MODULES, Job, parse_widths
 from mlpfuse.cli.bench.measure import THREADINGS, Setup
@@ -82,7 +82,7 @@ def bench(
         run_regret(regret, seed, setup.device, json_file, max_seconds)
         return
 
-    record: dict[str, Any] = {"card": asdict(card_of(setup.device)), "options": options, "lines": []}
+    record: dict[str, Any] = {"card": asdict(gpu_of(setup.device)), "options": options, "lines": []}
     record["versions"] = {"torch": torch.__version__} | {n: get_backend(n).version() for n in FUSED_BACKENDS}
     with contextlib.ExitStack() as stack:
         places = _warm(jobs, setup, workers or _worker_count(jobs, setup.device), stack)

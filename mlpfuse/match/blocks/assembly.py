@@ -47,14 +47,17 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
     if not all(maker in members for maker in leaving.values()):
         return None
     outputs = sorted({index[maker] for maker in leaving.values()})
-    planar = any(ops.op_name(unit.nodes[0]) in ops.CONVOLUTIONS for unit in units)
-    if planar and any(ops.op_name(node) == "contiguous" for unit in units for node in unit.nodes):
+    channels_first = any(ops.op_name(unit.nodes[0]) in ops.CONVOLUTIONS for unit in units)
+    if channels_first and any(ops.op_name(node) == "contiguous" for unit in units for node in unit.nodes):
         return None  # On a channels-last tensor it changes the strides, and so the masks of later dropouts.
-    ranks, n_ins = _ranks(units, planar), {index[unit]: unit.dense.n_in for unit in units if unit.dense}
+    ranks, n_ins = (
+        _ranks(units, channels_first),
+        {index[unit]: unit.dense.n_in for unit in units if unit.dense},
+    )
     # Two names for one output must be one tensor, and a copy is not.
     if ranks is None or len(outputs) != len(set(leaving.values())):
         return None
-    block = Block(tuple(steps), tuple(outputs), planar).with_inputs(_input_widths(steps, n_ins))
+    block = Block(tuple(steps), tuple(outputs), channels_first).with_inputs(_input_widths(steps, n_ins))
     if block.flaw() or [layer.n_in for layer in block.layers] != list(n_ins.values()):
         return None
     results = {node: outputs.index(index[maker]) for node, maker in leaving.items()}
@@ -68,13 +71,13 @@ def _glu(steps: Sequence[Op], layer: int) -> list[Op]:
     return [value, gate, Op("activate", (at + 1,), activation=Activation("sigmoid")), Op("mul", (at, at + 2))]
 
 
-def _ranks(units: Sequence[Unit], planar: bool) -> tuple[int, ...] | None:
+def _ranks(units: Sequence[Unit], channels_first: bool) -> tuple[int, ...] | None:
     """Those at which every op's axis is that of the features. Empty for all, and None for none."""
     allowed = [set(unit.ranks) for unit in units if unit.ranks]
     for axis in {unit.axis for unit in units if unit.axis is not None}:
-        if planar and axis != 1:
+        if channels_first and axis != 1:
             return None
-        if not planar and axis != -1:
+        if not channels_first and axis != -1:
             allowed.append({axis + 1} if axis > 0 else set())
     return (tuple(sorted(set.intersection(*allowed))) or None) if allowed else ()
 

@@ -1,10 +1,10 @@
-"""The kernels that one launch setting needs for one workload, by role."""
+"""The kernels that one launch config needs for one workload, by role."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from mlpfuse.backends.triton.chain.configs import Setting
+from mlpfuse.backends.triton.chain.configs import Config
 from mlpfuse.backends.triton.chain.forward import chain_kernel
 from mlpfuse.backends.triton.chain.pair import pair_input_kernel, pair_weights_kernel
 from mlpfuse.backends.triton.chain.recompute import recompute_kernel
@@ -20,26 +20,26 @@ from mlpfuse.schedule.tiling import Tiling
 SUMS = Pointer("fp32")
 
 
-def builds(workload: Workload, setting: Setting, layout: Layout) -> dict[str, Build]:
+def builds(workload: Workload, config: Config, layout: Layout) -> dict[str, Build]:
     """Inference has the role ``forward``, and perhaps ``pack``. Training adds those of the rest it needs."""
     given = (Pointer(workload.param_dtype, layout.params_aligned),) * len(workload.chain.param_shapes)
     x = Pointer(workload.input_dtype, layout.input != "strided")
     y = Pointer(workload.output_dtype)
     inner = Pointer(storage(workload.precision))
     packing = cut.packing(workload, layout)
-    packs = workload.training or setting.packs
+    packs = workload.training or config.packs
     matrices = packing.targets if packs else packing.sources
     params = (inner,) if packs else given
     widths = workload.chain.widths
 
     def program(tiling: Tiling, tiles: list[int]) -> Program:
-        return cut.program(workload, matrices, tiling, tiles, saves=setting.method == "saved")
+        return cut.program(workload, matrices, tiling, tiles, saves=config.method == "saved")
 
     def chain_build(source: Pointer, out: Pointer, passed: Program, tiling: Tiling) -> Build:
         arguments = (source, out, inner, inner, params, "i64", "i64", "i64")
         return Build(chain_kernel, arguments, cut.ending_in(passed, out.dtype), *tiling.launch)
 
-    tiling = setting.forward
+    tiling = config.forward
     forward = replace(
         program(tiling, cut.tile_widths(widths, workload.precision, tiling)), input=layout.input
     )
@@ -59,26 +59,26 @@ def builds(workload: Workload, setting: Setting, layout: Layout) -> dict[str, Bu
     def summing(
         function: object, arguments: tuple[Pointer | tuple[Pointer, ...], ...], tiles: list[int]
     ) -> Build:
-        tiling = setting.weights
+        tiling = config.weights
         passed = replace(cut.with_sums(program(tiling, tiles), sums, needs_params), stores_output=needs_input)
         return Build(function, (*arguments, "i64"), passed, *tiling.launch)
 
     whole = [cut.padded(width) for width in widths]
-    tiling = setting.input
-    if setting.method == "recompute":
+    tiling = config.input
+    if config.method == "recompute":
         found["both"] = summing(recompute_kernel, (x, y, x, SUMS, params), whole)
-    elif setting.method == "pair":
+    elif config.method == "pair":
         if needs_input:
             passed = program(tiling, [whole[0], min(whole[1], tiling.slice), whole[2]])
             found["input"] = Build(pair_input_kernel, (x, y, x, params, "i64"), passed, *tiling.launch)
         if sums.sizes:
-            tiles = [whole[0], setting.weights.slice, whole[2]]
+            tiles = [whole[0], config.weights.slice, whole[2]]
             found["weights"] = summing(pair_weights_kernel, (x, y, SUMS, params), tiles)
     else:
         tiles = cut.tile_widths(widths[::-1], workload.precision, tiling)[::-1]
         passed = replace(cut.reversed_program(program(tiling, tiles)), stores_output=needs_input)
         found["input"] = chain_build(y, x, passed, tiling)
         if sums.sizes:
-            tiles = [min(width, setting.weights.slice) for width in whole]
+            tiles = [min(width, config.weights.slice) for width in whole]
             found["weights"] = summing(saved_weights_kernel, (x, y, inner, inner, SUMS), tiles)
     return found

@@ -1,6 +1,6 @@
-"""Which chains the kernels take, and the launch settings worth timing for each.
+"""Which chains the kernels take, and the launch configs worth timing for each.
 
-A setting's name is that of its forward, and in training ``+`` and the backward's method. The figures in the
+A config's name is that of its forward, and in training ``+`` and the backward's method. The figures in the
 comments are microseconds for 2^20 rows on an H100.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.activations import IDENTITY, Activation
 from mlpfuse.ir.workload import BYTES, Workload, storage
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, padded, tile_widths
@@ -22,7 +22,7 @@ UNUSED = Tiling(0, 0, 0)
 
 
 @dataclass(frozen=True)
-class Setting:
+class Config:
     """The tiling of the forward and, for training, the backward's method and the tilings of its kernels."""
 
     forward: Tiling
@@ -55,18 +55,18 @@ def _weight_count(workload: Workload) -> int:
     return sum(padded(n_in) * padded(n_out) for n_in, n_out in pairwise(workload.chain.widths))
 
 
-def _resident_programs(workload: Workload, card: Card) -> int:
+def _resident_programs(workload: Workload, gpu: Gpu) -> int:
     """How many programs that hold every weight, and three tiles of input, share one multiprocessor."""
     widths, size = workload.chain.widths, BYTES[workload.precision]
     if padded(max(widths[0], widths[-1])) * size > 2 * MAX_WHOLE_WIDTH:
         return 0
     weight_bytes = _weight_count(workload) * (6 if workload.precision == "fp32" else size)
-    return card.shared_memory // (weight_bytes + 3 * 64 * padded(widths[0]) * size + 4096)
+    return gpu.shared_memory // (weight_bytes + 3 * 64 * padded(widths[0]) * size + 4096)
 
 
-def _resident(workload: Workload, card: Card) -> Tiling:
+def _resident(workload: Workload, gpu: Gpu) -> Tiling:
     # Two groups of four warps hide each other's waits, best as separate programs (144 against 155).
-    rows = 64 if _resident_programs(workload, card) > 1 else 128
+    rows = 64 if _resident_programs(workload, gpu) > 1 else 128
     return Tiling(rows, rows // 16, 3, resident=True, whole_bytes=2**15)
 
 
@@ -95,9 +95,9 @@ def _streamed(workload: Workload, widths: tuple[int, ...], packs: bool) -> Tilin
     return replace(tiling, rolled=crowded)
 
 
-def _forward(workload: Workload, card: Card, name: str, widths: tuple[int, ...]) -> Tiling:
+def _forward(workload: Workload, gpu: Gpu, name: str, widths: tuple[int, ...]) -> Tiling:
     if name == "resident":
-        return _resident(workload, card)
+        return _resident(workload, gpu)
     if name in ("streamed", "packed"):
         return _streamed(workload, widths, workload.training or name == "packed")
     if name in ("streamed-64", "packed-64"):
@@ -106,7 +106,7 @@ def _forward(workload: Workload, card: Card, name: str, widths: tuple[int, ...])
     if name == "overlapped":
         # Two programs fit, and one saves its values while the other multiplies (1004 against 1157).
         return Tiling(64, 4, 3, whole_width=128, slice=32)
-    raise ValueError(f"the Triton backend has no setting {name!r}")
+    raise ValueError(f"the Triton backend has no config {name!r}")
 
 
 def _methods(workload: Workload) -> list[str]:
@@ -134,10 +134,10 @@ def _streaming(workload: Workload) -> list[str]:
     return ["streamed"] + ["packed"] * bool(large and (casts or misaligned))
 
 
-def candidates(workload: Workload, card: Card) -> tuple[str, ...]:
-    programs = _resident_programs(workload, card)
+def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
+    programs = _resident_programs(workload, gpu)
     # Small tiles are the way out where large ones may not fit.
-    tight = card.shared_memory < 2**17 or (not _is_half(workload) and max(workload.chain.widths) > 128)
+    tight = gpu.shared_memory < 2**17 or (not _is_half(workload) and max(workload.chain.widths) > 128)
     if not workload.training:
         streaming = _streaming(workload)
         small = [f"{streaming[-1]}-64"] * (tight or not programs)
@@ -148,32 +148,30 @@ def candidates(workload: Workload, card: Card) -> tuple[str, ...]:
     return (*names, *["streamed-64+saved"] * tight, *["overlapped+saved"] * (crowded and not tight))
 
 
-def resolve(workload: Workload, card: Card, name: str) -> Setting:
+def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
     forward_name, _, method = name.partition("+")
     widths = workload.chain.widths
-    forward = _forward(workload, card, forward_name, widths)
+    forward = _forward(workload, gpu, forward_name, widths)
     if method == "recompute":
         weights = _weight_count(workload)
         rows = 64 if max(widths) <= 64 or weights <= 3 * 2**12 else 128
         stages = 3 if weights <= 2**13 and _is_half(workload) else 2
-        return Setting(forward, method, weights=Tiling(rows, rows // 16, stages, resident=True))
+        return Config(forward, method, weights=Tiling(rows, rows // 16, stages, resident=True))
     if method == "pair":
         if max(widths[::2]) <= 64:
-            return Setting(forward, method, Tiling(64, 4, 2), Tiling(64, 4, 3))
-        return Setting(
+            return Config(forward, method, Tiling(64, 4, 2), Tiling(64, 4, 3))
+        return Config(
             forward, method, Tiling(128, 8, 3, slice=32, registers=128), Tiling(64, 8, 3, slice=128)
         )
     if method == "saved":
-        backward = _forward(workload, card, forward_name.replace("overlapped", "streamed"), widths[::-1])
+        backward = _forward(workload, gpu, forward_name.replace("overlapped", "streamed"), widths[::-1])
         if forward.resident:
             # Saving passes through shared memory, where a third stage would crowd out the second program.
             forward, backward = replace(forward, stages=2), replace(backward, stages=2)
         # Saved values other than ReLU's pass through registers, and want small tiles (1053 against 1328).
         as_saved = all(layer.activation in (IDENTITY, Activation("relu")) for layer in workload.chain.layers)
         if _is_half(workload) and as_saved and max(widths) > 64:
-            return Setting(forward, method, backward, Tiling(64, 8, 4, slice=128))
+            return Config(forward, method, backward, Tiling(64, 8, 4, slice=128))
         rows = 128 if _is_half(workload) and not as_saved else 64
-        return Setting(
-            forward, method, backward, Tiling(rows, 4, 3 if _is_half(workload) and as_saved else 2)
-        )
-    return Setting(forward, packs=name.startswith("packed"))
+        return Config(forward, method, backward, Tiling(rows, 4, 3 if _is_half(workload) and as_saved else 2))
+    return Config(forward, packs=name.startswith("packed"))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.buffers import Gradients, summing_count
-from mlpfuse.backends.device import card_of, interpreting
+from mlpfuse.backends.device import gpu_of, interpreting
 from mlpfuse.backends.triton.chain.builds import builds
-from mlpfuse.backends.triton.chain.configs import Setting
+from mlpfuse.backends.triton.chain.configs import Config
 from mlpfuse.backends.triton.launch import Build, Compiled, Interpreted, Kernel
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
@@ -24,7 +24,7 @@ LEAST_ROWS_SUMMED = 256
 
 def load_kernels(found: dict[str, Build], device: torch.device) -> dict[str, Kernel]:
     return {
-        role: Interpreted(build) if interpreting() else Compiled(build, card_of(device), device)
+        role: Interpreted(build) if interpreting() else Compiled(build, gpu_of(device), device)
         for role, build in found.items()
     }
 
@@ -40,10 +40,10 @@ def piece_rows(rows: int, pitch: int, widest: int, size: int) -> int:
 class TritonRunner:
     saves_params = True
 
-    def __init__(self, workload: Workload, device: torch.device, setting: Setting, layout: Layout) -> None:
+    def __init__(self, workload: Workload, device: torch.device, config: Config, layout: Layout) -> None:
         self.workload = workload
-        self._method = setting.method
-        found = builds(workload, setting, layout)
+        self._method = config.method
+        found = builds(workload, config, layout)
         self._programs = {role: build.constant for role, build in found.items()}
         self._kernels = load_kernels(found, device)
         self._forward = self._kernels["forward"]

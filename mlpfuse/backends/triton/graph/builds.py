@@ -1,4 +1,4 @@
-"""The kernels that one launch setting needs for one block, by role."""
+"""The kernels that one launch config needs for one block, by role."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def builds(
     backward = Backward(forward, layout.needs_grad or workload.chain.trainable) if workload.training else None
     slots, pointers = forward.slots, _pointers(workload, layout)
     arguments = (pointers, "i64", "i64")
-    frame = Frame(workload.precision, tiling.rows, workload.chain.planar, layout.input == "dense")
+    frame = Frame(workload.precision, tiling.rows, workload.chain.channels_first, layout.input == "dense")
 
     def running(tape: Tape) -> Build:
         schedule = Schedule(frame, phases(tape.instructions, workload.precision, tiling))

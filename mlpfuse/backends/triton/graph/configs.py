@@ -1,4 +1,4 @@
-"""Which blocks the kernel takes, and the launch settings worth timing."""
+"""Which blocks the kernel takes, and the launch configs worth timing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from mlpfuse.schedule.tiling import Tiling
 
 MAX_OPS = 64
 MAX_32_BIT_WEIGHTS = 2**18
-SETTINGS = ("block", "block-64")
+CONFIGS = ("block", "block-64")
 
 
 def tiling(workload: BlockWorkload, name: str) -> Tiling:
@@ -33,7 +33,7 @@ def tiling(workload: BlockWorkload, name: str) -> Tiling:
     if name == "block-64":
         found = Tiling(64, 4, 3 if half else 2, whole_bytes=2**15, whole_width=128 if half else 64, slice=32)
         return replace(found, registers=168 if narrow else None)  # Three programs (246 against 284).
-    raise ValueError(f"the Triton backend has no setting {name!r} for blocks")
+    raise ValueError(f"the Triton backend has no config {name!r} for blocks")
 
 
 def is_too_heavy(workload: BlockWorkload) -> bool:
@@ -57,7 +57,7 @@ def refusal(block: Block, training: bool) -> str | None:
     tapes = [Backward(forward, block.trainable).tape] if training else []
     try:
         for tape in (forward.tape, *tapes):
-            phases(tape.instructions, workload.precision, tiling(workload, SETTINGS[0]))
+            phases(tape.instructions, workload.precision, tiling(workload, CONFIGS[0]))
     except Unschedulable as error:
         return str(error)
     return None

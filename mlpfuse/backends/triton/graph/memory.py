@@ -9,7 +9,7 @@ from mlpfuse.backends.triton.tiles import tile_span
 @triton.jit
 def block_span(tile: tl.tensor, rows: tl.tensor, plane: tl.tensor, F: tl.constexpr) -> tl.tuple:
     """A tile's first row and its count of rows; then, for planes, its batch item, first position and size."""
-    if F.planar:
+    if F.channels_first:
         size = plane.to(tl.int32)
         if F.aligned_planes:
             size = size // 8 * 8  # Tells the compiler so.
@@ -35,7 +35,7 @@ def addresses(
     mask = rows < span[1]
     if AT.width % TILE != 0:
         mask = mask & (columns < AT.width)
-    if AT.planar:
+    if AT.channels_first:
         pointers = tensors[AT.slot] + (span[2] * AT.pitch + columns) * span[4] + (span[3] + rows)
     else:
         pointers = tensors[AT.slot] + span[0] * AT.pitch + (AT.column + rows * AT.pitch + columns)

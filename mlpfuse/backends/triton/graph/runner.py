@@ -106,7 +106,7 @@ class BlockRunner:
     def _extent(self, tensor: Tensor, width: int) -> tuple[int, int]:
         """The rows, and how many of them make up a plane. Without planes, that is a tile."""
         rows = tensor.numel() // width
-        return rows, rows // len(tensor) if self._block.planar else self._tile_rows
+        return rows, rows // len(tensor) if self._block.channels_first else self._tile_rows
 
     def _tiles(self, rows: int, plane: int) -> int:
         return -(-rows // plane) * -(-plane // self._tile_rows)
@@ -124,7 +124,7 @@ class BlockRunner:
         ends += [*range(slots.masks, slots.packed), *range(slots.outputs, slots.saved)]
         for slot in (*ends, *range(slots.input_grads, slots.deltas)):
             moved[slot] = (
-                moved[slot][first // plane :] if block.planar else moved[slot].flatten(0, -2)[first:]
+                moved[slot][first // plane :] if block.channels_first else moved[slot].flatten(0, -2)[first:]
             )
         for slot in range(slots.saved, slots.input_grads):
             moved[slot] = moved[slot][first:]

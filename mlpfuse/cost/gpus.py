@@ -1,11 +1,11 @@
-"""Matching the names that people give GPUs, and telling one card from its siblings."""
+"""Matching the names that people give GPUs, and telling one GPU from its siblings."""
 
 from __future__ import annotations
 
 import re
 from itertools import accumulate
 
-from mlpfuse.backends.device import Card
+from mlpfuse.backends.device import Gpu
 
 _BRANDS = {"nvidia", "geforce", "tesla", "quadro", "gpu"}
 
@@ -14,12 +14,12 @@ def _words(name: str) -> list[str]:
     return [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _BRANDS]
 
 
-def is_named(card_name: str, given: str) -> bool:
+def is_named(gpu_name: str, given: str) -> bool:
     """Whether ``given`` spells whole words of the driver's name, in any case and with any separators.
 
     So ``a100``, ``A100 80GB`` and ``a-100`` name "NVIDIA A100-SXM4-80GB", and ``a10`` and ``80GB`` do not.
     """
-    words, wanted = _words(card_name), "".join(_words(given))
+    words, wanted = _words(gpu_name), "".join(_words(given))
     model = next((word for word in words if any(map(str.isdigit, word))), "")
     if not wanted or model not in wanted:
         return False
@@ -34,13 +34,13 @@ def is_named(card_name: str, given: str) -> bool:
     return not wanted.strip()
 
 
-def same_card(a: Card, b: Card) -> bool:
-    """Whether timings carry over. Drivers and ECC change the memory that a card reports by a little."""
+def same_gpu(a: Gpu, b: Gpu) -> bool:
+    """Whether timings carry over. Drivers and ECC change the memory that a GPU reports by a little."""
     alike = (_words(a.name), a.capability, a.sm_count) == (_words(b.name), b.capability, b.sm_count)
     return alike and abs(a.memory - b.memory) <= 0.1 * max(a.memory, b.memory)
 
 
-def file_name(card: Card) -> str:
-    """Of the card's table in the cache. Cards of one name can differ in SM count and memory."""
-    name = "-".join(_words(card.name))[:80] or "gpu"
-    return f"{name}-{card.sm_count}sm-{round(card.memory / 2**30)}g.json"
+def file_name(gpu: Gpu) -> str:
+    """Of the GPU's table in the cache. GPUs of one name can differ in SM count and memory."""
+    name = "-".join(_words(gpu.name))[:80] or "gpu"
+    return f"{name}-{gpu.sm_count}sm-{round(gpu.memory / 2**30)}g.json"

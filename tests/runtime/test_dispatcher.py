@@ -15,7 +15,7 @@ from mlpfuse.ir.reference import run_chain
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime import runners
-from mlpfuse.runtime.dispatcher import Router, never_gains
+from mlpfuse.runtime.dispatcher import Dispatcher, never_gains
 from tests.chains import assert_within_contract, exact_output
 
 CHAIN = Chain.of([24, 40, 8], "tanh")
@@ -58,18 +58,22 @@ PARAMS = {
 def test_any_strides(device, input_kind, param_kind, mode):
     x, params = tensors(device, mode=mode)
     x, params = INPUTS[input_kind](x), [PARAMS[param_kind](param) for param in params]
-    router = Router(CHAIN, FORCED)
-    found = router(x, *params)
-    assert router.calls == {"triton": 1}
+    dispatcher = Dispatcher(CHAIN, FORCED)
+    found = dispatcher(x, *params)
+    assert dispatcher.calls == {"triton": 1}
     assert found.is_contiguous()
     assert_within_contract(found, run_chain(CHAIN, x, params), exact_output(CHAIN, x, params))
 
 
-def assert_trains_like_torch(router, x, params, weigh=lambda y: y):
-    grad = weigh(torch.randn(*x.shape[:-1], router.chain.widths[-1], device=x.device))
+def assert_trains_like_torch(dispatcher, x, params, weigh=lambda y: y):
+    grad = weigh(torch.randn(*x.shape[:-1], dispatcher.chain.widths[-1], device=x.device))
     inputs = [tensor for tensor in (x, *params) if tensor.requires_grad]
-    outputs = router(x, *params), run_chain(router.chain, x, params), exact_output(router.chain, x, params)
-    assert router.last.backend == "triton"
+    outputs = (
+        dispatcher(x, *params),
+        run_chain(dispatcher.chain, x, params),
+        exact_output(dispatcher.chain, x, params),
+    )
+    assert dispatcher.last.backend == "triton"
     for grads in zip(*(torch.autograd.grad(y, inputs, grad.to(y.dtype)) for y in outputs), strict=True):
         assert_within_contract(*grads)
 
@@ -78,7 +82,9 @@ def assert_trains_like_torch(router, x, params, weigh=lambda y: y):
 def test_gradients_with_any_strides(device, param_kind):
     x, params = tensors(device, grad=True)
     params = [PARAMS[param_kind](param) for param in params]
-    assert_trains_like_torch(Router(CHAIN, FORCED), x.T.contiguous().T, params, lambda y: y[:1].expand_as(y))
+    assert_trains_like_torch(
+        Dispatcher(CHAIN, FORCED), x.T.contiguous().T, params, lambda y: y[:1].expand_as(y)
+    )
 
 
 @pytest.mark.parametrize("frozen", [0, 3, 27])
@@ -87,30 +93,30 @@ def test_a_chain_too_long_for_one_kernel_is_split(device, frozen):
     x, params = tensors(device, chain, grad=True)
     for tensor in (x, *params)[:frozen]:
         tensor.requires_grad_(False)
-    router = Router(chain, FORCED)
-    assert_trains_like_torch(router, x, params)
-    assert len(router.last.spans) == 2
+    dispatcher = Dispatcher(chain, FORCED)
+    assert_trains_like_torch(dispatcher, x, params)
+    assert len(dispatcher.last.spans) == 2
 
 
 def test_row_counts_share_their_kernels(device):
-    router = Router(CHAIN, FORCED)
+    dispatcher = Dispatcher(CHAIN, FORCED)
     x, params = tensors(device, rows=300)
-    whole = router(x, *params)
+    whole = dispatcher(x, *params)
     before = runners.prepared()
     for rows in (1, 15, 16, 17, 64, 299):
-        assert torch.equal(router(x[:rows], *params), whole[:rows])
-    assert torch.equal(router(x[0], *params), whole[0])
+        assert torch.equal(dispatcher(x[:rows], *params), whole[:rows])
+    assert torch.equal(dispatcher(x[0], *params), whole[0])
     assert runners.prepared() == before
 
 
 @pytest.mark.gpu
 def test_a_fused_chain_allocates_only_its_output(device):
-    router = Router(CHAIN, FORCED)
+    dispatcher = Dispatcher(CHAIN, FORCED)
     x, params = tensors(device, rows=2**16)
-    router(x, *params)
+    dispatcher(x, *params)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    y = router(x, *params)
+    y = dispatcher(x, *params)
     assert torch.cuda.max_memory_allocated() - before == y.nbytes
 
 
@@ -118,7 +124,7 @@ def test_a_fused_chain_allocates_only_its_output(device):
 def test_autocast_over_fp32_parameters(device, widens):
     x, params = tensors(device, grad=True)
     with torch.autocast(device.type, torch.float16):
-        found, plain = Router(CHAIN, FORCED, widens=widens)(x, *params), run_chain(CHAIN, x, params)
+        found, plain = Dispatcher(CHAIN, FORCED, widens=widens)(x, *params), run_chain(CHAIN, x, params)
     assert_within_contract(found, plain.float() if widens else plain, exact_output(CHAIN, x, params))
     found.sum().backward()
     assert all(tensor.grad.dtype == torch.float32 for tensor in (x, *params))
@@ -129,7 +135,7 @@ def test_the_input_may_change_in_place_where_pytorch_allows_it(device, autocast)
     x, params = tensors(device, grad=True)
     params[0].requires_grad_(autocast)
     grads = []
-    for run in (Router(CHAIN, FORCED), lambda h, *params: run_chain(CHAIN, h, params)):
+    for run in (Dispatcher(CHAIN, FORCED), lambda h, *params: run_chain(CHAIN, h, params)):
         h = x * 1
         with torch.autocast(device.type, torch.float16, enabled=autocast):
             y = run(h, *params)
@@ -142,7 +148,7 @@ def test_weights_may_step_before_the_backward_under_autocast(device):
     x, params = tensors(device, grad=True)
     exact = torch.autograd.grad(exact_output(CHAIN, x, params).sum(), x)[0]
     with torch.autocast(device.type, torch.float16):
-        outputs = Router(CHAIN, FORCED)(x, *params), run_chain(CHAIN, x, params)
+        outputs = Dispatcher(CHAIN, FORCED)(x, *params), run_chain(CHAIN, x, params)
     with torch.no_grad():
         params[2].mul_(2)
     assert_within_contract(*(torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for y in outputs), exact)
@@ -164,32 +170,32 @@ def test_weights_may_step_before_the_backward_under_autocast(device):
     ],
 )
 def test_what_is_not_supported_is_declined_with_its_reason(device, change, words):
-    router = Router(CHAIN, FORCED)
+    dispatcher = Dispatcher(CHAIN, FORCED)
     x, params = change(*tensors(device))
-    assert router(x, *params) is None
-    assert words in router.last.reason
+    assert dispatcher(x, *params) is None
+    assert words in dispatcher.last.reason
 
 
 def test_modes_that_watch_ops_see_the_original(device):
-    router = Router(CHAIN, FORCED)
+    dispatcher = Dispatcher(CHAIN, FORCED)
     x, params = tensors(device)
     with FlopCounterMode(display=False):
-        assert router(x, *params) is None
+        assert dispatcher(x, *params) is None
     with torch.device(device):
-        assert router(x, *params) is not None
+        assert dispatcher(x, *params) is not None
 
 
 def test_a_missing_private_call_means_unfused(device, monkeypatch):
     monkeypatch.setattr(private, "MISSING", "torch lacks something")
-    router = Router(CHAIN, FORCED)
+    dispatcher = Dispatcher(CHAIN, FORCED)
     x, params = tensors(device)
-    assert router(x, *params) is None
-    assert router.last.reason == "torch lacks something"
+    assert dispatcher(x, *params) is None
+    assert dispatcher.last.reason == "torch lacks something"
 
 
 def test_second_derivatives_are_right_and_send_the_chain_back_to_torch(device):
     chain = Chain.of([8, 8, 8], "tanh", bias=False)
-    router = Router(chain, FORCED)
+    dispatcher = Dispatcher(chain, FORCED)
     x, (weight, _) = tensors(device, chain, grad=True)
 
     def bend(y):
@@ -199,17 +205,17 @@ def test_second_derivatives_are_right_and_send_the_chain_back_to_torch(device):
     tied = [weight, weight]
     for _ in range(2):
         assert_within_contract(
-            bend(router(x, *tied)), bend(run_chain(chain, x, tied)), bend(exact_output(chain, x, tied))
+            bend(dispatcher(x, *tied)), bend(run_chain(chain, x, tied)), bend(exact_output(chain, x, tied))
         )
-    assert router(x, *tied) is None
-    assert "higher derivatives" in router.last.reason
+    assert dispatcher(x, *tied) is None
+    assert "higher derivatives" in dispatcher.last.reason
     with torch.no_grad():
-        assert router(x, *tied) is not None
+        assert dispatcher(x, *tied) is not None
 
 
 def test_batched_and_all_zero_output_gradients(device):
     x, params = tensors(device, rows=5, grad=True)
-    y = Router(CHAIN, FORCED)(x, *params)
+    y = Dispatcher(CHAIN, FORCED)(x, *params)
     grads = torch.randn(3, *y.shape, device=device)
     outputs = y, run_chain(CHAIN, x, params), exact_output(CHAIN, x, params)
     found = [
@@ -227,39 +233,39 @@ def fresh_runners():
     runners.forget()
 
 
-def test_a_failing_setting_gives_way_to_the_next(device, monkeypatch, fresh_runners, recwarn):
+def test_a_failing_config_gives_way_to_the_next(device, monkeypatch, fresh_runners, recwarn):
     prepare, tried = TRITON.prepare, []
 
-    def first_fails(workload, device, setting, layout):
-        tried.append(setting)
+    def first_fails(workload, device, config, layout):
+        tried.append(config)
         if len(tried) == 1:
             raise RuntimeError("the compiler fell over")
-        return prepare(workload, device, setting, layout)
+        return prepare(workload, device, config, layout)
 
     monkeypatch.setattr(TRITON, "prepare", first_fails)
-    router = Router(CHAIN, FORCED)
+    dispatcher = Dispatcher(CHAIN, FORCED)
     x, params = tensors(device)
-    assert router(x, *params) is not None
-    assert router.last.spans[0].setting == tried[1] != tried[0]
+    assert dispatcher(x, *params) is not None
+    assert dispatcher.last.spans[0].config == tried[1] != tried[0]
     assert not [warning for warning in recwarn if "mlpfuse" in str(warning.message)]
 
 
 def test_kernels_with_wrong_numbers_are_never_used(device, monkeypatch, fresh_runners):
     monkeypatch.setattr(TRITON, "error_limit", lambda *args, **kwargs: 0.0)
-    router = Router(CHAIN, FORCED)
+    dispatcher = Dispatcher(CHAIN, FORCED)
     x, params = tensors(device)
     with pytest.warns(RuntimeWarning, match="runs unfused") as caught:
-        assert router(x, *params) is None
-        assert router(x[:5], *params) is None
+        assert dispatcher(x, *params) is None
+        assert dispatcher(x[:5], *params) is None
     assert len(caught) == 1
-    assert "over the limit" in router.last.reason
+    assert "over the limit" in dispatcher.last.reason
 
 
 def test_copies_start_afresh(device):
-    router = Router(CHAIN, FORCED, widens=True)
+    dispatcher = Dispatcher(CHAIN, FORCED, widens=True)
     x, params = tensors(device)
-    router(x, *params)
-    for twin in (copy.deepcopy(router), pickle.loads(pickle.dumps(router))):
+    dispatcher(x, *params)
+    for twin in (copy.deepcopy(dispatcher), pickle.loads(pickle.dumps(dispatcher))):
         assert (twin.chain, twin.options, twin.widens, twin.calls) == (CHAIN, FORCED, True, {})
 
 
