@@ -15,7 +15,7 @@ from torch import nn
 import mlpfuse
 from mlpfuse import backends
 from mlpfuse.capture import private, variant
-from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, reference_dispatchers, traces, twins
+from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, reference_dispatchers, traces, twins
 from tests.zoo import CASES
 
 

@@ -14,7 +14,7 @@ import mlpfuse
 from mlpfuse import dynamo
 from mlpfuse.capture import private
 from mlpfuse.runtime import ops
-from tests.graph.helpers import Net, agree, fused_calls, reference_dispatchers, twins
+from tests.capture.helpers import Net, agree, fused_calls, reference_dispatchers, twins
 from tests.hazards.twins import N_IN, ROWS, Twins, gradients, infer, through
 
 

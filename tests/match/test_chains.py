@@ -10,7 +10,7 @@ from torch import nn
 import mlpfuse
 from mlpfuse.capture.find import workloads
 from mlpfuse.ir.activations import Activation
-from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, twins
+from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, twins
 
 pytestmark = pytest.mark.usefixtures("reference")
 of = Activation.of

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mlpfuse
-from tests.graph.helpers import agree, fused_calls, outcome
+from tests.capture.helpers import agree, fused_calls, outcome
 from tests.zoo import CASES
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import mlpfuse
-from tests.graph.helpers import fused_calls, outcome, reasons
-from tests.graph.test_zoo import PAGE
+from tests.capture.helpers import fused_calls, outcome, reasons
+from tests.capture.test_zoo import PAGE
 from tests.hazards.twins import N_IN, Twins, infer
 
 need = partial(pytest.importorskip, exc_type=ImportError)

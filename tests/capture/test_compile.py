@@ -11,7 +11,7 @@ import mlpfuse
 from mlpfuse import dynamo
 from mlpfuse.capture import private
 from mlpfuse.runtime import ops
-from tests.graph.helpers import Net, agree, fused_calls, mlp, twins
+from tests.capture.helpers import Net, agree, fused_calls, mlp, twins
 from tests.zoo import CASES
 
 

@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from tests.graph.helpers import reference_dispatchers
+from tests.capture.helpers import reference_dispatchers
 
 
 @pytest.fixture(autouse=True)

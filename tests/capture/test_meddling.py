@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 
 import mlpfuse
 from mlpfuse.capture.tracer import bytecode
-from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, traces
+from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, traces
 
 pytestmark = pytest.mark.usefixtures("reference")
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import mlpfuse
-from tests.graph.helpers import Net, agree, fused_calls, outcome, reference_dispatchers, twins
+from tests.capture.helpers import Net, agree, fused_calls, outcome, reference_dispatchers, twins
 
 STEPS = {
     "a": lambda m, p, q: m.a(p),

@@ -16,7 +16,7 @@ from torch import nn
 
 import mlpfuse
 from mlpfuse.capture.state import MAX_TRACES
-from tests.graph.helpers import Net, agree, fused_calls, mlp, reasons, traces, twins
+from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, traces, twins
 
 pytestmark = pytest.mark.usefixtures("reference")
 SCALE = 1.0

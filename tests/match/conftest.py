@@ -1,0 +1,1 @@
+from tests.capture.conftest import _no_silent_fallback, reference  # noqa: F401
