@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from mlpfuse import backends as registry
-from mlpfuse.options import FUSED_BACKENDS, PRECISIONS, Options
+from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, PRECISIONS, Options
 from mlpfuse.report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,7 +32,8 @@ def optimize(
 
     Args:
         precision: ``"auto"`` computes as PyTorch would; ``"tf32"``, ``"bf16"`` or ``"fp16"`` allows less.
-        backends: The names allowed, from ``"triton"``, ``"cuda"`` and ``"tcnn"``. None is all that work here.
+        backends: The names allowed, from ``"triton"``, ``"cuda"`` and ``"tcnn"``. None is the first two,
+            and with ``precision="fp16"`` also tinycudann, whose error bound is wider.
         force: Use the first allowed backend that can run a chain, whatever it costs.
         profile: A cost table's path or GPU name. None finds this GPU's.
         measure: Time a chain once, and keep the result, where no table answers.
@@ -54,8 +55,8 @@ def optimize(
 
 def explain(
     model: nn.Module,
-    args: Any,
-    kwargs: Mapping[str, Any] | None = None,
+    args: object,
+    kwargs: Mapping[str, object] | None = None,
     *,
     gpu: str | None = None,
     precision: str = "auto",
@@ -104,41 +105,62 @@ def restore(model: Model) -> Model:
 
 
 def check_options(
-    precision: Any = "auto",
-    backends: Any = None,
-    force: Any = False,
-    profile: Any = None,
-    measure: Any = True,
-    skip: Any = (),
+    precision: object = "auto",
+    backends: object = None,
+    force: object = False,
+    profile: object = None,
+    measure: object = True,
+    skip: object = (),
 ) -> Options:
     if not isinstance(precision, str) or precision not in PRECISIONS:
         raise ValueError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
-    names = FUSED_BACKENDS if backends is None else _strings("backends", backends)
-    for name in names or [None]:  # type: ignore[list-item]
+    return Options(
+        precision,
+        _backends(backends, precision),
+        _flag("force", force),
+        None if profile is None else _profile(profile),
+        _flag("measure", measure),
+        _strings(skip, "skip must hold names, as glob patterns"),
+    )
+
+
+def _backends(value: object, precision: str) -> tuple[str, ...]:
+    if value is None:
+        return FUSED_BACKENDS if precision == "fp16" else BUILT_IN_BACKENDS
+    choices = ", ".join(FUSED_BACKENDS)
+    names = _strings(value, f"backends must hold names from {choices}")
+    if not names:
+        raise ValueError(f"backends is empty; choose from {choices}")
+    for name in names:
         if name not in FUSED_BACKENDS:
-            what = f"unknown backend {name!r}" if names else "backends is empty"
-            raise ValueError(f"{what}; choose from {', '.join(FUSED_BACKENDS)}")
-    for keyword, flag in (("force", force), ("measure", measure)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{keyword} must be True or False, not {flag!r}")
-    if profile is not None and not isinstance(profile, (str, os.PathLike)):
-        raise TypeError(f"profile must be a table's path or a GPU's name, not {profile!r}")
-    if profile is not None:  # The table is read later, perhaps from another working directory.
-        profile = os.path.abspath(profile) if os.path.isfile(profile) else os.fspath(profile)
-    return Options(precision, names, force, profile, measure, _strings("skip", skip))
+            raise ValueError(f"unknown backend {name!r}; choose from {choices}")
+    return names
 
 
-def _strings(keyword: str, value: Any) -> tuple[str, ...]:
+def _flag(keyword: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{keyword} must be True or False, not {value!r}")
+    return value
+
+
+def _profile(value: object) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"profile must be a table's path or a GPU's name, not {value!r}")
+    # The table is read later, perhaps from another working directory.
+    return os.path.abspath(value) if os.path.isfile(value) else os.fspath(value)
+
+
+def _strings(value: object, demand: str) -> tuple[str, ...]:
     items = (
         tuple(value) if isinstance(value, Iterable) and not isinstance(value, (str, nn.Module)) else (value,)
     )
-    if not all(isinstance(item, str) for item in items):
-        choices = f" from {', '.join(FUSED_BACKENDS)}" if keyword == "backends" else ", as glob patterns"
-        raise TypeError(f"{keyword} must hold names{choices}, not {value!r}")
-    return tuple(dict.fromkeys(items))
+    names = [item for item in items if isinstance(item, str)]
+    if len(names) < len(items):
+        raise TypeError(f"{demand}, not {value!r}")
+    return tuple(dict.fromkeys(names))
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
 
@@ -148,6 +170,6 @@ def check_available(options: Options, *, named: bool) -> None:
         if why := registry.get(name).missing():
             raise RuntimeError(f"backend {name!r} was asked for and cannot be used: {why}")
     if options.profile is not None:
-        from mlpfuse.cost import table
+        from mlpfuse.cost import store
 
-        table.resolve(options.profile)
+        store.resolve(options.profile)

@@ -129,6 +129,35 @@ def test_a_named_backend_must_be_installed(monkeypatch):
         mlpfuse.optimize(mlp(), backends="tcnn")
 
 
+@pytest.mark.parametrize(
+    ("options", "allowed"),
+    [
+        ({}, False),
+        ({"precision": "bf16"}, False),
+        ({"precision": "fp16", "backends": ["triton"]}, False),
+        ({"precision": "fp16"}, True),
+        ({"backends": ["tcnn"]}, True),
+    ],
+)
+@pytest.mark.parametrize("force", [False, True])
+def test_tinycudann_takes_part_only_where_it_is_asked_for(monkeypatch, options, allowed, force):
+    monkeypatch.setattr(type(backends.get("tcnn")), "missing", lambda self: None)
+    for name in ("triton", "cuda"):
+        monkeypatch.setattr(type(backends.get(name)), "refusal", lambda *_: "refused")
+    x = torch.empty(2**20, 32, dtype=torch.float16, device="meta")
+    with torch.no_grad():
+        model = mlp(32, 64, 64, 3).half().to("meta")
+        (chain,) = mlpfuse.explain(model, x, gpu="h100", force=force, **options).chains
+    assert chain.backend == ("tcnn" if allowed else "torch"), chain.reason
+
+
+@pytest.mark.parametrize("widths", [(32, 64, 3), (768, 3072, 768), (256, 256, 256)])
+def test_a_default_report_does_not_speak_of_tinycudann(monkeypatch, widths):
+    monkeypatch.setattr(type(backends.get("tcnn")), "missing", lambda self: "install tinycudann")
+    (chain,) = mlpfuse.explain(mlp(*widths), torch.randn(9, widths[0]), gpu="h100").chains
+    assert "tinycudann" not in chain.reason and "tcnn" not in chain.reason
+
+
 def test_the_switch_turns_everything_off(monkeypatch):
     monkeypatch.setenv("MLPFUSE_DISABLE", "1")
     assert type(mlpfuse.optimize(mlp(), force=True)) is nn.Sequential

@@ -65,6 +65,8 @@ class Planner:
         self.backends, self.absent = usable, absent or {}
         self.estimator = Estimator(table, usable)
         self._borrowed = borrowed and Estimator(borrowed, usable)
+        self._note = "; ".join(one.note for one in (table, borrowed) if one and one.note)
+        self._aside = {entry.backend for entry in table.aside if entry.why}
         self._spaces: dict[AnyWorkload, SearchSpace] = {}
         self._prices: dict[AnyWorkload, Prices] = {}
         self._untimable: dict[AnyWorkload, str] = {}
@@ -97,6 +99,7 @@ class Planner:
         if self.gpu == INTERPRETER and self.device is not None:
             return Decision((), f"the tensors are on {self.device.type}, and fusing needs a CUDA GPU")
         decision, unsure = self._judge(workload, max(rows, 1), device_only, exclude)
+        decision, unsure = self._noted(decision), unsure or self._lost_a_rival(workload, decision)
         if not unsure or not self._can_time(workload):
             return decision
         if not may_measure:
@@ -105,10 +108,21 @@ class Planner:
             )
         with _timing:
             if cached := store.cached_table(self.gpu):  # Another thread or process may have done it since.
-                self._learn(store.combine(self.gpu, [cached]))
+                self._learn(cached)
             if self._can_time(workload):
                 self._time(workload)
-        return self._judge(workload, max(rows, 1), device_only, exclude)[0]
+        return self._noted(self._judge(workload, max(rows, 1), device_only, exclude)[0])
+
+    def _noted(self, decision: Decision) -> Decision:
+        return replace(decision, reason=f"{decision.reason}; {self._note}") if self._note else decision
+
+    def _lost_a_rival(self, workload: AnyWorkload, decision: Decision) -> bool:
+        """Whether a way to run the whole chain went unpriced, where its backend has entries set aside."""
+        if not self._aside or decision.fused_us is None:
+            return False
+        space, failures = self.space(workload), self.estimator.table.failures
+        ways = [way for way in space.candidates(0, space.depth) if way.backend in self._aside]
+        return not all(self.estimator.estimates([way for way in ways if way not in failures]))
 
     def _obstacles(self, workload: AnyWorkload) -> str:
         return reasons.causes({**self.space(workload).refusals(), **self.absent})

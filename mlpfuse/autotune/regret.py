@@ -16,6 +16,7 @@ from mlpfuse.autotune.steps import rows_that_fit
 from mlpfuse.autotune.workers import Failed, run_jobs
 from mlpfuse.cost import schema, store
 from mlpfuse.cost.decision import Span
+from mlpfuse.cost.fields import count, number
 from mlpfuse.cost.search_space import candidate_of
 from mlpfuse.cost.table import Candidate, Table
 from mlpfuse.ir.workload import MODES, Workload
@@ -205,11 +206,8 @@ def load(path: Path) -> tuple[Table, list[Case]]:
     cases = [
         Case(
             schema.read_workload(entry),
-            entry.get("rows", schema.count),
-            {
-                plan.get("spans", _spans): plan.get("wall_us", schema.number)
-                for plan in entry.children("plans")
-            },
+            entry.get("rows", count),
+            {plan.get("spans", _spans): plan.get("wall_us", number) for plan in entry.children("plans")},
             entry.get("problem", str, ""),
         )
         for entry in fields.children("cases")

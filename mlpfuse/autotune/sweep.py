@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from mlpfuse.autotune.benchmarker import Benchmarker, is_out_of_memory
 from mlpfuse.autotune.workers import TIMEOUT_SECONDS, Failed, run_jobs
+from mlpfuse.backends.protocol import Runner
 from mlpfuse.cost import store
 from mlpfuse.cost.table import Candidate, Series, Table
 
@@ -25,12 +25,12 @@ class _SeriesJob:
     def needs(self) -> Sequence[Candidate]:
         return () if self.candidate.backend == "torch" else (self.candidate,)
 
-    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> Any:
+    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> Runner | None:
         if lost:
             raise RuntimeError(f"does not compile: {lost[self.candidate]}")
         return benchmarker.prepare(self.candidate)
 
-    def run(self, benchmarker: Benchmarker, prepared: Any) -> Series:
+    def run(self, benchmarker: Benchmarker, prepared: Runner | None) -> Series:
         return benchmarker.series(self.candidate, prepared)
 
 

@@ -6,7 +6,7 @@ import importlib.metadata
 import os
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from mlpfuse.backends.device import Gpu, gpu_of, interpreting
 from mlpfuse.capture import state
 from mlpfuse.cli import terminal
 from mlpfuse.cli.show import contents
-from mlpfuse.cost import store
+from mlpfuse.cost import gpus, store
 from mlpfuse.cost.table import TableError
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import Workload
@@ -75,21 +75,20 @@ def _backend(name: str, device: torch.device | None) -> Finding:
     return name, f"{backend.version()}, works (error {errors.output:.1e} on a small fp16 chain)", False
 
 
-def _tables(gpu: Gpu) -> Iterator[Finding]:
-    tables = store.tables_for(gpu)
-    if not tables:
-        yield (
-            "Table",
-            "none for this GPU, so each chain is timed at first use; or run `mlpfuse profile`",
-            False,
-        )
+def _tables(attached: Collection[Gpu]) -> Iterator[Finding]:
+    """The tables of the attached GPUs, and any other that has entries set aside."""
+    tables = store.all_tables()
+    for gpu in attached:
+        if not any(gpus.same_gpu(table.gpu, gpu) for table in tables):
+            advice = "each chain is timed at first use; or run `mlpfuse profile`"
+            yield "Table", f"none for {gpu.name}, so {advice}", False
     for table in tables:
-        stale = table.stale(store.current_revisions(table))
-        table.drop(stale)
-        note = f"; its {' and '.join(stale)} timings are of other kernels: run `mlpfuse profile`" * bool(
-            stale
-        )
-        yield "Table", f"{table.source} ({contents(table)}){note}", False
+        if table.note:
+            remedy = "`mlpfuse profile` measures today's kernels"
+            yield "Table", f"{table.source} ({contents(table)}); {table.note}; {remedy}", False
+        elif any(gpus.same_gpu(table.gpu, gpu) for gpu in attached):
+            yield "Table", f"{table.source} ({contents(table)})", False
+    yield "Known GPUs", ", ".join(dict.fromkeys(table.gpu.name for table in tables)) or "none", False
 
 
 def _cache() -> Finding:
@@ -122,10 +121,7 @@ def findings() -> Iterator[Finding]:
     if not devices:
         yield from (_backend(name, None) for name in FUSED_BACKENDS)
     try:
-        for gpu in reversed(kinds):
-            yield from _tables(gpu)
-        known = ", ".join(dict.fromkeys(gpu.name for gpu in store.known_gpus()))
-        yield "Known GPUs", known or "none", False
+        yield from _tables(kinds)
     except TableError as error:
         yield "Table", f"{error}; mend the file, or remove it", True
     yield _cache()

@@ -28,7 +28,7 @@ def explain(
     autocast: Annotated[str | None, Option(help="Run under fp16 or bf16 autocast.")] = None,
     train: Annotated[bool, Option("--train", help="Train mode with gradients, not inference.")] = False,
     precision: Annotated[str, Option(help="auto, tf32, bf16 or fp16.")] = "auto",
-    backends: Annotated[str | None, Option(help="Those allowed, such as triton,tcnn.")] = None,
+    backends: Annotated[str | None, Option(help="Those allowed. Default: triton,cuda.")] = None,
     force: Annotated[bool, Option("--force", help="Fuse whatever can be, at any cost.")] = False,
     profile: Annotated[str | None, Option(help="A cost table's path or GPU name.")] = None,
     skip: Annotated[list[str] | None, Option(help="A glob of module names to leave alone.")] = None,

@@ -19,6 +19,7 @@ from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate, Series
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import MODES, AnyWorkload, BlockWorkload, Workload
+from mlpfuse.options import FUSED_BACKENDS
 
 QUICK_SECONDS = 100.0
 _FAILURES_SHOWN = 10
@@ -107,7 +108,7 @@ def profile(
     attached = terminal.gpu_of(where).name
     if gpu is not None and not gpus.is_named(attached, gpu):
         raise ValueError(f"--gpu names {gpu!r}, but the attached GPU is {attached}")
-    benchmarker = terminal.benchmarker_on(where)
+    benchmarker = terminal.benchmarker_on(where, FUSED_BACKENDS)
     path = out or store.cache_file(benchmarker.gpu)
     if not model:
         _run(

@@ -66,7 +66,9 @@ def summarise(outcomes: Sequence[Outcome], cases: Sequence[Case]) -> list[str]:
 def _resume(out: Path, raw: Table, cases: list[Case]) -> None:
     """Take over what an earlier run with the same seed timed. Nothing else is overwritten."""
     earlier, done = benchmark.load(out)
-    store.require_gpu(store.require_fresh(earlier), raw.gpu)
+    store.require_gpu(earlier, raw.gpu)
+    if earlier.aside:  # Its wall times would be scored against today's choices.
+        raise ValueError(f"{out} holds a run of another release ({earlier.note}); name a new file")
     drawn = {(case.workload, case.rows): case for case in cases}
     for case in done:
         if (case.workload, case.rows) not in drawn:
@@ -81,7 +83,8 @@ def regret(
     """``out`` gets every timing as it comes, and a run that finds the file goes on from there."""
     deadline = max_seconds and time.monotonic() + max_seconds
     where = terminal.cuda_device(str(device))
-    benchmarker, planner = terminal.benchmarker_on(where), planner_for(where, Options(measure=False))
+    options = Options(measure=False)
+    benchmarker, planner = terminal.benchmarker_on(where, options.backends), planner_for(where, options)
     table, raw = planner.estimator.table, benchmarker.empty_table()
     if all(series.own for series in table.series.values()):
         raise ValueError(

@@ -10,6 +10,7 @@ import torch
 from typer import Option
 
 from mlpfuse import backends
+from mlpfuse.api import check_options
 from mlpfuse.autotune.planner import Planner
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.cli import terminal
@@ -19,15 +20,14 @@ from mlpfuse.cost.table import Table
 from mlpfuse.ir.activations import ACTIVATIONS
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import MODES, Workload
-from mlpfuse.options import FUSED_BACKENDS, Options
 
 WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
 ROWS = tuple(4**power for power in range(4, 12))
 
 
-def _table(gpu: str | None) -> Table:
-    if gpu is not None:
-        return store.resolve(gpu)
+def _table(name: str | None) -> Table:
+    if name is not None:
+        return store.resolve(name)
     if not torch.cuda.is_available():
         raise ValueError("no GPU is attached, so name one, as in --gpu h100")
     gpu = gpu_of(torch.device("cuda"))
@@ -63,12 +63,13 @@ def show(
     layers: Annotated[int, Option(min=2, max=64, help="The number of layers, all of one width.")] = 4,
     activation: Annotated[str, Option(help=f"One of {', '.join(ACTIVATIONS)}.")] = "relu",
     bias: Annotated[bool, Option(help="Whether the layers have biases.")] = True,
-    backend: Annotated[str | None, Option(help="Set only this backend against PyTorch.")] = None,
+    backend: Annotated[
+        str | None, Option(help="Set only this backend against PyTorch, such as tcnn.")
+    ] = None,
     plot: Annotated[Path | None, Option(dir_okay=False, help="Also draw it: a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Print which backend wins at each width and row count, and by how much."""
-    if backend not in (None, *FUSED_BACKENDS):
-        raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(FUSED_BACKENDS)}")
+    options = check_options(backends=backend, measure=False)
     chains = [Chain.of([width] * (layers + 1), activation, bias=bias) for width in WIDTHS]
     phases = {
         title: [Workload.of(chain, mode, training=training) for chain in chains]
@@ -76,8 +77,7 @@ def show(
     }
     table = _table(gpu)
     # The table speaks of its own machine, so a backend counts whether or not it is installed here.
-    usable = {name: backends.get(name) for name in FUSED_BACKENDS if backend in (None, name)}
-    planner = Planner(table, Options(measure=False), usable)
+    planner = Planner(table, options, {name: backends.get(name) for name in options.backends})
     maps = {
         title: [[planner.decide(workload, rows) for workload in workloads] for rows in ROWS]
         for title, workloads in phases.items()
@@ -88,10 +88,12 @@ def show(
         f"{table.gpu.name}: {table.source}",
         f"{contents(table)}; measured with {versions or 'unknown versions'}",
     ]
+    if table.note:
+        lines.append(f"{table.note}; `mlpfuse profile` measures today's kernels")
     lines += ["", f"Predicted speed-up over PyTorch for {subject}"]
     for title, decisions in maps.items():
         lines += _map(title, decisions)
-    if any(line.endswith("?") or " ? " in line for line in lines[2:]):
+    if any(_cell(one) == "?" for decisions in maps.values() for row in decisions for one in row):
         lines += ["", "?: the table has nothing like this chain"]
     terminal.console().print(*lines, sep="\n")
     if plot:

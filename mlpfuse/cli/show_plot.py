@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mlpfuse.cost.decision import Decision
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _COLOURS = {"triton": "#1f6fb4", "cuda": "#2b8a4b", "tcnn": "#d9730d", "torch": "#e4e4e4"}
 _MIXED = "#7b52ab"
@@ -17,7 +20,9 @@ def _short(rows: int) -> str:
     return f"{rows >> 20}M" if rows >= 2**20 else f"{rows >> 10}K" if rows >= 2**10 else str(rows)
 
 
-def _draw_map(axes: Any, widths: Sequence[int], rows: Sequence[int], decisions: list[list[Decision]]) -> None:
+def _draw_map(
+    axes: Axes, widths: Sequence[int], rows: Sequence[int], decisions: list[list[Decision]]
+) -> None:
     from matplotlib.colors import to_rgba
     from matplotlib.patches import Patch
 
@@ -42,7 +47,7 @@ def _draw_map(axes: Any, widths: Sequence[int], rows: Sequence[int], decisions: 
 
 
 def _draw_curves(
-    axes: Any, widths: Sequence[int], rows: Sequence[int], decisions: list[list[Decision]]
+    axes: Axes, widths: Sequence[int], rows: Sequence[int], decisions: list[list[Decision]]
 ) -> None:
     for width, column in zip(widths, zip(*decisions, strict=True), strict=True):
         if any(one.spans for one in column):

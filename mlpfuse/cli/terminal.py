@@ -15,7 +15,6 @@ from mlpfuse.autotune import workers
 from mlpfuse.autotune.benchmarker import Benchmarker
 from mlpfuse.autotune.planner import available
 from mlpfuse.backends.device import gpu_of
-from mlpfuse.options import FUSED_BACKENDS
 
 _LOG_SECONDS = 15
 
@@ -37,9 +36,9 @@ def cuda_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def benchmarker_on(device: torch.device) -> Benchmarker:
-    """With every backend that works here, and half of the free memory shared among the timing processes."""
-    usable, absent = available(FUSED_BACKENDS)
+def benchmarker_on(device: torch.device, names: tuple[str, ...]) -> Benchmarker:
+    """With those of the backends that work here. The timing processes share half of the free memory."""
+    usable, absent = available(names)
     for name, why in absent.items():
         console().print(f"Without {name}: {why}")
     if not usable:

@@ -7,17 +7,20 @@ import functools
 import importlib.resources
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from mlpfuse import backends
 from mlpfuse.backends.device import Gpu
 from mlpfuse.cost import gpus, schema
-from mlpfuse.cost.table import Table, TableError
-from mlpfuse.options import FUSED_BACKENDS
+from mlpfuse.cost.fields import Fields
+from mlpfuse.cost.search_space import SearchSpace
+from mlpfuse.cost.table import Aside, Candidate, Table, TableError
 from mlpfuse.warn import warn_once
 
 LOCK_SECONDS = 30
+
+_Wanted = Callable[[Gpu], bool]
 
 
 def cache_folder() -> Path:
@@ -55,95 +58,101 @@ def _named_files() -> list[Path]:
     return files
 
 
-def read_document(path: Path) -> schema.Fields:
-    with path.open("rb") as file:
-        return schema.document(file.read(schema.MAX_BYTES + 1), str(path))
+def read_document(path: Path) -> Fields:
+    try:
+        with path.open("rb") as file:
+            return schema.document(file.read(schema.MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise schema.Unavailable(f"{path}: cannot be read: {error.strerror}") from None
 
 
-def _read_if(path: Path, wanted: Callable[[Gpu], bool]) -> Table | None:
+def read(path: Path) -> Table:
+    return schema.read_table(read_document(path))
+
+
+def _read_if(path: Path, wanted: _Wanted) -> Table | None:
     fields = read_document(path)
     return schema.read_table(fields) if wanted(schema.read_gpu(fields)) else None
 
 
-def _read_named(path: Path, wanted: Callable[[Gpu], bool]) -> Table | None:
+def _read_or_remove(path: Path, wanted: _Wanted) -> Table | None:
+    """For a file of the cache. A damaged one is renamed, so that it is built again."""
     try:
-        return _read_if(path, wanted)
-    except OSError as error:
-        raise TableError(f"{path}: cannot be read: {error.strerror}") from None
-
-
-def read(path: Path) -> Table:
-    """The table in a file, as it is."""
-    table = _read_named(path, lambda _: True)
-    assert table is not None
-    return table
-
-
-def _read_cached(path: Path, wanted: Callable[[Gpu], bool]) -> Table | None:
-    """A damaged file is set aside, so that it is built again."""
-    try:
-        return _read_if(path, wanted)
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    except (schema.NewerSchema, OSError) as error:
-        warn_once(path, f"ignoring a cached table: {error}")
+        return _read_if(path, wanted) if os.path.exists(path) else None
+    except schema.Unavailable:
+        raise
     except TableError as error:
-        aside = path.with_name(f"{path.name}.damaged")
+        renamed = path.with_name(f"{path.name}.damaged")
         with contextlib.suppress(OSError):
-            os.replace(path, aside)
-        fate = "ignored" if os.path.exists(path) else f"set aside as {aside.name}, and will be rebuilt"
+            os.replace(path, renamed)
+        fate = "ignored" if os.path.exists(path) else f"set aside as {renamed.name}, and will be rebuilt"
         warn_once(path, f"a damaged cached table was {fate}: {error}")
-    return None
+        return None
 
 
-def current_revisions(table: Table) -> dict[str, int]:
-    return {name: backends.get(name).revision for name in table.revisions if name in FUSED_BACKENDS}
+def _read_cached(path: Path, wanted: _Wanted) -> Table | None:
+    try:
+        return _read_or_remove(path, wanted)
+    except schema.Unavailable as error:
+        warn_once(path, f"ignoring a cached table: {error}")
+        return None
 
 
-def require_fresh(table: Table) -> Table:
-    revisions = current_revisions(table)
-    for name in table.stale(revisions):
-        raise TableError(
-            f"{table.source}: revisions.{name}: measured on revision {table.revisions[name]} of the backend, "
-            f"and this release has {revisions[name]}; run `mlpfuse profile` again"
-        )
+def _is_offered(way: Candidate, gpu: Gpu) -> bool:
+    space = SearchSpace(way.workload, gpu, {way.backend: backends.get(way.backend)})
+    return any(one.config == way.config for one in space.candidates(0, space.depth))
+
+
+def _vetted(table: Table) -> Table:
+    """Sets aside each config that its backend offers for none of the workloads that it was timed on."""
+    by_config: dict[tuple[str, str], list[Candidate]] = {}
+    for key in (*table.series, *table.failures):
+        if key.backend != "torch":
+            by_config.setdefault((key.backend, key.config), []).append(key)
+    unknown: dict[Candidate, str] = {}
+    for (backend, config), keys in by_config.items():
+        if not any(_is_offered(key, table.gpu) for key in keys):
+            unknown |= dict.fromkeys(keys, f"unknown {backend} config {config[:40]!r}")
+    if not unknown:
+        return table
+    # A chain that was timed with no other config is to be timed again.
+    served = {key._replace(config="") for keys in by_config.values() for key in keys if key not in unknown}
+    marks = {key._replace(config=""): why for key, why in unknown.items()}
+    unknown |= {key: why for key, why in marks.items() if key not in served}
+    for section, key, line in list(schema.lines_of(table, unknown)):
+        table.aside.add(Aside(section, key.backend, table.revisions[key.backend], line, unknown[key]))
+        table.series.pop(key, None)
+        table.failures.pop(key, None)
+        table.timed.discard(key)
     return table
 
 
-def _search(wanted: Callable[[Gpu], bool], cached: list[Path]) -> Iterator[Table]:
-    for path in _named_files():
-        if table := _read_named(path, wanted):
-            yield require_fresh(table)
-    for reader, paths in (_read_cached, cached), (_read_named, _tables_in(shipped_folder())):
-        yield from filter(None, (reader(path, wanted) for path in paths))
+def _search(wanted: _Wanted, cached: list[Path]) -> list[Table]:
+    found = [_read_if(path, wanted) for path in _named_files()]
+    found += [_read_cached(path, wanted) for path in cached]
+    found += [_read_if(path, wanted) for path in _tables_in(shipped_folder())]
+    return [_vetted(table) for table in found if table]
+
+
+def all_tables(wanted: _Wanted = lambda _: True) -> list[Table]:
+    """Those of every GPU that is wanted, in search order."""
+    return _search(wanted, _tables_in(cache_folder()))
 
 
 def tables_for(gpu: Gpu) -> list[Table]:
-    """Every table of exactly this GPU, in search order. Their entries may be stale."""
-    return list(_search(functools.partial(gpus.same_gpu, gpu), [cache_file(gpu)]))
-
-
-def known_gpus() -> list[Gpu]:
-    """Those that have a table anywhere."""
-    seen: list[Gpu] = []
-
-    def note(gpu: Gpu) -> bool:
-        seen.append(gpu)
-        return False  # Only the header is needed.
-
-    list(_search(note, _tables_in(cache_folder())))
-    return seen
+    """Every table of exactly this GPU, in search order."""
+    return _search(functools.partial(gpus.same_gpu, gpu), [cache_file(gpu)])
 
 
 def cached_table(gpu: Gpu) -> Table | None:
-    return _read_cached(cache_file(gpu), functools.partial(gpus.same_gpu, gpu))
+    table = _read_cached(cache_file(gpu), functools.partial(gpus.same_gpu, gpu))
+    return table and _vetted(table)
 
 
 def combine(gpu: Gpu, tables: list[Table]) -> Table:
-    """One table without stale entries, in which earlier tables win."""
+    """One table, in which earlier tables win."""
     combined = Table(gpu, source=", ".join(table.source for table in tables))
     for table in reversed(tables):
-        table.drop(table.stale(current_revisions(table)))
         combined.update(table)
     return combined
 
@@ -155,11 +164,11 @@ def is_path(profile: str) -> bool:
 def resolve(profile: str) -> Table:
     """The table at a path, or all that is known of the first GPU that has this name."""
     if is_path(profile):
-        return require_fresh(read(Path(os.path.expanduser(profile))))
-    tables = list(_search(lambda gpu: gpus.is_named(gpu.name, profile), _tables_in(cache_folder())))
+        return _vetted(read(Path(os.path.expanduser(profile))))
+    tables = all_tables(lambda gpu: gpus.is_named(gpu.name, profile))
     if not tables:
-        seen = [gpu.name for gpu in known_gpus()]
-        known = f"there are tables for {', '.join(dict.fromkeys(seen))}" if seen else "none was found at all"
+        seen = ", ".join(dict.fromkeys(table.gpu.name for table in all_tables()))
+        known = f"there are tables for {seen}" if seen else "none was found at all"
         raise TableError(f"no cost table for the GPU {profile!r}: {known}; `mlpfuse profile` measures one")
     gpu = tables[0].gpu
     return combine(gpu, [table for table in tables if gpus.same_gpu(table.gpu, gpu)])
@@ -185,14 +194,7 @@ def write_text(path: Path, text: str) -> None:
 def existing(path: Path, gpu: Gpu) -> Table:
     """What ``path`` holds already. Outside the cache, anything but this GPU's table is an error."""
     if path == cache_file(gpu):
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            try:
-                read_document(path)
-            except schema.NewerSchema:
-                raise
-            except TableError:
-                pass  # It is set aside next.
-        return cached_table(gpu) or Table(gpu)
+        return _read_or_remove(path, functools.partial(gpus.same_gpu, gpu)) or Table(gpu)
     if not os.path.exists(path):
         return Table(gpu)
     table = read(path)

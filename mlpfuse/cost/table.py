@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from mlpfuse.backends.device import Gpu
 
 #: The row counts at which series are timed. A series ends early where calls get long or large.
 ROWS = (8, 512, 4096, 16384, 65536, 2**18, 2**20)
+_CAUSES_SHOWN = 6
 
 
 class TableError(ValueError):
@@ -38,6 +40,7 @@ class Series:
     error: float | None = None  # Relative L2 against float64, of the output and of the gradients.
     gradient_error: float | None = None
     own: bool = False  # Timed for a user's chain. It answers for its shape and is left out of the fit.
+    extra: Mapping[str, object] = field(default_factory=dict, compare=False)  # A later release's fields.
 
     def at(self, rows: int) -> float:
         return interpolate(self.rows, self.device_us, rows)
@@ -58,31 +61,39 @@ def interpolate(rows: Sequence[int], times: Sequence[float], at: int) -> float:
     return times[above - 1] * (times[above] / times[above - 1]) ** share
 
 
+class Aside(NamedTuple):
+    """An entry that this release cannot use, kept for the releases that can."""
+
+    section: str  # The list that it belongs in.
+    backend: str
+    revision: int | None
+    line: str  # Its JSON.
+    why: str  # Empty once it has been measured again.
+
+
 @dataclass
 class Table:
     gpu: Gpu
     versions: dict[str, str] = field(default_factory=dict)
-    revisions: dict[str, int] = field(default_factory=dict)  # Of each fused backend that has entries.
+    revisions: dict[str, int] = field(default_factory=dict)  # Of each fused backend that has entries in use.
     series: dict[Candidate, Series] = field(default_factory=dict)
     failures: dict[Candidate, str] = field(default_factory=dict)
     timed: set[Candidate] = field(default_factory=set)  # Chains timed with their splits; no config.
     source: str = ""  # The file that it was read from.
+    aside: set[Aside] = field(default_factory=set)
+    extra: dict[str, object] = field(default_factory=dict, compare=False)  # A later release's fields.
 
-    def stale(self, revisions: Mapping[str, int]) -> list[str]:
-        """The backends whose entries were measured on other kernels than those of ``revisions``."""
-        return [name for name, own in self.revisions.items() if revisions.get(name, own) != own]
-
-    def drop(self, names: Sequence[str]) -> None:
-        """Forget these backends."""
-        if names:
-            self.revisions = {name: own for name, own in self.revisions.items() if name not in names}
-            self.series = {key: one for key, one in self.series.items() if key.backend not in names}
-            self.failures = {key: why for key, why in self.failures.items() if key.backend not in names}
-            self.timed = {key for key in self.timed if key.backend not in names}
+    @property
+    def note(self) -> str:
+        """How much is set aside, and why. Empty where nothing is."""
+        counts = Counter(sorted(entry.why for entry in self.aside if entry.why))
+        causes = [f"{why} ({count:,})" for why, count in counts.most_common()]
+        if len(causes) > _CAUSES_SHOWN:
+            causes[_CAUSES_SHOWN - 1 :] = [f"and {len(causes) - _CAUSES_SHOWN + 1} more causes"]
+        return f"set aside {counts.total():,} of the table's entries: {', '.join(causes)}" if counts else ""
 
     def update(self, newer: Table) -> None:
-        """Take in another table's entries, which win where both have one."""
-        self.drop(self.stale(newer.revisions))
+        """Take in the entries of another table of the same revisions, which win where both have one."""
         self.versions.update(newer.versions)
         self.revisions.update(newer.revisions)
         for key in newer.failures:
@@ -91,10 +102,4 @@ class Table:
         self.series.update(newer.series)
         self.failures.update(newer.failures)
         self.timed |= newer.timed
-
-
-def resolve(profile: str) -> Table:
-    """The table at a path, or the one for a GPU's name. Raises ``TableError``."""
-    from mlpfuse.cost import store  # It builds on this module.
-
-    return store.resolve(profile)
+        self.aside |= newer.aside

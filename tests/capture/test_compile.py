@@ -38,6 +38,16 @@ def graphs(monkeypatch):
     return seen
 
 
+@pytest.mark.parametrize(
+    ("options", "allowed"), [({"force": True}, False), ({"precision": "fp16"}, True)], ids=["default", "fp16"]
+)
+def test_the_backend_allows_tinycudann_as_optimize_does(options, allowed, graphs, monkeypatch):
+    seen = []
+    monkeypatch.setattr(dynamo, "fuse", lambda module, checked: seen.append("tcnn" in checked.backends))
+    torch.compile(mlp(), backend="mlpfuse", options=options)(torch.randn(2, 8))
+    assert seen == [allowed]
+
+
 @pytest.mark.parametrize("name", ["grid_field", "input_major_block", "split_feed_forward"])
 @pytest.mark.parametrize("way", ["optimize", "backend"])
 def test_a_model_never_called_compiles_to_one_fused_graph(name, way, graphs, device):

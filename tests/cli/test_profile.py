@@ -33,7 +33,8 @@ def wide_model():
 def toy_gpu(monkeypatch):
     monkeypatch.setattr(terminal, "cuda_device", lambda name: toy.CPU)
     monkeypatch.setattr(terminal, "gpu_of", lambda device: toy.GPU)
-    monkeypatch.setattr(terminal, "benchmarker_on", lambda device: toy.benchmarker())
+    monkeypatch.setattr(terminal, "benchmarker_on", lambda device, names: toy.benchmarker())
+    toy.install(monkeypatch)
 
 
 def test_without_a_gpu_it_says_so_in_one_line_and_writes_nothing(tmp_path, monkeypatch):
@@ -111,6 +112,36 @@ def test_regret_saves_its_timings_and_resumes(toy_gpu, tmp_path, monkeypatch, ca
     with pytest.raises(ValueError, match="another seed"):
         regret_command.regret(9, 2, "cuda", out)
     assert json.loads(out.read_text())["cases"] == cases
+
+
+def test_regret_does_not_resume_a_run_on_other_kernels(toy_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(regret_command, "planner_for", lambda *_: toy.planner(toy.full_table()))
+    regret_command.regret(2, 1, "cuda", tmp_path / "regret.json")
+    monkeypatch.setitem(toy.REVISIONS, "triton", toy.REVISIONS["triton"] + 1)
+    with pytest.raises(ValueError, match=r"triton revision.*name a new file"):
+        regret_command.regret(2, 1, "cuda", tmp_path / "regret.json")
+
+
+def test_profile_times_tinycudann_and_regret_leaves_it_out(toy_gpu, monkeypatch):
+    asked = []
+    monkeypatch.setattr(terminal, "benchmarker_on", lambda _, names: asked.append(names) or toy.benchmarker())
+    monkeypatch.setattr(regret_command, "planner_for", lambda *_: toy.planner(toy.full_table()))
+    assert run("profile", "--model", f"{__name__}:small_model", "--input", "8x32").exit_code == 0
+    regret_command.regret(1, 1, "cuda", None)
+    assert asked == [("triton", "cuda", "tcnn"), ("triton", "cuda")]
+
+
+def test_a_profile_of_older_kernels_is_measured_again_and_kept(toy_gpu, tmp_path, monkeypatch):
+    path = tmp_path / "mine.json"
+    args = ("profile", "--model", f"{__name__}:small_model", "--input", "8x32", "--out", path)
+    assert run(*args).exit_code == 0
+    before = store.read(path)
+    with monkeypatch.context() as later:
+        later.setitem(toy.REVISIONS, "triton", toy.REVISIONS["triton"] + 1)
+        assert store.read(path).note
+        assert "4 candidates to time, 2 already in" in run(*args).output
+        assert store.read(path).series == before.series and not store.read(path).note
+    assert (store.read(path).series, store.read(path).timed) == (before.series, before.timed)
 
 
 def test_regret_needs_a_table(toy_gpu, monkeypatch):

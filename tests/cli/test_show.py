@@ -10,6 +10,9 @@ from mlpfuse import backends
 from mlpfuse.autotune import grid
 from mlpfuse.cli import doctor
 from mlpfuse.cost import store
+from mlpfuse.cost.table import Candidate, Series
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload
 from tests.cli.test_profile import run
 from tests.cost import toy
 
@@ -45,6 +48,26 @@ def test_show_refuses_bad_arguments(args, words):
     assert result.exit_code == 1 and words in result.output and result.output.count("\n") == 1
 
 
+def test_show_counts_tinycudann_only_where_it_is_named(tmp_path, monkeypatch):
+    toy.install(monkeypatch)
+    workload = Workload.of(Chain.of([64] * 5))
+    table, fastest = toy.small_table(workload=workload), Candidate(workload, "tcnn", "wide")
+    table.series[fastest], table.revisions["tcnn"] = Series((8, 2**22), (1, 2), 1), toy.REVISIONS["tcnn"]
+    path = toy.write(tmp_path / "toy.json", table)
+    listed, _, default = run("show", "--gpu", path).output.partition("Predicted")
+    assert "1 tcnn" in listed and "triton" in default and "tcnn" not in default
+    assert "tcnn" in run("show", "--gpu", path, "--backend", "tcnn").output.partition("Predicted")[2]
+
+
+def test_show_and_doctor_say_what_is_set_aside(table_file, monkeypatch):
+    count = sum(key.backend == "triton" for key in store.read(table_file).series)
+    toy.set_revisions(monkeypatch, triton=99)
+    monkeypatch.setenv("MLPFUSE_PROFILES", str(table_file))
+    for result in (run("show", "--gpu", table_file), run("doctor")):
+        assert result.exit_code == 0, result.output
+        assert f"set aside {count} of the table's entries: triton revision" in result.output
+
+
 def test_a_plot_without_matplotlib_gives_the_remedy(table_file, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     result = run("show", "--gpu", table_file, "--plot", tmp_path / "map.png")
@@ -74,14 +97,17 @@ def test_doctor_finds_faults(tmp_path, monkeypatch):
     ]
 
 
-def test_doctor_tries_the_backends_and_names_the_table(monkeypatch):
+def test_doctor_tries_the_backends_and_names_the_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "shipped_folder", lambda: tmp_path)
     store.remember(toy.small_table())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
     monkeypatch.setattr(doctor, "gpu_of", lambda device: toy.GPU)
     monkeypatch.setattr(
-        backends, "get", lambda name: toy.ToyBackend(name, ("wrong",) if name == "tcnn" else ("a",))
+        backends,
+        "get",
+        lambda name: toy.ToyBackend(name, ("wrong",) if name == "tcnn" else ("narrow", "wide")),
     )
     probe = doctor._backend
     monkeypatch.setattr(doctor, "_backend", lambda name, device: probe(name, toy.CPU))

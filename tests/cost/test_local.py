@@ -28,6 +28,7 @@ TINY = Workload.of(Chain.of((4, 8, 2)), "fp32", training=True)
 @pytest.fixture
 def timed(monkeypatch):
     """The candidates that planners time, on the toy GPU."""
+    toy.install(monkeypatch, ("narrow", "wide", "compiler-error", "wrong"))
     log = []
 
     @dataclass(frozen=True)
@@ -54,6 +55,32 @@ def test_a_chain_is_timed_once_for_all_row_counts_and_processes(timed):
             decision = one.decide(toy.FIELD, rows, may_measure=True)
             assert decision.backend == "triton" and "measured" in decision.reason
     assert len(timed) == 3
+
+
+@pytest.mark.parametrize("change", ["revision", "config"])
+def test_what_was_set_aside_is_timed_again_once(timed, monkeypatch, change):
+    fresh_planner().decide(toy.FIELD, 100, may_measure=True)
+    offered = ("narrow", "wide") if change == "revision" else ("new",)
+    toy.install(monkeypatch, offered)
+    monkeypatch.setitem(toy.REVISIONS, "triton", toy.REVISIONS["triton"] + (change == "revision"))
+    waiting = fresh_planner(offered).decide(toy.FIELD, 100)
+    assert waiting.provisional and not waiting.spans and "set aside 3 " in waiting.reason
+    for _ in range(2):
+        decision = fresh_planner(offered).decide(toy.FIELD, 100, may_measure=True)
+        assert decision.backend == "triton" and "measured" in decision.reason
+        assert timed[3:] == [Candidate(toy.FIELD, "triton", config) for config in offered]
+
+
+def test_a_backend_that_was_set_aside_is_timed_although_another_gains(timed, monkeypatch):
+    table, slow = toy.small_table(), Candidate(toy.FIELD, "cuda", "wide")
+    table.series[slow] = replace(toy.series_of(slow), host_us=35)
+    table.revisions = {"cuda": toy.REVISIONS["cuda"], "triton": toy.REVISIONS["triton"] + 1}
+    toy.write(store.cache_file(toy.GPU), table)
+    usable = {**toy.TOY, "cuda": toy.ToyBackend("cuda", ("wide",))}
+    planner = toy.planner(store.cached_table(toy.GPU), toy.CPU, usable)
+    waiting = planner.decide(toy.FIELD, 100)
+    assert waiting.backend == "cuda" and waiting.provisional
+    assert planner.decide(toy.FIELD, 100, may_measure=True).backend == "triton"
 
 
 def test_timing_waits_until_it_is_allowed(timed):

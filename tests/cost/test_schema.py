@@ -15,6 +15,11 @@ from tests.cost import toy
 TEXT = (Path(__file__).parent / "version1.json").read_text()
 
 
+@pytest.fixture(autouse=True)
+def _first_revision(monkeypatch):
+    toy.set_revisions(monkeypatch, triton=1)
+
+
 def load(text):
     return schema.loads(text if isinstance(text, bytes) else text.encode(), "t.json")
 
@@ -79,9 +84,12 @@ def test_a_file_saved_again_reads_the_same(data):
         (changed(["series", 1, "device_us"], [0, 1]), "series[1].device_us"),
         (changed(["series", 1, "rows"], [8, 8]), "series[1].rows"),
         (changed(["series", 1, "host_us"], "15"), "series[1].host_us"),
-        (changed(["series", 1, "chain"], "32 64:swish"), "series[1].chain: unknown activation"),
+        (changed(["series", 1, "chain"], 32), "series[1].chain: expected text"),
+        (changed(["series", 1, "chain"], None), "series[1].chain: missing"),
         (changed(["series", 1, "chain"], "32 0"), "series[1].chain"),
-        (changed(["series", 1, "mode"], "fp8"), "series[1].mode"),
+        (changed(["series", 1, "mode"], ""), "series[1].mode"),
+        (changed(["revisions", "triton"], "1"), "revisions.triton"),
+        (changed(["other_revisions"], [{"list": "series"}]), "other_revisions[0].entry: missing"),
         (changed(["series", 1, "backend"], "TRITON"), "series[1].backend"),
         (changed(["series", 1], {**json.loads(TEXT)["series"][0], "host_us": 1}), "an earlier series"),
     ],
@@ -91,6 +99,42 @@ def test_a_bad_file_names_itself_and_the_field(data, words):
     with pytest.raises(TableError, match=r"^t\.json: ") as caught:
         load(data)
     assert words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"chain": "32 64:swish"}, "unknown activation 'swish'"),
+        ({"chain": "hash(16) 64 3"}, "unknown chain 'hash(16) 64 3'"),
+        ({"block": "input width=8; teleport 0"}, "unknown op 'teleport'"),
+        ({"mode": "fp8"}, "unknown mode 'fp8'"),
+        ({"backend": "cutlass"}, "unknown backend 'cutlass'"),
+        ({"chain": ..., "tree": "3 4"}, "unknown kind of workload"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("section", ["series", "failures", "timed"])
+def test_an_entry_of_another_release_is_set_aside_and_written_back(section, fields, why):
+    document, known = json.loads(TEXT), load(TEXT)
+    entry = {name: value for name, value in (document[section][0] | fields).items() if value is not ...}
+    document[section].insert(0, entry)
+    table = load(json.dumps(document))
+    assert (table.series, table.failures, table.timed) == (known.series, known.failures, known.timed)
+    assert table.note == f"set aside 1 of the table's entries: {why} (1)"
+    assert entry in json.loads(schema.dumps(table))[section] and load(schema.dumps(table)) == table
+
+
+def test_fields_of_a_later_release_are_written_back():
+    document = json.loads(changed(["series", 0, "joules"], [1, 2])) | {'a "list"': [{"of": None}]}
+    written = json.loads(schema.dumps(load(json.dumps(document))))
+    assert document["series"][0] in written["series"] and written['a "list"'] == [{"of": None}]
+
+
+def test_the_note_stays_short():
+    document = json.loads(TEXT)
+    document["timed"] += [document["timed"][0] | {"mode": f"fp{index}x\n" * 500} for index in range(50)]
+    note = load(json.dumps(document)).note
+    assert "50 of" in note and note.endswith("and 45 more causes") and len(note) < 500 and note.isprintable()
 
 
 def test_the_size_limit():

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.parametrize(
 
 def test_it_is_fresh_compact_and_as_it_was_written(path):
     table = store.resolve(str(path))
-    assert gpus.is_named(table.gpu.name, path.stem)
+    assert gpus.is_named(table.gpu.name, path.stem) and not table.aside
     assert path.read_text() == schema.dumps(table) and path.stat().st_size < 2**19
     assert all(series.error is not None for key, series in table.series.items() if key.backend != "torch")
 

@@ -20,7 +20,7 @@ from mlpfuse.cost.table import ROWS, Candidate, Series, Table
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.reference import run_workload
 from mlpfuse.ir.workload import BYTES, PLAIN, Workload
-from mlpfuse.options import Options
+from mlpfuse.options import FUSED_BACKENDS, Options
 
 CPU = torch.device("cpu")
 GPU = Gpu("Toy T100 SXM", (9, 0), 100, 2**33, 232448)
@@ -90,8 +90,18 @@ class ToyBackend:
         return ToyRunner(workload, 1.5 if config == "wrong" else 1.0)
 
 
-REVISIONS = {name: backends.get(name).revision for name in ("triton", "tcnn")}
+REVISIONS = {name: backends.get(name).revision for name in FUSED_BACKENDS}
 TOY = {"triton": ToyBackend()}
+
+
+def install(monkeypatch, offered=("narrow", "wide")):
+    """Tables are read against the installed backends, so toy tables need toy backends."""
+    monkeypatch.setattr(backends, "get", lambda name: ToyBackend(name, offered))
+
+
+def set_revisions(monkeypatch, **revisions):
+    for name, revision in revisions.items():
+        monkeypatch.setattr(type(backends.get(name)), "revision", revision)
 
 
 def padded(workload):

@@ -46,6 +46,7 @@ def test_a_broken_tinycudann(device, tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "_library", backend._library.__wrapped__)
     with warnings.catch_warnings(record=True, action="always") as caught:
         Twins(device, backends=None).agree(infer)
+        mlpfuse.explain(sequential(), torch.randn(2, N_IN), gpu="h100", precision="fp16")
     assert len(caught) <= 1
     with pytest.raises(RuntimeError, match="undefined symbol"):
         mlpfuse.optimize(sequential(), backends=["tcnn"])
