@@ -45,7 +45,7 @@ def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[Any
 
 
 def _run(
-    benchmarker: Benchmarker, path: Path, wanted: list[Candidate], own: bool, deadline: float | None
+    benchmarker: Benchmarker, path: Path, wanted: list[Candidate], deadline: float | None, *, own: bool
 ) -> bool:
     """Returns whether all were tried."""
     screen, started, wanted = terminal.console(), time.monotonic(), list(dict.fromkeys(wanted))
@@ -109,24 +109,14 @@ def profile(
     if gpu is not None and not gpus.is_named(attached, gpu):
         raise ValueError(f"--gpu names {gpu!r}, but the attached GPU is {attached}")
     benchmarker = terminal.benchmarker_on(where, FUSED_BACKENDS)
-    path = out or store.cache_file(benchmarker.gpu)
+    path, usable = out or store.cache_file(benchmarker.gpu), benchmarker.backends()
     if not model:
-        _run(
-            benchmarker,
-            path,
-            grid.candidates(benchmarker.gpu, benchmarker.backends(), quick=quick),
-            False,
-            deadline,
-        )
+        _run(benchmarker, path, grid.candidates(benchmarker.gpu, usable, quick=quick), deadline, own=False)
         return
     workloads = _model_workloads(model, inputs or [], modes or [])
-    wanted = [
-        way
-        for one in workloads
-        for way in worth_timing(SearchSpace(one, benchmarker.gpu, benchmarker.backends()))
-    ]
+    wanted = [way for one in workloads for way in worth_timing(SearchSpace(one, benchmarker.gpu, usable))]
     if not wanted:
         raise ValueError(f"{model} has no chain that a backend can fuse; `mlpfuse explain` says why")
-    if _run(benchmarker, path, wanted, True, deadline):
+    if _run(benchmarker, path, wanted, deadline, own=True):
         timed = {Candidate(workload, name) for workload in workloads for name in benchmarker.names}
         store.add(path, replace(benchmarker.empty_table(), timed=timed))

@@ -62,11 +62,11 @@ class Fields:
             raise self.error(name, f"{problem}; found {_shown(value)}") from None
 
     def child(self, name: str, *, required: bool = True) -> Fields:
-        values = self.get(name, _object, None if required else {})
+        values = self.get(name, _object, None if required else dict[str, object]())
         return Fields(values, self.source, f"{self.path}{name}.")
 
     def children(self, name: str, *, required: bool = True) -> Iterator[Fields]:
-        for index, value in enumerate(self.get(name, items, None if required else [])):
+        for index, value in enumerate(self.get(name, items, None if required else list[object]())):
             yield Fields(value, self.source, f"{self.path}{name}[{index}].")
 
     def besides(self, *names: str) -> dict[str, object]:
