@@ -112,7 +112,7 @@ class Backward:
         seen = self._recall(at if step.edge.plain_relu else step.args[0])
         to_layer = self.forward.tape[step.args[0]].kind == "product"
         dtype = self._inner if to_layer else "fp32"
-        return tape.emit("pull_back", grad, seen, dtype=dtype, activation=activation)
+        return tape.emit("pull_back", grad, seen, dtype=dtype, activation=activation, kept=step.edge.dtype)
 
     def _through_product(self, at: int, grad: int) -> None:
         forward, step = self.forward, self.forward.tape[at]

@@ -30,10 +30,11 @@ class Tape:
         width: int = 0,
         dtype: str = "fp32",
         activation: Activation = IDENTITY,
+        kept: str = "fp32",
         **fields: Any,
     ) -> int:
         width = width or self[args[0]].edge.width
-        instruction = Instruction(kind, args, Edge(width, width, dtype, activation), **fields)
+        instruction = Instruction(kind, args, Edge(width, width, dtype, activation, kept=kept), **fields)
         if instruction not in self._made:
             self._made[instruction] = len(self.instructions)
             self.instructions.append(instruction)

@@ -21,6 +21,7 @@ class Edge:
     dtype: str  # What the values are rounded to.
     activation: Activation = IDENTITY
     saved: int = ABSENT  # Their first column in the buffer of saved pre-activations.
+    kept: str = "fp32"  # The dtype of the activation's output in PyTorch, which decides where it saturates.
 
     @property
     def slices(self) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from mlpfuse.ir.activations import IDENTITY
-from mlpfuse.ir.workload import BYTES, Layout, Workload
+from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
 from mlpfuse.schedule.program import ABSENT, NO_BIAS, Edge, Matrix, Packing, Program, Reduction, Step
 
 #: Wider values do not fit in registers, and are always taken in slices.
@@ -95,6 +95,13 @@ def reduction(workload: Workload, needs: tuple[bool, ...]) -> Reduction:
     return Reduction(tuple(starts), sizes, pitch)
 
 
+def _kept(workload: Workload, edge: int, activation: Activation) -> str:
+    if edge == len(workload.chain.layers):
+        return workload.output_dtype
+    widened = activation.kind == "exp" and workload.param_dtype == "fp32"
+    return "fp32" if widened else storage(workload.precision)
+
+
 def program(
     workload: Workload, matrices: tuple[Matrix, ...], tiling: Tiling, tiles: list[int], *, saves: bool = False
 ) -> Program:
@@ -103,7 +110,7 @@ def program(
     activations = [IDENTITY, *(layer.activation for layer in chain.layers)]
     edges, pitch = [], 0
     for at, (width, tile, activation) in enumerate(zip(chain.widths, tiles, activations, strict=True)):
-        edge = Edge(width, tile, workload.precision, activation)
+        edge = Edge(width, tile, workload.precision, activation, kept=_kept(workload, at, activation))
         if saves and at > 0 and not (at == len(chain.layers) and edge.linear):
             edge = replace(edge, saved=pitch)
             pitch += edge.stored

@@ -359,3 +359,11 @@ def test_a_broken_install_is_a_reason(install, monkeypatch, tmp_path, source, wo
     assert BACKEND.version() is None
     with pytest.raises(RuntimeError, match=words):
         BACKEND.prepare(Workload.of(SMALL), CPU, "nojit")
+
+
+def test_padding_rows_do_not_overflow(place):
+    """On a row of zeros the first layer gives its bias, whose exponential is infinite."""
+    workload = Workload.of(Chain.of((1, 15, 3), "exp"), "fp16", training=True)
+    x, params, grad = tensors(workload, 6, place)
+    params[0].fill_(-1), params[1].fill_(16)
+    check(BACKEND.prepare(workload, place, "nojit"), (x * 4).round() / 8 + 16, params, grad)

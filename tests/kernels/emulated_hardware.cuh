@@ -129,7 +129,7 @@ inline u32 pair_of(float first, float second) { return rounded(first) | rounded(
 inline u32 relu_pair_of(float a, float b) { return pair_of(a <= 0 ? 0 : a, b <= 0 ? 0 : b); }
 inline u32 pair_product(u32 a, u32 b) { return pair_of(first_of(a) * first_of(b), second_of(a) * second_of(b)); }
 inline u32 gated(u32 pair, u32 gate) {
-    return pair & ((first_of(gate) <= 0 ? 0 : 0xffff) | (second_of(gate) <= 0 ? 0 : 0xffff0000));
+    return pair & ((first_of(gate) == 0 ? 0 : 0xffff) | (second_of(gate) == 0 ? 0 : 0xffff0000));
 }
 
 inline void add_one(u16* to, u16 value) { *to = rounded(first_of(*to) + first_of(value)); }

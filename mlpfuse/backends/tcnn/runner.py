@@ -119,7 +119,7 @@ class TcnnRunner:
         if self._shape.n_in > n_in:
             wide[:count, n_in:] = 1
         if padded > count:
-            wide[count:] = 0
+            wide[count:] = wide[count - 1]  # A row of zeros could overflow where no real row does.
         return wide
 
     def _infer(self, wide: Tensor, packed: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ class TcnnRunner:
         # Hidden values are out of reach, so a sample of inputs and outputs stands for their size.
         sample = wide[:: len(wide) // GRANULARITY].contiguous()
         sizes = [vector_norm(_finite(ends).float(), dim=0) for ends in (sample, self._infer(sample, packed))]
-        size = (torch.cat(sizes).amax() / math.sqrt(min(len(grad), GRANULARITY))).clamp_(min=1)
+        size = (torch.cat(sizes).amax() / math.sqrt(len(sample))).clamp_(min=1)
         aim = min(GRADIENT_SUM, 8.0 * len(grad))
         return (aim / (mass * size)).log2_().floor_().clamp_(-120, 120).exp2_()
 

@@ -54,7 +54,7 @@ def _elu(z: tl.tensor, ALPHA: tl.constexpr, FAST: tl.constexpr) -> tl.tuple:
     below = tl.where(z > -(2.0**-11), z, exp - 1.0) if FAST else _expm1(z, exp)
     # With alpha 1 the fast form already gives z on the positive side.
     value = below if FAST and ALPHA == 1 else tl.where(z > 0, z, ALPHA * below)
-    return value, tl.where(z > 0, 1.0, ALPHA * exp)
+    return value, tl.where(z <= 0, ALPHA * exp, 1.0)
 
 
 @triton.jit
@@ -65,10 +65,11 @@ def _tanh(z: tl.tensor, FAST: tl.constexpr) -> tl.tuple:
     else:
         twice = -2.0 * tl.abs(z)
         exp = tl.exp2(twice * LOG2E)
-        less_one = _expm1(twice, exp)
         inverse = _reciprocal(exp + 1.0)
-        value = tl.where(z < 0, less_one, -less_one) * inverse
-        slope = 4.0 * exp * inverse * inverse
+        # The first form is rounded once, and so reaches 1 where the true value does.
+        size = tl.where(exp < 0.25, 1.0 - 2.0 * exp * inverse, -_expm1(twice, exp) * inverse)
+        value = tl.where(z < 0, -size, size)
+        slope = tl.where(size == 1.0, 0.0, 4.0 * exp * inverse * inverse)
     return value, slope
 
 
@@ -159,7 +160,7 @@ def _value_and_slope(z: tl.tensor, ACT: tl.constexpr, FAST: tl.constexpr) -> tl.
         value, slope = _tanh(z, FAST)
     elif ACT.kind == "sigmoid":
         value = _logistic(z)
-        slope = value * tl.where(z > 0, value * tl.exp2(z * -LOG2E), 1.0 - value)
+        slope = value * tl.where((z > 0) & (value < 1.0), value * tl.exp2(z * -LOG2E), 1.0 - value)
     elif ACT.kind == "silu":
         gate = _logistic(z)
         value = z * gate
@@ -178,10 +179,6 @@ def _value_and_slope(z: tl.tensor, ACT: tl.constexpr, FAST: tl.constexpr) -> tl.
     else:
         tl.static_assert(ACT.kind == "sin")
         value, slope = _sin(z, ACT.param, FAST)
-    if ACT.gain != 1:
-        value, slope = value * ACT.gain, slope * ACT.gain
-    if ACT.shift != 0:
-        value += ACT.shift
     return value, slope
 
 
@@ -200,14 +197,36 @@ def activate(z: tl.tensor, EDGE: tl.constexpr, P: tl.constexpr) -> tl.tensor:
             "cvt.rn.relu.bf16x2.f32 $0, $2, $1;", "=r,r,r", [z], tl.bfloat16, True, 2
         )
     else:
-        value = rounded(_value_and_slope(z.to(tl.float32), EDGE.activation, P.half)[0], EDGE.dtype)
+        value = _value_and_slope(z.to(tl.float32), EDGE.activation, P.half)[0]
+        if EDGE.activation.gain != 1:
+            value *= EDGE.activation.gain
+        if EDGE.activation.shift != 0:
+            value += EDGE.activation.shift
+        value = rounded(value, EDGE.dtype)
     return value
 
 
 @triton.jit
 def slope_at(z: tl.tensor, EDGE: tl.constexpr, P: tl.constexpr) -> tl.tensor:
     """What ``pull_back`` needs to know of ``z``. For ReLU that is any value of the same sign."""
-    return z if EDGE.plain_relu else _value_and_slope(z.to(tl.float32), EDGE.activation, P.half)[1]
+    ACT: tl.constexpr = EDGE.activation
+    if EDGE.plain_relu:
+        slope = z
+    else:
+        FAST: tl.constexpr = P.half and not (ACT.kind == "tanh" and EDGE.kept == "fp32")
+        value, slope = _value_and_slope(z.to(tl.float32), ACT, FAST)
+        if EDGE.kept != "fp32":
+            # As in PyTorch, these come from the rounded output, and are zero once that saturates.
+            y = rounded(value, EDGE.kept).to(tl.float32)
+            if ACT.kind == "tanh":
+                slope = 1.0 - y * y
+            elif ACT.kind == "sigmoid":
+                slope = y - y * y
+            elif ACT.kind == "exp":
+                slope = y
+        if ACT.gain != 1:
+            slope *= ACT.gain
+    return slope
 
 
 @triton.jit
@@ -222,6 +241,8 @@ def pull_back(grad: tl.tensor, slope: tl.tensor, EDGE: tl.constexpr) -> tl.tenso
     elif EDGE.plain_relu:
         # Not a product: PyTorch gives zero here for an infinite gradient too.
         result = tl.where(slope <= 0, 0.0, rounded(grad, EDGE.dtype))
+    elif EDGE.activation.kind == "relu":
+        result = rounded(tl.where(slope == 0, 0.0, grad.to(tl.float32) * slope), EDGE.dtype)
     else:
         result = rounded(grad.to(tl.float32) * slope, EDGE.dtype)
     return result

@@ -91,10 +91,19 @@ def _addresses(
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
     P: tl.constexpr,
+    REPEAT: tl.constexpr = False,
 ) -> tl.tuple:
+    """With ``REPEAT``, rows past the end stand for the last one.
+
+    Rows that are summed into a gradient need that. Their own gradient is zero, but a row of zeros can
+    become infinite where no real row does, and zero times infinity is NaN.
+    """
     rows = tl.arange(0, P.rows)[:, None]
     columns = column + tl.arange(0, TILE)[None, :]
-    mask = rows < span[1]
+    if REPEAT:
+        rows, mask = tl.minimum(rows, span[1] - 1), tl.full((1, 1), 1, tl.int1)
+    else:
+        mask = rows < span[1]
     if WIDTH % TILE != 0:
         mask = mask & (columns < WIDTH)
     return base + span[0] * strides[0] + (rows * strides[0] + columns * strides[1]), mask
@@ -102,10 +111,16 @@ def _addresses(
 
 @triton.jit
 def load_rows(
-    base: tl.tensor, strides: tl.tuple, span: tl.tuple, column: tl.tensor, EDGE: tl.constexpr, P: tl.constexpr
+    base: tl.tensor,
+    strides: tl.tuple,
+    span: tl.tuple,
+    column: tl.tensor,
+    EDGE: tl.constexpr,
+    P: tl.constexpr,
+    REPEAT: tl.constexpr = False,
 ) -> tl.tensor:
-    """A tile of an input, with zeros past its last row and column."""
-    pointers, mask = _addresses(base, strides, span, column, EDGE.tile, EDGE.width, P)
+    """A tile of an input, with zeros past its last column, and past its last row unless that is repeated."""
+    pointers, mask = _addresses(base, strides, span, column, EDGE.tile, EDGE.width, P, REPEAT)
     return tl.load(pointers, mask, other=0.0)
 
 
@@ -118,16 +133,17 @@ def next_rows(
     rows: tl.tensor,
     EDGE: tl.constexpr,
     P: tl.constexpr,
+    REPEAT: tl.constexpr = False,
 ) -> tl.tuple:
     """This step's tile in a loop over tiles, and the next step's ``ahead``.
 
     The compiler fetches aligned rows ahead of time by itself. Others are fetched here, one step early.
     """
     if EDGE.width % 2 == 0 and P.input != "strided":
-        values = load_rows(base, strides, tile_span(tile, rows, P), 0, EDGE, P)
+        values = load_rows(base, strides, tile_span(tile, rows, P), 0, EDGE, P, REPEAT)
     else:
         values = ahead
-        ahead = load_rows(base, strides, tile_span(tile + tl.num_programs(0), rows, P), 0, EDGE, P)
+        ahead = load_rows(base, strides, tile_span(tile + tl.num_programs(0), rows, P), 0, EDGE, P, REPEAT)
     return values, ahead
 
 
@@ -141,11 +157,16 @@ def store_rows(
 
 @triton.jit
 def load_saved(
-    base: tl.tensor, span: tl.tuple, column: tl.tensor, EDGE: tl.constexpr, P: tl.constexpr
+    base: tl.tensor,
+    span: tl.tuple,
+    column: tl.tensor,
+    EDGE: tl.constexpr,
+    P: tl.constexpr,
+    REPEAT: tl.constexpr = False,
 ) -> tl.tensor:
     """A tile of a buffer that holds, in each row, the columns of every saved edge."""
     pointers, mask = _addresses(
-        base + EDGE.saved, (P.saved_pitch, 1), span, column, EDGE.tile, EDGE.stored, P
+        base + EDGE.saved, (P.saved_pitch, 1), span, column, EDGE.tile, EDGE.stored, P, REPEAT
     )
     return tl.load(pointers, mask, other=0.0)
 

@@ -11,7 +11,7 @@ INLINE float logistic(float z) { return quick_reciprocal(1 + quick_exp2(z * -LOG
 
 INLINE Point elu(float z, float alpha) {
     float exp = quick_exp2(z * LOG2E), below = z > -0x1p-11f ? z : exp - 1;
-    return {alpha == 1 ? below : z > 0 ? z : alpha * below, z > 0 ? 1 : alpha * exp};
+    return {alpha == 1 ? below : z > 0 ? z : alpha * below, z <= 0 ? alpha * exp : 1};
 }
 
 INLINE Point gelu(float z) {
@@ -58,7 +58,7 @@ template <int EDGE> INLINE Point unscaled(float z) {
         return {value, 1 - value * value};
     } else if IS("sigmoid") {
         float value = logistic(z);
-        return {value, value * (z > 0 ? value * quick_exp2(z * -LOG2E) : 1 - value)};
+        return {value, value * (z > 0 && value < 1 ? value * quick_exp2(z * -LOG2E) : 1 - value)};
     } else if IS("silu") {
         float gate = logistic(z);
         return {z * gate, gate + z * gate * (1 - gate)};
@@ -97,12 +97,21 @@ template <int EDGE> INLINE u32 value_pair(const float* z) {
 // What `pull_back` needs to know of z. For ReLU that is the value.
 template <int EDGE> INLINE u32 slope_pair(const float* z) {
     if constexpr (EDGES[EDGE].plain_relu) return relu_pair_of(z[0], z[1]);
-    else return pair_of(activation<EDGE>(z[0]).slope, activation<EDGE>(z[1]).slope);
+    constexpr bool TANH = same(EDGES[EDGE].kind, "tanh");
+    if constexpr (TANH || same(EDGES[EDGE].kind, "sigmoid")) {
+        // As in PyTorch, these come from the rounded output, and are zero once that saturates.
+        constexpr float GAIN = EDGES[EDGE].gain;
+        u32 outputs = pair_of(unscaled<EDGE>(z[0]).value, unscaled<EDGE>(z[1]).value);
+        float a = first_of(outputs), b = second_of(outputs);
+        return pair_of(((TANH ? 1 : a) - a * a) * GAIN, ((TANH ? 1 : b) - b * b) * GAIN);
+    }
+    return pair_of(activation<EDGE>(z[0]).slope, activation<EDGE>(z[1]).slope);
 }
 
 // The gradient before the activation, from the one after it.
 template <int EDGE> INLINE u32 pull_back(u32 grad, u32 slope) {
     if constexpr (EDGES[EDGE].linear) return grad;
     else if constexpr (EDGES[EDGE].plain_relu) return gated(grad, slope);
+    else if constexpr (same(EDGES[EDGE].kind, "relu")) return gated(pair_product(grad, slope), slope);
     else return pair_product(grad, slope);
 }

@@ -201,8 +201,8 @@ struct Member {
         recompute<DEPTH, N>(z, column);
         await_edge<DEPTH, N>(z, column);
         UNROLLED for (int i = 0; i < N / 2; ++i) {
-            constexpr bool RELU = EDGES[DEPTH].plain_relu;
-            carried[i] = RELU ? (z[i] <= 0 ? 0 : carried[i]) : carried[i] * activation<DEPTH>(z[i]).slope;
+            constexpr bool RELU = same(EDGES[DEPTH].kind, "relu");
+            carried[i] = RELU && z[i] <= 0 ? 0 : carried[i] * activation<DEPTH>(z[i]).slope;
         }
         UNROLLED for (int at = 0; at < N; at += 16) {
             u32 deltas[4];

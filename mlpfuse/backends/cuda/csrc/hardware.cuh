@@ -88,6 +88,14 @@ INLINE u32 pair_of(float first, float second) {
     return pair;
 }
 
+INLINE float first_of(u32 pair) {
+    if (BFLOAT) return __uint_as_float(pair << 16);
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(pair)));
+    return value;
+}
+INLINE float second_of(u32 pair) { return BFLOAT ? __uint_as_float(pair & 0xffff0000) : first_of(pair >> 16); }
+
 // Clamps, rounds and packs in one instruction, and keeps NaN.
 INLINE u32 relu_pair_of(float first, float second) {
     u32 pair;
@@ -101,10 +109,10 @@ INLINE u32 pair_product(u32 a, u32 b) {
     return pair;
 }
 
-// Each half of `pair`, unless that of `gate` is at most zero.
+// Each half of `pair`, unless that of `gate` is zero.
 INLINE u32 gated(u32 pair, u32 gate) {
     u32 keep;
-    asm("set.gtu.u32." HALF "x2 %0, %1, %2;" : "=r"(keep) : "r"(gate), "r"(0));
+    asm("set.neu.u32." HALF "x2 %0, %1, %2;" : "=r"(keep) : "r"(gate), "r"(0));
     return pair & keep;
 }
 

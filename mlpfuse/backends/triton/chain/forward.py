@@ -43,7 +43,7 @@ def _cross(
         if EDGE.saved >= 0:
             # ReLU's output tells its slope too, and spares the weight gradient an activation.
             store_saved(saved, h if EDGE.plain_relu else z, span, column, EDGE, P)
-    if AT > 0 and P.depth > AT:
+    if P.depth > AT and (AT > 0 or not EDGE.linear):
         h = without_padding(h, column, EDGE)
     if P.backward and EDGE.saved >= 0:
         store_saved(deltas, h, span, column, EDGE, P)

@@ -27,8 +27,10 @@ from mlpfuse.backends.triton.tiles import (
 
 
 @triton.jit
-def _load_ends(x: tl.tensor, grad: tl.tensor, span: tl.tuple, P: tl.constexpr) -> tl.tuple:
-    x_tile = load_rows(x, (P.edges[0].width, 1), span, 0, P.edges[0], P)
+def _load_ends(
+    x: tl.tensor, grad: tl.tensor, span: tl.tuple, P: tl.constexpr, REPEAT: tl.constexpr
+) -> tl.tuple:
+    x_tile = load_rows(x, (P.edges[0].width, 1), span, 0, P.edges[0], P, REPEAT)
     grad_tile = load_rows(grad, (P.edges[2].width, 1), span, 0, P.edges[2], P)
     return rounded(x_tile, P.precision), rounded(grad_tile, P.precision)
 
@@ -40,7 +42,7 @@ def pair_input_kernel(
     """The input gradient of one tile, taking the hidden layer slice by slice."""
     HIDDEN: tl.constexpr = P.edges[1]
     span = tile_span(tl.program_id(0), rows, P)
-    x_tile, grad_tile = _load_ends(x, grad, span, P)
+    x_tile, grad_tile = _load_ends(x, grad, span, P, REPEAT=False)
     total = tl.zeros(x_tile.shape, tl.float32)
     for part in dynamic_range(HIDDEN.slices):
         column = part * HIDDEN.tile
@@ -70,7 +72,7 @@ def pair_weights_kernel(
     first_bias_sum = tl.zeros((HIDDEN.tile,), tl.float32)
     second_bias_sum = zero_bias_sum(P.edges[2].tile, P)
     for tile in dynamic_range(tl.program_id(1), tile_count(rows, P), tl.num_programs(1)):
-        x_tile, grad_tile = _load_ends(x, grad, tile_span(tile, rows, P), P)
+        x_tile, grad_tile = _load_ends(x, grad, tile_span(tile, rows, P), P, REPEAT=True)
         z = multiply(first, tl.trans(x_tile), bias, P)
         carried = multiply(second, tl.trans(grad_tile), tl.zeros(z.shape, tl.float32), P)
         delta = pull_back(carried, slope_at(z, HIDDEN, P), HIDDEN)

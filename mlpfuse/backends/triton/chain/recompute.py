@@ -71,10 +71,10 @@ def recompute_kernel(
         bias_sums += (zero_bias_sum(P.edges[layer + 1].tile, P),)
 
     start = tile_span(tl.program_id(0), rows, P)
-    x_ahead = load_rows(x, (FIRST.width, 1), start, 0, FIRST, P)
+    x_ahead = load_rows(x, (FIRST.width, 1), start, 0, FIRST, P, REPEAT=True)
     grad_ahead = load_rows(grad, (LAST.width, 1), start, 0, LAST, P)
     for tile in dynamic_range(tl.program_id(0), tile_count(rows, P), tl.num_programs(0)):
-        h, x_ahead = next_rows(x, (FIRST.width, 1), x_ahead, tile, rows, FIRST, P)
+        h, x_ahead = next_rows(x, (FIRST.width, 1), x_ahead, tile, rows, FIRST, P, REPEAT=True)
         carried, grad_ahead = next_rows(grad, (LAST.width, 1), grad_ahead, tile, rows, LAST, P)
         inputs, slopes = _replay(rounded(h, P.precision), weights, biases, params, P)
         new_weight_sums = ()

@@ -37,7 +37,7 @@ def _layer_tile(
         if LAYER == 0:
             z = load_rows(ends[0], (BEFORE.width, 1), span, row, BEFORE, P)
         else:
-            z = load_saved(buffers[0], span, row, BEFORE, P)
+            z = load_saved(buffers[0], span, row, BEFORE, P, REPEAT=not BEFORE.plain_relu)
         if AFTER.saved < 0:
             delta = load_rows(ends[1], (AFTER.width, 1), span, column, AFTER, P)
         else:
