@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -11,6 +12,8 @@ import torch
 Step = Callable[[], object]
 
 _SAMPLES = 3
+_LEAST_ROUNDS = 5
+_ROUND_US = 10_000  # What each step gets of a round.
 _CYCLES_PER_US = 2000  # Near the fastest clocks; on a slower GPU the wait is only longer.
 
 
@@ -81,24 +84,35 @@ class Timer:
             delay_us *= 2.5
         return [max(sample, 0.1) for sample in samples]
 
+    def wall(self, step: Step, calls: int) -> float:
+        """Of calls made back to back."""
+        self.wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        self.wait()
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    def rounds(self, steps: Sequence[Step], least_calls: int, seconds: float) -> list[list[float]]:
+        """Each step's wall times in many short rounds. The order changes, so that none gains by its place."""
+        calls = [max(least_calls, min(1000, round(_ROUND_US / self.wall(step, 2)))) for step in steps]
+        times: list[list[float]] = [[] for _ in steps]
+        order, deadline = deque(range(len(steps))), time.perf_counter() + seconds
+        while steps and (len(times[0]) < _LEAST_ROUNDS or time.perf_counter() < deadline):
+            for index in reversed(order) if len(times[0]) % 2 else order:
+                times[index].append(self.wall(steps[index], calls[index]))
+            order.rotate(len(times[0]) % 2 - 1)
+        return times
+
     def walls(self, steps: Sequence[Step]) -> list[float]:
-        """Of calls made back to back. The steps take turns, so that drift touches all alike."""
-
-        def loop(step: Step, calls: int) -> float:
-            self.wait()
-            start = time.perf_counter()
-            for _ in range(calls):
-                step()
-            self.wait()
-            return (time.perf_counter() - start) * 1e6 / calls
-
+        """A quick wall time for each step. They take turns, so that drift touches all alike."""
         for step in steps:
             step()
-        guesses = [loop(step, 1) for step in steps]
+        guesses = [self.wall(step, 1) for step in steps]
         times: list[list[float]] = [[] for _ in steps]
         for turn in range(10):
             for step, guess, own in zip(steps, guesses, times, strict=True):
                 if turn < 2 or (guess < 2 * min(guesses) and (turn < 4 or guess < 3000)):
                     step()  # The step before has left the processor's caches cold.
-                    own.append(loop(step, max(2, min(40, int(2500 / guess)))))
+                    own.append(self.wall(step, max(2, min(40, int(2500 / guess)))))
         return [_low(own) for own in times]

@@ -1,34 +1,107 @@
 import json
+import sys
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+from mlpfuse.autotune import timer
 from mlpfuse.cli import build_app
-from mlpfuse.cli.bench import measure
-from mlpfuse.cli.bench.cases import CASES, MODULES, Job
+from mlpfuse.cli.bench.cases import CASES, MODULES, ChainJob, ChainTrial
+from mlpfuse.cli.bench.steps import StepTrial
 
 
 def bench(line):
     return CliRunner().invoke(build_app(), ["bench", *line.split()])
 
 
+STEPS = """
+import os
+
+import torch
+from torch import nn
+
+from mlpfuse.autotune.timer import Timer
+from mlpfuse.cli.bench.workloads import Workload, derivative, mlp
+
+
+def fit(shrink):
+    x = torch.randn(48 // shrink, 8)
+    return mlp([8, 16, 4], nn.Tanh), lambda model: nn.functional.dropout(model(x)).float().square().mean()
+
+
+def eikonal(shrink):
+    x = torch.randn(48 // shrink, 8, requires_grad=True)
+    return mlp([8, 16, 4], nn.Tanh), lambda model: derivative(model(x), x).square().mean()
+
+
+def tuning(shrink):
+    model, loss = fit(shrink)
+
+    def timed_loss(model):  # As mlpfuse does where it times kernels.
+        Timer(torch.device("cpu")).wait()
+        open(os.path.join(os.environ["MLPFUSE_CACHE"], str(os.getpid())), "w").close()
+        return loss(model)
+
+    return model, timed_loss
+
+
+WORKLOADS = {
+    "fit": Workload(fit, "fp16"),
+    "eikonal": Workload(eikonal, "fp32"),
+    "tuning": Workload(tuning, "fp32"),
+    "crash": Workload(lambda shrink: os._exit(1), "fp32"),
+}
+"""
+
+
 @pytest.fixture
-def small(device, monkeypatch, tmp_path):
-    monkeypatch.setattr(measure, "ROUNDS", 1)
-    monkeypatch.setattr(measure, "LEAST_STEPS", 1)
-    return f"--widths 8-16-4 --rows 24 --force --backends triton --device {device} --json {tmp_path}/out.json"
+def quick(device, monkeypatch, tmp_path):
+    monkeypatch.setattr(timer, "_LEAST_ROUNDS", 2)
+    monkeypatch.setattr(ChainTrial, "least_calls", 1)
+    monkeypatch.setattr(StepTrial, "least_calls", 1)
+    return f"--seconds 0 --force --backends triton --device {device} --json {tmp_path}/out.json"
+
+
+@pytest.fixture
+def small(quick):
+    return f"--widths 8-16-4 --rows 24 {quick}"
+
+
+@pytest.fixture
+def own_steps(quick, monkeypatch, tmp_path):
+    (tmp_path / "own_steps.py").write_text(STEPS)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield f"--steps-from own_steps --shrink 2 {quick}"
+    sys.modules.pop("own_steps", None)
+
+
+@pytest.fixture
+def modes(monkeypatch):
+    """Those that ``torch.compile`` is asked for. Inductor is left out, as it takes long on a CPU."""
+    asked, real = [], torch.compile
+
+    def compile(call, *, mode, **options):
+        asked.append(mode)
+        return real(call, backend="aot_eager", **options)
+
+    monkeypatch.setattr(torch, "compile", compile)
+    return asked
+
+
+def lines_in(folder):
+    return json.loads((folder / "out.json").read_text())["lines"]
 
 
 def test_every_figure_is_reported(small, tmp_path):
     result = bench(f"{small} --activation tanh --mode fp16,train --peers eager --workers 1")
     assert result.exit_code == 0, result.output
     assert "fp16, 24 rows" in result.stdout and "triton" in result.stdout
-    lines = json.loads((tmp_path / "out.json").read_text())["lines"]
+    lines = lines_in(tmp_path)
     assert [line["mode"] for line in lines] == ["fp16", "train"]
     for line in lines:
         own, eager = line["results"]["mlpfuse"], line["results"]["eager"]
-        assert line["chains"][0]["backend"] == "triton"
+        assert own["chains"][0]["backend"] == "triton"
         assert line["speedup_eager"] == line["speedup_best_peer"] == eager["us"] / own["us"]
         assert line["over_floor"] == own["us"] / line["floor_us"] > 1
         assert 0 < own["error"] <= 2 * eager["error"] < 5e-3
@@ -49,13 +122,59 @@ def test_a_failing_peer_does_not_stop_the_rest(small, monkeypatch):
 def test_worker_processes(small, tmp_path):
     result = bench(f"{small} --mode fp16,fp32 --peers eager --workers 2")
     assert result.exit_code == 0, result.output
-    lines = json.loads((tmp_path / "out.json").read_text())["lines"]
-    assert [line["chains"][0]["backend"] for line in lines] == ["triton", "triton"]
+    lines = lines_in(tmp_path)
+    assert [line["results"]["mlpfuse"]["chains"][0]["backend"] for line in lines] == ["triton", "triton"]
+
+
+def test_max_autotune_shows_the_better_of_two_modes(small, modes, tmp_path):
+    result = bench(f"{small} --mode fp32 --peers max-autotune")
+    assert result.exit_code == 0 and modes == ["max-autotune-no-cudagraphs", "max-autotune"]
+    (line,) = lines_in(tmp_path)
+    best, own = min(line["results"][mode]["us"] for mode in modes), line["results"]["mlpfuse"]["us"]
+    assert line["speedup_best_peer"] == best / own and f" {best:.0f} " in result.stdout
+
+
+def test_whole_steps(own_steps, modes, tmp_path):
+    result = bench(f"{own_steps} --steps fit,eikonal --workers 1")
+    assert result.exit_code == 0, result.output
+    assert modes == [None, "reduce-overhead", None] * 2
+    fit, eikonal = lines_in(tmp_path)
+    us = {name: one["us"] for name, one in fit["results"].items()}
+    assert fit["speedup_best_peer"] == min(us["eager"], us["compile"], us["reduce-overhead"]) / us["mlpfuse"]
+    assert fit["speedup_eager"] == us["eager"] / us["mlpfuse"]
+    assert fit["speedup_compiled"] == us["compile"] / us["compile+mlpfuse"]
+    own = fit["results"]["mlpfuse"]
+    assert own["chains"][0]["backend"] == "triton" and own["first_step_s"] > 0 and own["spread"] >= 0
+    assert own["error"] < 5e-3 and 0 < own["gradient_error"] < 5e-3
+    assert fit["results"]["eager"]["error"] == fit["results"]["eager"]["gradient_error"] == 0
+    assert "reduce-overhead is in doubt on fit, whole steps: CUDA graphs were skipped" in result.stdout
+    assert "compile failed on eikonal" in result.stdout
+    assert "double backward" in eikonal["results"]["compile"]["failure"]
+    assert eikonal["speedup_best_peer"] == eikonal["speedup_eager"] and "speedup_compiled" not in eikonal
+
+
+def test_kernels_are_timed_alone_and_a_crash_costs_one_step(own_steps, tmp_path, monkeypatch):
+    (cache := tmp_path / "cache").mkdir()
+    monkeypatch.setenv("MLPFUSE_CACHE", str(cache))
+    result = bench(f"{own_steps} --steps crash,tuning --peers eager --workers 2")
+    crash, tuning = (line["results"]["mlpfuse"] for line in lines_in(tmp_path))
+    assert result.exit_code == 1 and "BrokenProcessPool" in crash["failure"]
+    assert "tuning: mlpfuse timing kernels" in result.stderr
+    assert tuning["timed_kernels"] and tuning["us"] > 0 and "warning" not in tuning
+    assert len(list(cache.iterdir())) == 1  # The rehearsal wrote elsewhere.
+
+
+def test_each_step_takes_each_place_in_a_round(monkeypatch):
+    monkeypatch.setattr(timer, "_LEAST_ROUNDS", 6)
+    order = []
+    monkeypatch.setattr(timer.Timer, "wall", lambda self, step, calls: order.append(step) or step)
+    assert timer.Timer(torch.device("cpu")).rounds([1, 2, 3], 1, 0) == [[1] * 6, [2] * 6, [3] * 6]
+    assert [sorted(order[3 + place :: 3]) for place in range(3)] == [[1, 1, 2, 2, 3, 3]] * 3
 
 
 @pytest.mark.parametrize(("case", "floor"), [("field", 24.5), ("wide256", 398.3), ("ffn128", 344.5)])
 def test_the_floor_is_the_larger_of_two_times(case, floor):
-    job = Job(case, *CASES[case], bias=True, mode="fp16", rows=1 << 20)
+    job = ChainJob(case, *CASES[case], bias=True, mode="fp16", rows=1 << 20)
     assert job.floor_us({"bytes_per_s": 3e12, "fp16_flops": 798e12}) == pytest.approx(floor, abs=0.1)
 
 
@@ -63,7 +182,7 @@ def test_the_floor_is_the_larger_of_two_times(case, floor):
 def test_each_model_is_the_chain_that_it_names(activation):
     from mlpfuse.ir.reference import run_chain
 
-    job = Job("", (4, 8, 8, 2), activation, bias=True, mode="fp32", rows=5)
+    job = ChainJob("", (4, 8, 8, 2), activation, bias=True, mode="fp32", rows=5)
     model, x = job.model(), torch.randn(5, 4)
     assert torch.equal(model(x), run_chain(job.workload.chain, x, list(model.parameters())))
 
@@ -79,6 +198,11 @@ def test_each_model_is_the_chain_that_it_names(activation):
         ("--rows 0", "from 1 to"),
         ("--rows 1e6", "from 1 to"),
         ("--peers jax", "choose from eager, compile, tcnn"),
+        ("--steps all --peers tcnn", "choose from eager, compile, reduce-overhead"),
+        ("--steps nerf", "choose from radiance, radiance_amp"),
+        ("--steps all --case field", "does not go with"),
+        ("--steps-from no_such_module", "No module named 'no_such_module'"),
+        ("--steps-from json", "no attribute 'WORKLOADS'"),
         ("--backends cutlass", "choose from triton, cuda, tcnn"),
         ("--device cpu --json /no/such/folder/out.json", "cannot write"),
     ],

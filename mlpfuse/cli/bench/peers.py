@@ -1,4 +1,4 @@
-"""The contestants of ``mlpfuse bench``, each as a function from an input to an output."""
+"""The contestants of ``mlpfuse bench``, each with its own copy of the model."""
 
 from __future__ import annotations
 
@@ -6,67 +6,84 @@ import copy
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import mlpfuse
 from mlpfuse import backends
 from mlpfuse.backends.tcnn.packing import HIDDEN, WIDTHS
-from mlpfuse.cli.bench.cases import Job
+from mlpfuse.ir.workload import Workload
 
-PEERS = ("eager", "compile", "tcnn")
+Result = TypeVar("Result")
+
+CHAIN_PEERS = ("eager", "compile", "tcnn", "max-autotune")
+STEP_PEERS = ("eager", "compile", "reduce-overhead", "compile+mlpfuse")
+OWN = ("mlpfuse", "compile+mlpfuse")
+WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    peers: tuple[str, ...]
+    options: dict[str, Any]  # For ``optimize``.
+    seconds: float  # For timing each job.
 
 
 @dataclass
 class Contestant:
+    name: str
     module: nn.Module
-    call: Callable[[Tensor], Tensor]
+    call: Callable[..., Any]
     same_model: bool = True  # tinycudann has weights of its own, no biases, and takes fp32.
 
+    def marked(self, step: Callable[[], Result]) -> Callable[[], Result]:
+        """CUDA graphs must be told that the last step's outputs may be overwritten."""
 
-def contestant_names(job: Job, peers: tuple[str, ...], device: torch.device) -> list[str]:
-    names = ["mlpfuse", *(peer for peer in peers if peer != "tcnn")]
-    hidden = set(job.widths[1:-1])
-    expressible = len(hidden) == 1 and job.widths[1] % 16 == 0 and job.activation in HIDDEN
-    usable = "tcnn" in peers and device.type == "cuda" and job.workload.precision == "fp16"
-    if usable and expressible and not backends.get("tcnn").missing():
-        names.append("tcnn")
-        # JIT's gradients are wrong for other activations.
-        if job.widths[1] in WIDTHS and (not job.workload.training or "relu" in job.activation):
-            names.append("tcnn-jit")
-    return names
+        def marked_step() -> Result:
+            torch.compiler.cudagraph_mark_step_begin()
+            return step()
+
+        return marked_step if self.name in WITH_CUDA_GRAPHS else step
 
 
-def contestant(name: str, job: Job, model: nn.Module, options: dict[str, Any]) -> Contestant:
-    if name.startswith("tcnn"):
-        network = _tinycudann(job, jit=name == "tcnn-jit")
-        return Contestant(network, network, same_model=False)
+def contestant(name: str, model: nn.Module, options: dict[str, Any]) -> Contestant:
     model = copy.deepcopy(model)
-    if name == "mlpfuse":
+    if name in OWN:
         mlpfuse.optimize(model, **options)
-    return Contestant(model, _compiled(model) if name == "compile" else model)
+    if name in ("eager", "mlpfuse"):
+        return Contestant(name, model, model)
 
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
 
-def _compiled(model: nn.Module) -> Callable[[Tensor], Tensor]:
-    def call(x: Tensor) -> Tensor:
-        return model(x)
-
-    # Dynamo caches by code object. A shared one would make each case check the guards of all the others.
+    # Dynamo caches by code object. Sharing one, contestants would share its guards and its recompile limit.
     call.__code__ = call.__code__.replace(co_name=f"call_{id(model)}")
-    return torch.compile(call, fullgraph=True, dynamic=False)
+    mode = None if name.startswith("compile") else name
+    return Contestant(name, model, torch.compile(call, mode=mode, dynamic=False))
 
 
-def _tinycudann(job: Job, *, jit: bool) -> nn.Module:
+def tinycudann_variants(workload: Workload, activation: str) -> list[str]:
+    hidden = set(workload.chain.widths[1:-1])
+    expressible = len(hidden) == 1 and min(hidden) % 16 == 0 and activation in HIDDEN
+    if not expressible or workload.precision != "fp16" or backends.get("tcnn").missing():
+        return []
+    # JIT's gradients are wrong for other activations.
+    jit = min(hidden) in WIDTHS and (not workload.training or "relu" in activation)
+    return ["tcnn", "tcnn-jit"] if jit else ["tcnn"]
+
+
+def tinycudann(name: str, widths: tuple[int, ...], activation: str) -> Contestant:
     config = {
-        "otype": "FullyFusedMLP" if job.widths[1] in WIDTHS else "CutlassMLP",
-        "activation": HIDDEN[job.activation][0],
+        "otype": "FullyFusedMLP" if widths[1] in WIDTHS else "CutlassMLP",
+        "activation": HIDDEN[activation][0],
         "output_activation": "None",
-        "n_neurons": job.widths[1],
-        "n_hidden_layers": len(job.widths) - 2,
+        "n_neurons": widths[1],
+        "n_hidden_layers": len(widths) - 2,
     }
-    network = importlib.import_module("tinycudann").Network(job.widths[0], job.widths[-1], config)
-    if jit:
+    network = importlib.import_module("tinycudann").Network(widths[0], widths[-1], config)
+    if name == "tcnn-jit":
         network.jit_fusion = True
-    return network
+    return Contestant(name, network, network, same_model=False)
