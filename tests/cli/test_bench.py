@@ -164,6 +164,13 @@ def test_kernels_are_timed_alone_and_a_crash_costs_one_step(own_steps, tmp_path,
     assert len(list(cache.iterdir())) == 1  # The rehearsal wrote elsewhere.
 
 
+def test_tf32_is_set_as_inductor_reads_it(small, monkeypatch):
+    seen = []
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: seen.append(torch.get_float32_matmul_precision()))
+    bench(f"{small} --mode tf32,fp32 --peers compile --workers 1")
+    assert seen == ["high", "highest"] and not torch.backends.cuda.matmul.allow_tf32
+
+
 def test_each_step_takes_each_place_in_a_round(monkeypatch):
     monkeypatch.setattr(timer, "_LEAST_ROUNDS", 6)
     order = []

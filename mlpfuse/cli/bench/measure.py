@@ -65,7 +65,11 @@ def _trial(job: Job, device: torch.device) -> Iterator[Trial]:
         torch.cuda.set_device(device)
     torch.manual_seed(0)
     trial = job.trial(device)
-    with torch.set_grad_enabled(trial.training), matmul_precision(job.precision), warnings.catch_warnings():
+    matmul = torch.backends.cuda.matmul
+    with torch.set_grad_enabled(trial.training), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        # Inductor's autotuner raises where TF32 was set through the newer `fp32_precision`.
+        stack.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
+        matmul.allow_tf32 = job.precision == "tf32"
         warnings.filterwarnings("ignore", "TensorFloat32")  # Inductor's advice. Strict fp32 is meant.
         yield trial
 
