@@ -10,7 +10,7 @@ from torch import nn
 
 from mlpfuse.capture import private, stubs
 from mlpfuse.capture.state import State, disabled
-from mlpfuse.capture.tracer.standins import is_constant
+from mlpfuse.capture.tracer.object_proxy import is_constant
 
 
 class _Variants:

@@ -21,7 +21,7 @@ from mlpfuse.capture.copying import copy_call
 from mlpfuse.capture.observe import Observer
 from mlpfuse.capture.obstacles import blame
 from mlpfuse.capture.state import Finding, State, is_skipped
-from mlpfuse.capture.tracer.reader import join
+from mlpfuse.capture.tracer.builder import join
 from mlpfuse.capture.variant import Policy
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.chain import Chain
@@ -40,7 +40,7 @@ _NEVER_ASKED = "under autocast, its last bias or in-place op gives a dtype that 
 
 
 class _Probe:
-    """Stands in for a dispatcher: it asks what the dispatcher would do, and has the original ops run."""
+    """Takes a dispatcher's place: it asks what the dispatcher would do, and has the original ops run."""
 
     def __init__(self, dispatcher: Any, policy: _Rehearsal) -> None:
         self.dispatcher, self.policy = dispatcher, policy

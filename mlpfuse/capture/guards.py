@@ -22,7 +22,7 @@ def describe_failure(error: BaseException) -> str:
     """What ended a trace, worded as the message of an ``Untraceable`` is."""
     if isinstance(error, Untraceable):
         return str(error)
-    text = next((arg for arg in error.args if type(arg) is str), "")  # The others may be stand-ins.
+    text = next((arg for arg in error.args if type(arg) is str), "")  # The others may be proxies.
     return f"cannot be traced ({type(error).__name__}: {text.partition(chr(10))[0][:80]})"
 
 

@@ -60,9 +60,9 @@ class Observer(TorchFunctionMode):
     def chains(self, skipped: Callable[[str], bool]) -> Iterator[tuple[Match, nn.Module, str]]:
         """Each with the innermost optimized method that ran all of it."""
         for match in find_chains(self._graph, skipped):
-            products: list[Node] = [stage.dense.nodes[0] for stage in match.stages]
-            for call in products[0].meta["calls"]:
-                if all(any(call[0] is other[0] for other in node.meta["calls"]) for node in products):
+            matmuls: list[Node] = [stage.dense.nodes[0] for stage in match.stages]
+            for call in matmuls[0].meta["calls"]:
+                if all(any(call[0] is other[0] for other in node.meta["calls"]) for node in matmuls):
                     yield match, call[1], call[2]
                     break
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from mlpfuse.capture import codegen, private, stubs
 from mlpfuse.capture.obstacles import Namer
-from mlpfuse.capture.tracer.reader import History, join
+from mlpfuse.capture.tracer.builder import History, join
 from mlpfuse.capture.variant import Policy, Variant, build_variant
 
 MAX_TRACES = 24  # Of one method. After that, a call that fits no variant runs the original.

@@ -12,8 +12,8 @@ from torch.fx import Node
 from mlpfuse.capture import codegen, stubs
 from mlpfuse.capture.guards import Guard
 from mlpfuse.capture.obstacles import Namer, blame, find_broken, outside, sentence
+from mlpfuse.capture.tracer.builder import History
 from mlpfuse.capture.tracer.metadata import Known
-from mlpfuse.capture.tracer.reader import History
 from mlpfuse.capture.tracer.trace import Trace, trace
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Block

@@ -1,4 +1,4 @@
-"""What a function's bytecode does that stand-in values cannot notice."""
+"""What a function's bytecode does that proxies cannot notice."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SETTERS = {"setattr", "delattr", "train", "eval"}
 
 @dataclass(frozen=True)
 class IdentityTest:
-    """An ``is`` or ``is not``, which asks the stand-in nothing."""
+    """An ``is`` or ``is not``, which asks the proxy nothing."""
 
     until: int  # Once the function is past this offset, the test cannot run again.
     parameter: str | None  # What is tested is this parameter as it was passed, or an attribute of it.

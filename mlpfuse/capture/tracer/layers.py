@@ -10,8 +10,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from mlpfuse.capture import private
 from mlpfuse.capture.guards import Guards, Source, Untraceable
-from mlpfuse.capture.tracer.reader import Reader
-from mlpfuse.capture.tracer.standins import Mirror, reflection
+from mlpfuse.capture.tracer.builder import VariableBuilder
+from mlpfuse.capture.tracer.object_proxy import ObjectProxy, referent
 from mlpfuse.match import ops
 
 #: The ranks of input that each takes.
@@ -32,36 +32,46 @@ def guard_weight_norm(guards: Guards, tables: Sequence[Source]) -> None:
 
 
 def forward(
-    reader: Reader, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any], *, renorms: bool
+    builder: VariableBuilder,
+    callee: ObjectProxy,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    renorms: bool,
 ) -> Any:
     """Trace a module's forward, after its weight norm if ``renorms``."""
     if renorms:
-        module = reflection(callee).real
+        module = referent(callee).real
         (key,) = vars(module)[private.HOOKS[1]]
-        hook = reader.attribute(callee, private.HOOKS[1])[key]
-        direction = reader.attribute(callee, "weight_v")
-        reader.renormed[id(module)] = reader.recorder.function(ops.renormed, (direction, callee, hook))
-    return reader.attribute(callee, "forward")(*args, **kwargs)
+        hook = builder.attribute(callee, private.HOOKS[1])[key]
+        direction = builder.attribute(callee, "weight_v")
+        builder.renormed[id(module)] = builder.recorder.function(ops.renormed, (direction, callee, hook))
+    return builder.attribute(callee, "forward")(*args, **kwargs)
 
 
 def trace_into(
-    reader: Reader, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any], *, renorms: bool
+    builder: VariableBuilder,
+    callee: ObjectProxy,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    renorms: bool,
 ) -> Any:
     """A norm or a convolution as ops that a block can hold. Raises ``Untraceable`` for any other."""
-    module = reflection(callee).real
+    module = referent(callee).real
     if type(module) in (nn.LayerNorm, nn.RMSNorm) or _is_pointwise(module):
-        return forward(reader, callee, args, kwargs, renorms=renorms)
+        return forward(builder, callee, args, kwargs, renorms=renorms)
     if type(module) not in BATCH_NORMS or len(args) != 1 or kwargs:
         raise Untraceable("is not part of any block")
-    meta: Any = {"name": reflection(callee).name, "module": type(module).__name__, "norm": True}
-    if reader.attribute(callee, "training") or reader.attribute(callee, "running_mean") is None:
-        return reader.recorder.function(ops.invoke, (callee, *args), tensor=True, same_shape=True, **meta)
-    reader.attribute(callee, "forward")  # Guards on the class keeping its own.
+    meta: Any = {"name": referent(callee).name, "module": type(module).__name__, "norm": True}
+    if builder.attribute(callee, "training") or builder.attribute(callee, "running_mean") is None:
+        return builder.recorder.function(ops.invoke, (callee, *args), tensor=True, same_shape=True, **meta)
+    builder.attribute(callee, "forward")  # Guards on the class keeping its own.
     fields = [
-        reader.attribute(callee, name) for name in ("running_mean", "running_var", "weight", "bias", "eps")
+        builder.attribute(callee, name) for name in ("running_mean", "running_var", "weight", "bias", "eps")
     ]
     ranks = BATCH_NORMS[type(module)]
-    return reader.recorder.function(ops.frozen_norm, (args[0], callee, *fields), ranks=ranks, **meta)
+    return builder.recorder.function(ops.frozen_norm, (args[0], callee, *fields), ranks=ranks, **meta)
 
 
 def _is_pointwise(module: Any) -> bool:

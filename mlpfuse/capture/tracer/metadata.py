@@ -35,15 +35,15 @@ class Unknown(Exception):
     """The value exists only once the call is under way."""
 
 
-def foresee(guards: Guards, value: Any) -> Known:
+def propagate(guards: Guards, value: Any) -> Known:
     """A value that is no tensor, or an input or attribute that is one."""
     if type(value) is slice:
         return _apply(
-            guards, slice, [foresee(guards, part) for part in (value.start, value.stop, value.step)]
+            guards, slice, [propagate(guards, part) for part in (value.start, value.stop, value.step)]
         )
     if isinstance(value, (tuple, list)) and type(value) is not torch.Size:
         return _apply(
-            guards, _tuple if isinstance(value, tuple) else _list, [foresee(guards, v) for v in value]
+            guards, _tuple if isinstance(value, tuple) else _list, [propagate(guards, v) for v in value]
         )
     if not isinstance(value, Node):
         return Known(guards.constant(value), value)
@@ -79,13 +79,13 @@ def shape(guards: Guards, node: Any) -> Known:
             guards.require("{0} == {1}", first.source, other.source)
         return first
     if name == "cat" and isinstance(node.args[0] if node.args else None, (tuple, list)):
-        axis = foresee(guards, node.kwargs.get("axis", ops.argument(node, 1, "dim", 0)))
+        axis = propagate(guards, node.kwargs.get("axis", ops.argument(node, 1, "dim", 0)))
         return _apply(guards, _joined, [axis, *(shape(guards, part) for part in node.args[0])])  # type: ignore[union-attr]
     if name in _REARRANGES and not node.kwargs and not node.meta.get("pure"):
-        rest = [foresee(guards, arg) for arg in node.args[1:]]
+        rest = [propagate(guards, arg) for arg in node.args[1:]]
         if any(isinstance(arg, Node) and not arg.meta.get("pure") for arg in node.all_input_nodes[1:]):
             raise Unknown
-        return _apply(guards, _rearranged, [foresee(guards, name), shape(guards, node.args[0]), *rest])
+        return _apply(guards, _rearranged, [propagate(guards, name), shape(guards, node.args[0]), *rest])
     tensor = _given_tensor(guards, node)
     return Known(guards.attribute(tensor.source, "shape"), tensor.value.shape)
 
@@ -121,10 +121,10 @@ def _derive(guards: Guards, node: Node) -> Known:
         return _read_shape(guards, node, shape(guards, subject))
     if node.kwargs:
         raise Unknown
-    first = ancestor(guards, subject, name) if of_tensor else foresee(guards, subject)
+    first = ancestor(guards, subject, name) if of_tensor else propagate(guards, subject)
     if node.target is getattr:
         return Known(guards.attribute(first.source, name), getattr(first.value, name))
-    rest = [foresee(guards, arg) for arg in node.args[1:]]
+    rest = [propagate(guards, arg) for arg in node.args[1:]]
     if node.op != "call_method":
         return _apply(guards, node.target, [first, *rest])
     method = Known(guards.attribute(first.source, name), getattr(first.value, name))
@@ -136,7 +136,7 @@ def _read_shape(guards: Guards, node: Node, whole: Known) -> Known:
     if name in ("dim", "ndim", "ndimension", "numel"):
         return _apply(guards, math.prod if name == "numel" else len, [whole])
     axis = 0 if name == "len" else ops.argument(node, 1, "dim") if name == "size" else None
-    return whole if axis is None else _apply(guards, operator.getitem, [whole, foresee(guards, axis)])
+    return whole if axis is None else _apply(guards, operator.getitem, [whole, propagate(guards, axis)])
 
 
 def ancestor(guards: Guards, node: Any, attribute: str) -> Known:
@@ -196,7 +196,7 @@ def _first_tensor(node: Node) -> Node:
 
 
 def _given_tensor(guards: Guards, node: Node) -> Known:
-    known = foresee(guards, node) if "known" in node.meta else None
+    known = propagate(guards, node) if "known" in node.meta else None
     if known is None or not isinstance(known.value, Tensor):
         raise Unknown
     return known

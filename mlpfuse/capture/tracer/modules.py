@@ -12,9 +12,9 @@ from torch import nn
 from mlpfuse.capture import private
 from mlpfuse.capture.guards import Untraceable, describe_failure
 from mlpfuse.capture.tracer import layers
-from mlpfuse.capture.tracer.reader import History, Reader, is_from_torch
-from mlpfuse.capture.tracer.standins import Mirror, reflection
-from mlpfuse.capture.tracer.symbols import Symbol
+from mlpfuse.capture.tracer.builder import History, VariableBuilder, is_from_torch
+from mlpfuse.capture.tracer.node_proxy import NodeProxy
+from mlpfuse.capture.tracer.object_proxy import ObjectProxy, referent
 from mlpfuse.match import ops
 
 # PyTorch's own layers of these families hold no surprise. They are called, unless a block could use them.
@@ -23,23 +23,27 @@ _TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelsh
 _APPLY = getattr(torch.autograd.Function.apply, "__func__", None)  # Newer versions have it in C.
 
 
-class ModuleCaller(Reader):
+class ModuleCaller(VariableBuilder):
     def __init__(self, history: History, skipped: Callable[[str], bool], portable: bool) -> None:
         super().__init__(history)
         self._skipped, self._portable = skipped, portable
 
-    def opaque(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
-        handed = [reflection(v).real for v in (callee, *args, *kwargs.values()) if type(v) is Mirror]
+    def opaque(
+        self, callee: ObjectProxy, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any
+    ) -> NodeProxy:
+        handed = [referent(v).real for v in (callee, *args, *kwargs.values()) if type(v) is ObjectProxy]
         reached = [part for root in handed if isinstance(root, nn.Module) for part in root.modules()]
         hooked = any(private.GLOBAL_HOOKS) or any(map(_has_foreign_hooks, reached))
         target: Any = callee
-        if reflection(callee).real is _APPLY:  # Dynamo knows it only as a method of the class.
-            source = self.guards.attribute(reflection(args[0]).source, "apply")
+        if referent(callee).real is _APPLY:  # Dynamo knows it only as a method of the class.
+            source = self.guards.attribute(referent(args[0]).source, "apply")
             target, args = self.recorder.given("get_attr", source, _APPLY), args[1:]
         return self.recorder.opaque(target, args, kwargs, reach=set(map(id, reached)), hooked=hooked, **meta)
 
-    def call_module(self, callee: Mirror, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        name, kind = reflection(callee).name, type(module)
+    def call_module(
+        self, callee: ObjectProxy, module: nn.Module, args: Any, kwargs: Mapping[str, Any]
+    ) -> Any:
+        name, kind = referent(callee).name, type(module)
         meta: dict[str, Any] = {"name": name, "module": kind.__name__, "widths": _widths(module)}
         why = self._call_obstacle(callee, module)
         family = kind.__module__.removeprefix("torch.nn.modules.")
@@ -60,9 +64,9 @@ class ModuleCaller(Reader):
                 why = describe_failure(error)
         return self.opaque(callee, args, kwargs, why=why, **meta)
 
-    def _call_obstacle(self, callee: Mirror, module: nn.Module) -> str | None:
+    def _call_obstacle(self, callee: ObjectProxy, module: nn.Module) -> str | None:
         """Why calling this module is not the same as calling its forward; None, with guards, if it is."""
-        _, _, source, name = reflection(callee)
+        _, _, source, name = referent(callee)
         guards, kind, state = self.guards, type(module), self.state(source)
         if self._skipped(name):
             return "matches a pattern in skip"

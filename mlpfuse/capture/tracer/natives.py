@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from mlpfuse.capture.guards import Untraceable
-from mlpfuse.capture.tracer.standins import Frozen, Mirror, is_singleton, reflection
-from mlpfuse.capture.tracer.symbols import Symbol
+from mlpfuse.capture.tracer.node_proxy import NodeProxy
+from mlpfuse.capture.tracer.object_proxy import Frozen, ObjectProxy, is_singleton, referent
 
 if TYPE_CHECKING:
-    from mlpfuse.capture.tracer.reader import Reader
+    from mlpfuse.capture.tracer.builder import VariableBuilder
 
-# These reach their arguments only through special methods, which the stand-ins answer.
+# These reach their arguments only through special methods, which the proxies answer.
 _HARMLESS = "abs all any divmod format getattr iter max min next pow repr round sorted sum"
 _SHARED = {name: getattr(builtins, name) for name in _HARMLESS.split()}
 _SHARED |= {name: value for name, value in vars(builtins).items() if name[0] != "_" and is_singleton(value)}
@@ -49,7 +49,7 @@ def among(thing: Any, things: tuple[Any, ...]) -> bool:
     return any(thing is other for other in things)
 
 
-def runs_on_standins(function: Any) -> bool:
+def runs_on_proxies(function: Any) -> bool:
     if among(function, (functools.reduce, functools.partial, *_SHARED.values())):
         return True
     home = getattr(function, "__module__", None)
@@ -70,67 +70,67 @@ def runs_on_numbers(function: Any) -> bool:
 
 
 class Builtins:
-    """Those that would give a stand-in away, or that need not settle a size."""
+    """Those that would give a proxy away, or that need not settle a size."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader, self.recorder = reader, reader.recorder
+    def __init__(self, builder: VariableBuilder) -> None:
+        self.builder, self.recorder = builder, builder.recorder
 
     def table(self) -> dict[str, Any]:
         own = ("isinstance", "issubclass", "type", "callable", "hasattr", "getattr", "len", "super")
         return _SHARED | {name: getattr(self, "_" + name) for name in own} | {"__import__": self._import}
 
     def real_class(self, value: Any) -> type:
-        if type(value) is Mirror or isinstance(value, Frozen):
-            return type(reflection(value).real)
-        if type(value) is not Symbol:
+        if type(value) is ObjectProxy or isinstance(value, Frozen):
+            return type(referent(value).real)
+        if type(value) is not NodeProxy:
             if type(value).__module__.startswith(__package__):
                 raise Untraceable("asks for the class of a slice of modules or a signature")
             return type(value)
         if value._node.meta.get("tensor") and "known" not in value._node.meta:
             return Tensor
-        source, known = self.recorder.foresee(value._node)
+        source, known = self.recorder.propagate(value._node)
         if isinstance(known, (torch.SymInt, torch.SymFloat)):
             return int if isinstance(known, torch.SymInt) else float
-        self.reader.guards.require("type({0}) is {1}", source, type(known), portable=False)
+        self.builder.guards.require("type({0}) is {1}", source, type(known), portable=False)
         return type(known)
 
     def _isinstance(self, value: Any, classes: Any) -> bool:
         classes = _real(classes)
-        if type(value) is Symbol and value._node.meta.get("tensor") and classes is Tensor:
+        if type(value) is NodeProxy and value._node.meta.get("tensor") and classes is Tensor:
             return True
-        if type(value) is Mirror:
-            return isinstance(reflection(value).real, classes)
+        if type(value) is ObjectProxy:
+            return isinstance(referent(value).real, classes)
         return issubclass(self.real_class(value), classes)
 
     def _issubclass(self, kind: Any, classes: Any) -> bool:
         return issubclass(_real(kind), _real(classes))
 
     def _type(self, value: Any) -> Any:
-        if type(value) is Mirror:
-            return self.reader.class_of(value)
+        if type(value) is ObjectProxy:
+            return self.builder.class_of(value)
         kind = self.real_class(value)
-        return self.reader.wrap(kind, self.reader.guards.constant(kind))
+        return self.builder.wrap(kind, self.builder.guards.constant(kind))
 
     def _callable(self, value: Any) -> bool:
         return any("__call__" in vars(base) for base in self.real_class(value).__mro__)
 
     def _hasattr(self, value: Any, name: str) -> bool:
-        if type(value) is not Symbol:
+        if type(value) is not NodeProxy:
             return hasattr(value, name)
         if hasattr(self.real_class(value), name):
             return True
-        source, known = self.recorder.foresee(value._node)
+        source, known = self.recorder.propagate(value._node)
         found = hasattr(known, name)
-        self.reader.guards.require("hasattr({0}, {1}) is {2}", source, name, found)
+        self.builder.guards.require("hasattr({0}, {1}) is {2}", source, name, found)
         return found
 
     def _getattr(self, value: Any, name: str, *default: Any) -> Any:
-        if type(value) is Symbol and default and not self._hasattr(value, name):
+        if type(value) is NodeProxy and default and not self._hasattr(value, name):
             return default[0]
         return getattr(value, name, *default)
 
     def _len(self, value: Any) -> Any:
-        if type(value) is Symbol:
+        if type(value) is NodeProxy:
             return self.recorder.function(len, (value,), pure=True)
         return len(value)
 
@@ -138,30 +138,30 @@ class Builtins:
         if not args:
             frame = sys._getframe(1)
             args = (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
-        return _Super(self.reader, _real(args[0]), args[1])
+        return _Super(self.builder, _real(args[0]), args[1])
 
     def _import(self, name: str, variables: Any, _: Any, wanted: Any, level: int) -> Any:
         name = importlib.util.resolve_name("." * level + name, variables.real.get("__package__"))
         if name not in sys.modules:
             raise Untraceable(f"imports {name}")
         module = sys.modules[name if wanted else name.partition(".")[0]]
-        return self.reader.wrap(module, self.reader.guards.constant(module))
+        return self.builder.wrap(module, self.builder.guards.constant(module))
 
 
 class _Super:
-    def __init__(self, reader: Reader, after: type, instance: Mirror) -> None:
-        self.parts = (reader, after, instance)
+    def __init__(self, builder: VariableBuilder, after: type, instance: ObjectProxy) -> None:
+        self.parts = (builder, after, instance)
 
     def __getattribute__(self, name: str) -> Any:
-        reader, after, instance = object.__getattribute__(self, "parts")
-        order = type(reflection(instance).real).__mro__
+        builder, after, instance = object.__getattribute__(self, "parts")
+        order = type(referent(instance).real).__mro__
         for base in order[order.index(after) + 1 :]:
             if name in vars(base):
-                return reader.bind(instance, base, name)
+                return builder.bind(instance, base, name)
         raise AttributeError(name)
 
 
 def _real(classes: Any) -> Any:
     if type(classes) is tuple:
         return tuple(map(_real, classes))
-    return reflection(classes).real if type(classes) is Mirror else classes
+    return referent(classes).real if type(classes) is ObjectProxy else classes

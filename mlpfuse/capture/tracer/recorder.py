@@ -1,4 +1,4 @@
-"""Builds the fx graph of a trace, and turns what the traced code asks about a symbol into guards.
+"""Builds the fx graph of a trace, and turns what the traced code asks about a proxy into guards.
 
 Keys of ``node.meta``:
 
@@ -26,8 +26,15 @@ from torch.fx import Graph, Node
 
 from mlpfuse.capture.guards import Guards, Source, Untraceable
 from mlpfuse.capture.tracer import bytecode, metadata
-from mlpfuse.capture.tracer.standins import Frozen, Mirror, Namespace, is_constant, is_singleton, reflection
-from mlpfuse.capture.tracer.symbols import Symbol
+from mlpfuse.capture.tracer.node_proxy import NodeProxy
+from mlpfuse.capture.tracer.object_proxy import (
+    Frozen,
+    Namespace,
+    ObjectProxy,
+    is_constant,
+    is_singleton,
+    referent,
+)
 from mlpfuse.match import ops
 
 MAX_NODES = 10_000
@@ -57,26 +64,26 @@ class Recorder:
 
     # Making nodes
 
-    def given(self, op: str, source: Source, value: Any, **meta: Any) -> Symbol:
+    def given(self, op: str, source: Source, value: Any, **meta: Any) -> NodeProxy:
         """An input or an attribute, read anew at each call."""
         meta |= {"known": metadata.Known(source, value), "late": bool(self.opaque_calls)}
-        symbol = self._add(op, "value", (), {}, meta)
-        self.givens.append(symbol._node)
-        return symbol
+        proxy = self._add(op, "value", (), {}, meta)
+        self.givens.append(proxy._node)
+        return proxy
 
     def function(
         self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
-    ) -> Symbol:
+    ) -> NodeProxy:
         return self._answer(self._add("call_function", target, args, kwargs or {}, meta))
 
-    def method(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
+    def method(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> NodeProxy:
         return self._answer(self._add("call_method", name, args, kwargs, meta))
 
-    def _answer(self, symbol: Symbol) -> Any:
-        node = symbol._node
+    def _answer(self, proxy: NodeProxy) -> Any:
+        node = proxy._node
         name = ops.op_name(node)
         if node.meta.get("pure") and (name in metadata.SINGLETONS or name == "device"):
-            return self.singleton(symbol)
+            return self.singleton(proxy)
         if name in ("size", "getitem") and (width := self._layer_width(node)):
             return width
         if name in _GIVES_TRUTH:
@@ -85,8 +92,8 @@ class Recorder:
         if name in ops.CASTS and self._casts_to_own_dtype(node):
             given = node.all_input_nodes[0]
             self.graph.erase_node(self.nodes.pop())
-            return Symbol(self, given)
-        return symbol
+            return NodeProxy(self, given)
+        return proxy
 
     def _layer_width(self, read: Node) -> int | None:
         """As a number, so that code which cuts a layer's output by it is a gate like any other."""
@@ -114,55 +121,55 @@ class Recorder:
     def operator(self, function: Callable[..., Any], *args: Any) -> Any:
         if any(isinstance(arg, list) for arg in args) and function is not operator.getitem:
             return function(*map(self.settle, args))  # As in [1] * x.dim(), which is then written to.
-        symbol = self.function(function, args)
-        if type(symbol) is int:
-            return symbol
-        inputs = symbol._node.all_input_nodes
-        symbol._node.meta["pure"] = all(node.meta.get("pure") for node in inputs)
-        symbol._node.meta["tensor"] = any(node.meta.get("tensor") for node in inputs)
-        return self.singleton(symbol) if symbol._node.meta["pure"] and function in _COMPARISONS else symbol
+        proxy = self.function(function, args)
+        if type(proxy) is int:
+            return proxy
+        inputs = proxy._node.all_input_nodes
+        proxy._node.meta["pure"] = all(node.meta.get("pure") for node in inputs)
+        proxy._node.meta["tensor"] = any(node.meta.get("tensor") for node in inputs)
+        return self.singleton(proxy) if proxy._node.meta["pure"] and function in _COMPARISONS else proxy
 
     def unseen(
         self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, **meta: Any
-    ) -> Symbol:
+    ) -> NodeProxy:
         """A result that may be anything."""
-        symbol = self.function(target, args, kwargs, unseen=True, **meta)
-        self.unseen_nodes.append(symbol._node)
+        proxy = self.function(target, args, kwargs, unseen=True, **meta)
+        self.unseen_nodes.append(proxy._node)
         self._check_running_code()
-        return symbol
+        return proxy
 
-    def singleton(self, symbol: Symbol) -> Any:
+    def singleton(self, proxy: NodeProxy) -> Any:
         """A dtype, a layout or a truth value. Code tests these with ``is``, so give the real one."""
         try:
-            return self.decide(symbol) if symbol._node.target in _COMPARISONS else self.settle(symbol)
+            return self.decide(proxy) if proxy._node.target in _COMPARISONS else self.settle(proxy)
         except Untraceable:
-            self.unsettled_nodes.append(symbol._node)
+            self.unsettled_nodes.append(proxy._node)
             self._check_running_code()
-            return symbol
+            return proxy
 
-    def opaque(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> Symbol:
+    def opaque(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> NodeProxy:
         """A call that the rewritten code makes just as the original does."""
         if _holds_own_container((*args, *kwargs.values())):
             raise Untraceable("hands a list or dict of its own to code that cannot be traced")
-        symbol = self.unseen(ops.invoke, (callee, *args), kwargs, **meta)
-        self.opaque_calls.append(symbol._node)
-        return symbol
+        proxy = self.unseen(ops.invoke, (callee, *args), kwargs, **meta)
+        self.opaque_calls.append(proxy._node)
+        return proxy
 
     def output(self, result: Any) -> None:
         self.graph.output(self._argument(result))
 
-    def enter_region(self, manager: Symbol) -> None:
+    def enter_region(self, manager: NodeProxy) -> None:
         if not manager._node.meta.get("region"):
             raise Untraceable("has a with statement for something other than a grad mode or autocast")
         self.function(ops.enter, (manager,))
 
-    def leave_region(self, manager: Symbol) -> None:
+    def leave_region(self, manager: NodeProxy) -> None:
         self.regions -= 1
         self.function(ops.leave, (manager,))
 
     def _add(
         self, op: str, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], meta: dict[str, Any]
-    ) -> Symbol:
+    ) -> NodeProxy:
         if len(self.nodes) >= MAX_NODES:
             raise Untraceable(f"runs more than {MAX_NODES:,} operations")
         inputs = self._argument(tuple(args)), self._argument(dict(kwargs))
@@ -174,14 +181,14 @@ class Recorder:
         if ops.op_name(node) in _GIVES_TENSOR:
             node.meta["tensor"] = op == "call_function" or node.all_input_nodes[0].meta.get("tensor")
         self.nodes.append(node)
-        return Symbol(self, node)
+        return NodeProxy(self, node)
 
     def _argument(self, value: Any) -> Any:
         kind = type(value)
-        if kind is Symbol:
+        if kind is NodeProxy:
             return value._node
-        if kind is Mirror or isinstance(value, Frozen):
-            seen = reflection(value)
+        if kind is ObjectProxy or isinstance(value, Frozen):
+            seen = referent(value)
             node = self.given("get_attr", seen.source, seen.real, name=seen.name)._node
             # Data is never read after a call that could replace it, so it is what was there at the start.
             node.meta["late"] &= callable(seen.real)
@@ -200,9 +207,9 @@ class Recorder:
 
     # Answering questions
 
-    def foresee(self, node: Node) -> metadata.Known:
+    def propagate(self, node: Node) -> metadata.Known:
         try:
-            return metadata.foresee(self.guards, node)
+            return metadata.propagate(self.guards, node)
         except metadata.Unknown:
             what = "the shape or type" if node.meta.get("pure") else "the values"
             raise Untraceable(f"depends on {what} of a tensor that it computes") from None
@@ -211,24 +218,24 @@ class Recorder:
         """The present value of a size or the like, on which the trace then depends."""
         if type(value) in (tuple, list):
             return type(value)(map(self.settle, value))
-        if type(value) is not Symbol:
+        if type(value) is not NodeProxy:
             return value
-        source, known = self._foresee_plain(value)
+        source, known = self._propagate_plain(value)
         known = _concrete(known)
         self.guards.require("{0} == {1}", source, known, volatile=not is_singleton(known))
         return known
 
-    def decide(self, condition: Symbol) -> bool:
-        source, known = self._foresee_plain(condition)
+    def decide(self, condition: NodeProxy) -> bool:
+        source, known = self._propagate_plain(condition)
         truth = bool(known)
         self.guards.require(_BRANCHES[truth], source)
         return truth
 
-    def identity(self, symbol: Symbol) -> int:
+    def identity(self, proxy: NodeProxy) -> int:
         """A tensor's hash. Tied weights share one, so a set compares them, and that ends the trace."""
-        if "known" not in symbol._node.meta:
-            return id(symbol._node)
-        source, tensor = self.foresee(symbol._node)
+        if "known" not in proxy._node.meta:
+            return id(proxy._node)
+        source, tensor = self.propagate(proxy._node)
         if source not in self._keys and len(self._keys) >= MAX_KEYS:
             raise Untraceable(f"uses more than {MAX_KEYS} tensors as keys, as parameters() does")
         for other, key in self._keys.items():
@@ -240,19 +247,19 @@ class Recorder:
         """Whether a user's hook has run, which may have changed any part of the model."""
         return any(call.meta.get("hooked") for call in self.opaque_calls[since:])
 
-    def _foresee_plain(self, symbol: Symbol) -> metadata.Known:
-        if not symbol._node.meta.get("pure"):
+    def _propagate_plain(self, proxy: NodeProxy) -> metadata.Known:
+        if not proxy._node.meta.get("pure"):
             raise Untraceable("depends on the values of a tensor")
-        return self.foresee(symbol._node)
+        return self.propagate(proxy._node)
 
     def check_identity_tests(
         self, code: Any, variables: Mapping[str, Any], offset: int, *, nested: bool = False
     ) -> None:
-        """``is`` takes a branch without asking the symbol, so none that could be wrong may lie ahead."""
+        """``is`` takes a branch without asking the proxy, so none that could be wrong may lie ahead."""
         for test in bytecode.facts(code, nested).tests:
             if test.until > offset and (self.unseen_nodes or (self.unsettled_nodes and not test.for_none)):
                 value = variables.get(test.parameter or "")
-                meta = value._node.meta if type(value) is Symbol else None
+                meta = value._node.meta if type(value) is NodeProxy else None
                 sure = meta is None or (test.for_none and meta.get("tensor") and not meta.get("late"))
                 if test.parameter is None or not sure:
                     raise Untraceable("tests with `is` a value that only the real call can give")

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from mlpfuse.capture import stubs
 from mlpfuse.capture.guards import Untraceable
-from mlpfuse.capture.tracer.standins import Mirror, reflection
+from mlpfuse.capture.tracer.object_proxy import ObjectProxy, referent
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -48,10 +48,10 @@ def signature(callee: Any) -> Any:
     """``NotImplemented`` for all but a function or method whose code alone sets the names."""
     bound = type(callee) is types.MethodType
     function = callee.__func__ if bound else callee
-    if type(function) is not Mirror:
+    if type(function) is not ObjectProxy:
         return NotImplemented
-    reader, real, source, _ = reflection(function)
-    guards = reader.guards
+    builder, real, source, _ = referent(function)
+    guards = builder.guards
     if stubs.is_stub(real):
         kind, name = stubs.target(real)
         real, source = getattr(kind, name), guards.attribute(guards.constant(kind), name)

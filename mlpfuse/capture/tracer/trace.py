@@ -1,4 +1,4 @@
-"""Runs a method on stand-ins, to learn its graph and the guards under which that graph is the method."""
+"""Runs a method on proxies, to learn its graph and the guards under which that graph is the method."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from torch.fx import Graph
 from mlpfuse.capture import private, stubs
 from mlpfuse.capture.guards import Guards, SideEffect, Source, Untraceable, describe_failure
 from mlpfuse.capture.tracer import bytecode, metadata, natives, signatures
+from mlpfuse.capture.tracer.builder import History, is_from_torch
 from mlpfuse.capture.tracer.modules import ModuleCaller
-from mlpfuse.capture.tracer.reader import History, is_from_torch
-from mlpfuse.capture.tracer.standins import Mirror, Namespace, is_constant, reflection
-from mlpfuse.capture.tracer.symbols import Symbol
+from mlpfuse.capture.tracer.node_proxy import NodeProxy
+from mlpfuse.capture.tracer.object_proxy import Namespace, ObjectProxy, is_constant, referent
 from mlpfuse.match import ops
 
 MAX_DEPTH = 48  # Nested calls. Each takes about ten of Python's own thousand frames.
@@ -97,18 +97,18 @@ class Tracer(ModuleCaller):
 
     def _input(self, value: Any, source: Any, name: str) -> Any:
         if not isinstance(value, Tensor):
-            standin = self.wrap(value, source, name, op="placeholder")
+            proxy = self.wrap(value, source, name, op="placeholder")
             if hasattr(type(value), "__torch_function__"):
                 raise Untraceable(f"is given a {type(value).__name__} in place of a tensor")
-            return standin
+            return proxy
         self.guards.require("type({0}) is {1}", source, type(value), portable=False)
         self.guards.require("isinstance({0}, {1})", source, Tensor, eager=False)
         if torch.overrides.has_torch_function_unary(value) and _overrides_functions(type(value)):
             raise Untraceable(f"is given a {type(value).__name__}, a subclass of Tensor")
         return self.recorder.given("placeholder", source, value, name=name, tensor=True)
 
-    def call(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        real, recorder = reflection(callee).real, self.recorder
+    def call(self, callee: ObjectProxy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        real, recorder = referent(callee).real, self.recorder
         if isinstance(real, nn.Module):
             return self.call_module(callee, real, args, kwargs)
         if stubs.is_stub(real):
@@ -119,7 +119,7 @@ class Tracer(ModuleCaller):
             record = recorder.unseen if real.__name__ == "multi_head_attention_forward" else recorder.function
             return record(real, args, kwargs, pure=real.__name__ in metadata.METADATA)
         method = getattr(real, "__name__", "")
-        if getattr(Tensor, method, NotImplemented) is real and type(args[0]) is Symbol:
+        if getattr(Tensor, method, NotImplemented) is real and type(args[0]) is NodeProxy:
             return getattr(args[0], method)(*args[1:], **kwargs)
         known = self._call_known(callee, real, args, kwargs)
         if known is not NotImplemented:
@@ -136,12 +136,14 @@ class Tracer(ModuleCaller):
             return self.bind(callee, type(real), "__call__")(*args, **kwargs)
         return self.opaque(callee, args, kwargs)
 
-    def _call_known(self, callee: Mirror, real: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _call_known(
+        self, callee: ObjectProxy, real: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         recorder = self.recorder
         if natives.among(real, _SLICEABLE) and type(args[1]) is slice:
             return _slice(*args)
         if real is nn.Module.__getattr__:
-            _, module, source, path = reflection(args[0])
+            _, module, source, path = referent(args[0])
             if not any(args[1] in vars(module)[registry] for registry in private.REGISTRIES):
                 self.guards.require("not hasattr({0}, {1})", source, args[1])
                 raise AttributeError(args[1])
@@ -151,7 +153,7 @@ class Tracer(ModuleCaller):
         if real is torch.is_tensor:
             return self._builtin_table["isinstance"](args[0], Tensor)
         if real is torch.overrides.has_torch_function:
-            tensors = [recorder.foresee(tensor._node) for tensor in args[0]]
+            tensors = [recorder.propagate(tensor._node) for tensor in args[0]]
             found = real([tensor.value for tensor in tensors])
             listed = ", ".join(f"{{{index + 2}}}" for index in range(len(tensors)))
             self.guards.require(f"{{0}}([{listed}]) is {{1}}", real, found, *(t.source for t in tensors))
@@ -164,7 +166,7 @@ class Tracer(ModuleCaller):
         if isinstance(real, type) and issubclass(real, natives.REGIONS) and is_from_torch(real):
             recorder.regions += 1  # Already now, since set_grad_enabled acts as it is made.
             return recorder.function(ops.invoke, (callee, *args), kwargs, region=True)
-        if natives.runs_on_standins(real):
+        if natives.runs_on_proxies(real):
             return real(*args, **kwargs)
         if natives.runs_on_numbers(real) and not kwargs:
             return real(*recorder.settle(tuple(args)))
@@ -183,10 +185,12 @@ class Tracer(ModuleCaller):
         self.guards.require(f"{{0}}({listed}) == {{1}}", function, answer, *args)
         return answer
 
-    def _call_stub(self, callee: Mirror, stub: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _call_stub(
+        self, callee: ObjectProxy, stub: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         """Trace into the original, noting that this call would find its own chains if left to itself."""
         recorder, outer = self.recorder, self.recorder.callee
-        if outer is None and stubs.STATE in vars(reflection(args[0]).real):
+        if outer is None and stubs.STATE in vars(referent(args[0]).real):
             recorder.callee = object()
         try:
             kind, name = stubs.target(stub)
@@ -194,9 +198,9 @@ class Tracer(ModuleCaller):
         finally:
             recorder.callee = outer
 
-    def _call_function(self, callee: Mirror, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        owner = reflection(args[0]).real if args and type(args[0]) is Mirror else None
-        source = reflection(callee).source
+    def _call_function(self, callee: ObjectProxy, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        owner = referent(args[0]).real if args and type(args[0]) is ObjectProxy else None
+        source = referent(callee).source
         if isinstance(owner, nn.Module) and (function.__name__ == "forward" or function.__name__[:2] == "__"):
             return self._inline(
                 function, source, args, kwargs
@@ -293,7 +297,7 @@ def _overrides_functions(kind: type) -> bool:
 
 def _clones_region(function: Any, args: Sequence[Any]) -> bool:
     """``torch.no_grad()`` as a decorator makes a new instance for each call."""
-    owner = reflection(args[0]).real if args and type(args[0]) is Mirror else None
+    owner = referent(args[0]).real if args and type(args[0]) is ObjectProxy else None
     return function.__name__ == "clone" and isinstance(owner, natives.REGIONS)
 
 
@@ -306,8 +310,8 @@ class _Layers(list[Any]):
         return x
 
 
-def _slice(container: Mirror, part: slice) -> _Layers:
-    if stubs.original_class(type(reflection(container).real)) not in (nn.Sequential, nn.ModuleList):
+def _slice(container: ObjectProxy, part: slice) -> _Layers:
+    if stubs.original_class(type(referent(container).real)) not in (nn.Sequential, nn.ModuleList):
         raise Untraceable("slices a subclass of Sequential or ModuleList")
     if any(private.GLOBAL_HOOKS):
         raise Untraceable("slices a container under a global module hook")

@@ -1,4 +1,4 @@
-"""Read-only stand-ins for the objects that traced code can reach.
+"""Read-only proxies for the objects that traced code can reach.
 
 The code never holds a real module, list or global. So each read passes the tracer, which guards on it, and a
 write ends the trace before it has happened.
@@ -17,7 +17,7 @@ import torch
 from mlpfuse.capture.guards import SideEffect, Source, Untraceable
 
 if TYPE_CHECKING:
-    from mlpfuse.capture.tracer.reader import Reader
+    from mlpfuse.capture.tracer.builder import VariableBuilder
 
 _VALUES = {int, float, complex, str, bytes, range, torch.device, torch.Size}
 _SINGLETONS = {type(None), bool, type(...), torch.dtype, torch.layout, torch.memory_format}
@@ -38,29 +38,29 @@ def is_constant(value: Any) -> bool:
     return numpy is not None and issubclass(type(value), (numpy.number, numpy.bool_))
 
 
-class Reflection(NamedTuple):
-    """What a stand-in stands for."""
+class Referent(NamedTuple):
+    """What a proxy stands for."""
 
-    reader: Reader
+    builder: VariableBuilder
     real: Any
     source: Source
     name: str  # The path from the traced module, for reports.
 
 
-def reflection(standin: Any) -> Reflection:
-    return object.__getattribute__(standin, "_reflection")
+def referent(proxy: Any) -> Referent:
+    return object.__getattribute__(proxy, "_referent")
 
 
-class Mirror:
+class ObjectProxy:
     """Stands for a module, a function, a class or any other object."""
 
-    __slots__ = ("_reflection",)
+    __slots__ = ("_referent",)
 
-    def __init__(self, seen: Reflection) -> None:
-        object.__setattr__(self, "_reflection", seen)
+    def __init__(self, seen: Referent) -> None:
+        object.__setattr__(self, "_referent", seen)
 
     def __getattribute__(self, name: str) -> Any:
-        return reflection(self).reader.attribute(self, name)
+        return referent(self).builder.attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise SideEffect(f"assigns the attribute {name}")
@@ -72,30 +72,30 @@ class Mirror:
         raise SideEffect("changes a container")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return reflection(self).reader.call(self, args, kwargs)
+        return referent(self).builder.call(self, args, kwargs)
 
     def __bool__(self) -> bool:
-        kind = type(reflection(self).real)
+        kind = type(referent(self).real)
         name = next((name for name in ("__bool__", "__len__") if hasattr(kind, name)), None)
-        return name is None or bool(reflection(self).reader.special(self, name))
+        return name is None or bool(referent(self).builder.special(self, name))
 
     def __len__(self) -> int:
-        return int(reflection(self).reader.special(self, "__len__"))
+        return int(referent(self).builder.special(self, "__len__"))
 
     def __reversed__(self) -> Any:
         return reversed(list(self))  # type: ignore[call-overload]
 
     def __contains__(self, item: Any) -> bool:
-        if hasattr(type(reflection(self).real), "__contains__"):
-            return bool(reflection(self).reader.special(self, "__contains__", item))
+        if hasattr(type(referent(self).real), "__contains__"):
+            return bool(referent(self).builder.special(self, "__contains__", item))
         return item in list(self)  # type: ignore[call-overload]
 
     def __eq__(self, other: object) -> bool:
-        real = reflection(self).real
+        real = referent(self).real
         if self is not other and type(real).__eq__ is not object.__eq__ and not callable(real):
             raise Untraceable(f"compares a {type(real).__name__}")
-        if self is not other and type(other) is Mirror:
-            reflection(self).reader.keep_apart(reflection(self), reflection(other))
+        if self is not other and type(other) is ObjectProxy:
+            referent(self).builder.keep_apart(referent(self), referent(other))
         return self is other
 
     def __hash__(self) -> int:
@@ -106,7 +106,7 @@ class Mirror:
 
     def __or__(self, other: Any) -> tuple[Any, ...]:
         """A union of classes, for ``isinstance``."""
-        if not isinstance(reflection(self).real, type):
+        if not isinstance(referent(self).real, type):
             raise Untraceable("uses | on an object")
         return (self, other)
 
@@ -114,17 +114,17 @@ class Mirror:
 
 
 def _special(name: str) -> Callable[..., Any]:
-    return lambda self, *args: reflection(self).reader.special(self, name, *args)
+    return lambda self, *args: referent(self).builder.special(self, name, *args)
 
 
 for _name in ("__iter__", "__getitem__"):
-    setattr(Mirror, _name, _special(_name))
+    setattr(ObjectProxy, _name, _special(_name))
 
 
 class Frozen:
-    """A copy of a list, dict or set that holds stand-ins and cannot be changed."""
+    """A copy of a list, dict or set that holds proxies and cannot be changed."""
 
-    _reflection: Reflection
+    _referent: Referent
     _original: type
 
 
@@ -134,7 +134,7 @@ def _refuse(self: Frozen, *args: Any, **kwargs: Any) -> None:
 
 def _checked(read: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Frozen, *args: Any) -> Any:
-        self._reflection.reader.check_container(self._reflection)
+        self._referent.builder.check_container(self._referent)
         return read(self, *args)
 
     return method
@@ -156,14 +156,14 @@ FROZEN: dict[type, type] = {kind: _frozen(kind) for kind in (list, dict, set)}
 class Namespace(dict[str, Any]):
     """The globals of a traced function."""
 
-    def __init__(self, reader: Reader, function: Any, replaced: dict[str, Any]) -> None:
+    def __init__(self, builder: VariableBuilder, function: Any, replaced: dict[str, Any]) -> None:
         super().__init__(__builtins__=replaced)
-        self.reader, self.replaced = reader, replaced
+        self.builder, self.replaced = builder, replaced
         self.real, self.code = function.__globals__, function.__code__
 
     def __missing__(self, name: str) -> Any:
         if name in self.real:
-            return self.reader.global_variable(self.real, name)
+            return self.builder.global_variable(self.real, name)
         if name in self.replaced:
             return self.replaced[name]
         if hasattr(builtins, name):

@@ -1,4 +1,4 @@
-"""Gives traced code a stand-in for each value that it reads, and guards on what it read."""
+"""Gives traced code a proxy for each value that it reads, and guards on what it read."""
 
 from __future__ import annotations
 
@@ -16,8 +16,15 @@ from torch import Tensor, nn
 from mlpfuse.capture import private
 from mlpfuse.capture.guards import Source, Untraceable, spell
 from mlpfuse.capture.stubs import original_class
+from mlpfuse.capture.tracer.object_proxy import (
+    FROZEN,
+    ObjectProxy,
+    Referent,
+    is_constant,
+    is_singleton,
+    referent,
+)
 from mlpfuse.capture.tracer.recorder import Recorder
-from mlpfuse.capture.tracer.standins import FROZEN, Mirror, Reflection, is_constant, is_singleton, reflection
 
 MAX_ITEMS = 4096  # In one container, each of which costs a guard at every call.
 MAX_VALUES = 3  # A number that has had more values than this is no longer taken for a constant.
@@ -39,30 +46,30 @@ def is_from_torch(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
 
 
-class Reader:
+class VariableBuilder:
     def __init__(self, history: History) -> None:
         self.recorder = Recorder()
         self.guards = self.recorder.guards
         self._history = history
-        self._standins: dict[Any, Any] = {}
+        self._proxies: dict[Any, Any] = {}
         self._registries: set[int] = set()
         self._generated: dict[type, type] = {}  # For each class that ``type(module)`` gave, the real answer.
         self.renormed: dict[int, Any] = {}  # By module, the weight that its hook has just made.
-        self.recorder.journals += [self._standins, self.renormed]
+        self.recorder.journals += [self._proxies, self.renormed]
 
-    def call(self, callee: Mirror, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call(self, callee: ObjectProxy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise NotImplementedError
 
     def release(self) -> None:
         """Let go of the call's tensors now. The graph is full of cycles, so it waits for the collector."""
         for node in self.recorder.givens:
             node.meta.clear()
-        self._standins.clear()
+        self._proxies.clear()
 
     # Values
 
     def wrap(self, value: Any, source: Source, name: str = "", *, op: str = "get_attr") -> Any:
-        """The stand-in for a value, guarded as far as traced code can tell it from another."""
+        """The proxy for a value, guarded as far as traced code can tell it from another."""
         kind, require = type(value), self.guards.require
         if isinstance(value, Tensor):
             require("isinstance({0}, {1})", source, Tensor)
@@ -87,7 +94,7 @@ class Reader:
             require("type({0}) is {1}", source, kind)
             function, args, keywords = (self._part(value, source, p) for p in ("func", "args", "keywords"))
             return functools.partial(function, *args, **keywords)
-        return self._standin(value, source, name)
+        return self._proxy(value, source, name)
 
     def _part(self, value: Any, source: Source, name: str) -> Any:
         return self.wrap(getattr(value, name), self.guards.attribute(source, name))
@@ -103,7 +110,7 @@ class Reader:
         item = self.guards.item
         return [self.wrap(value, item(source, i), join(name, i), op=op) for i, value in enumerate(values)]
 
-    def _standin(self, value: Any, source: Source, name: str) -> Any:
+    def _proxy(self, value: Any, source: Source, name: str) -> Any:
         if _is_made_for_the_call(value, source):  # Holding it would keep the tensors of its closure alive.
             test = "{0}.__code__ is {1} and {0}.__globals__ is {2}"
             self.guards.require(test, source, value.__code__, value.__globals__)
@@ -114,27 +121,27 @@ class Reader:
                 test = "{0} == {1}" if bound else "{0} is {1}"  # A bound method is made anew at each read.
                 self.guards.require(test, source, value, portable=bool(_root(source)))
             source = self.guards.constant(value)
-        if id(value) in self._standins:
-            known = self._standins[id(value)]
-            if reflection(known).source is not source:
-                self.guards.require("{0} is {1}", source, reflection(known).source)
+        if id(value) in self._proxies:
+            known = self._proxies[id(value)]
+            if referent(known).source is not source:
+                self.guards.require("{0} is {1}", source, referent(known).source)
             return known
         if source.template:
             self.guards.require("type({0}) is {1}", source, type(value))
-        seen = Reflection(self, value, source, name)
+        seen = Referent(self, value, source, name)
         plain = _CONTAINERS.get(type(value))
         if not plain and not isinstance(value, (nn.Module, *_CODE)):  # Code may tell sentinels apart by `is`.
-            for other in self._standins.get(type(value), ()):
+            for other in self._proxies.get(type(value), ()):
                 self.keep_apart(seen, other)
-            self._standins.setdefault(type(value), deque(maxlen=8)).append(seen)
-        standin = self._standins[id(value)] = self._freeze(seen, plain) if plain else Mirror(seen)
-        return standin
+            self._proxies.setdefault(type(value), deque(maxlen=8)).append(seen)
+        proxy = self._proxies[id(value)] = self._freeze(seen, plain) if plain else ObjectProxy(seen)
+        return proxy
 
-    def keep_apart(self, one: Reflection, other: Reflection) -> None:
+    def keep_apart(self, one: Referent, other: Referent) -> None:
         if one.real is not other.real and type(one.real) is type(other.real):
             self.guards.require("{0} is not {1}", one.source, other.source)
 
-    def _freeze(self, seen: Reflection, kind: type) -> Any:
+    def _freeze(self, seen: Referent, kind: type) -> Any:
         _, real, source, name = seen
         _check_size(real)
         self.check_container(seen)
@@ -154,7 +161,7 @@ class Reader:
             item = self.guards.item
             content = {key: self.wrap(v, item(source, key), join(name, key)) for key, v in real.items()}
         frozen = FROZEN[kind](content)
-        frozen._reflection = seen
+        frozen._referent = seen
         return frozen
 
     def global_variable(self, variables: dict[str, Any], name: str) -> Any:
@@ -166,7 +173,7 @@ class Reader:
 
     # What an opaque call may have changed since the guards were tested
 
-    def check_container(self, seen: Reflection) -> None:
+    def check_container(self, seen: Referent) -> None:
         if not self.recorder.opaque_calls or id(seen.real) in self._registries:
             return
         items = seen.real.values() if isinstance(seen.real, dict) else seen.real
@@ -192,18 +199,18 @@ class Reader:
 
     # Attributes
 
-    def attribute(self, mirror: Mirror, name: str) -> Any:
-        _, real, source, path = reflection(mirror)
+    def attribute(self, proxy: ObjectProxy, name: str) -> Any:
+        _, real, source, path = referent(proxy)
         if name == "__class__":
-            return self.class_of(mirror)
+            return self.class_of(proxy)
         if isinstance(real, type):
-            return self._class_attribute(mirror, real, name)
+            return self._class_attribute(proxy, real, name)
         member = _find(type(real), name)
         own = getattr(real, "__dict__", {})
         if isinstance(member, property) or (member is not _ABSENT and name not in own and _binds(member)):
             if isinstance(real, nn.Module) or (hasattr(real, "__dict__") and _binds(member)):
                 self.guards.require("{1} not in {0}", self.state(source), name, portable=False)
-            return self.bind(mirror, type(real), name)
+            return self.bind(proxy, type(real), name)
         if isinstance(real, nn.Module):
             found = self._module_attribute(real, source, path, name, member)
             if found is not _ABSENT:
@@ -211,7 +218,7 @@ class Reader:
         elif isinstance(member, functools.cached_property) and name not in own:
             raise Untraceable(f"computes the cached property {name}")
         elif isinstance(real, (dict, list, tuple)) and isinstance(member, types.MethodDescriptorType):
-            return getattr(self._content(mirror), name)
+            return getattr(self._content(proxy), name)
         descriptor = name not in own and hasattr(type(member), "__get__")
         if descriptor and type(member).__module__ not in ("builtins", "collections", "_collections"):
             raise Untraceable(f"reads {name} through a descriptor")
@@ -266,13 +273,13 @@ class Reader:
                 return self.wrap(value, place, join(path, name))
         return _ABSENT
 
-    def _class_attribute(self, mirror: Mirror, kind: type, name: str) -> Any:
+    def _class_attribute(self, proxy: ObjectProxy, kind: type, name: str) -> Any:
         generated = self._generated.get(kind, kind)
         if not name.startswith("__") and not callable(getattr(generated, name, None)):
             kind = generated  # That is where ``type(module).name = value`` lands.
         member = _find(kind, name)
         if isinstance(member, classmethod):
-            return types.MethodType(self._member(kind, name, member), mirror)
+            return types.MethodType(self._member(kind, name, member), proxy)
         value = getattr(kind, name, _ABSENT)
         self._check_unchanged(kind, name, value)
         if value is _ABSENT:
@@ -280,17 +287,15 @@ class Reader:
             raise AttributeError(name)
         return self.wrap(value, self.guards.attribute(self.guards.constant(kind), name), name)
 
-    def bind(self, mirror: Mirror, kind: type, name: str) -> Any:
+    def bind(self, proxy: ObjectProxy, kind: type, name: str) -> Any:
         """A method or property that ``kind`` has, applied to an instance."""
         member = _find(kind, name)
         function = self._member(kind, name, member)
         if isinstance(member, property):
-            return function(mirror)
+            return function(proxy)
         if isinstance(member, staticmethod):
             return function
-        return types.MethodType(
-            function, self.class_of(mirror) if isinstance(member, classmethod) else mirror
-        )
+        return types.MethodType(function, self.class_of(proxy) if isinstance(member, classmethod) else proxy)
 
     def _member(self, kind: type, name: str, member: Any) -> Any:
         source = self.guards.attribute(self.guards.constant(kind), name)
@@ -301,23 +306,23 @@ class Reader:
             raise Untraceable(f"uses {kind.__name__}.{name}, which is not written in Python")
         return self.wrap(getattr(kind, name), source)
 
-    def class_of(self, mirror: Mirror) -> Any:
-        actual = type(reflection(mirror).real)
+    def class_of(self, proxy: ObjectProxy) -> Any:
+        actual = type(referent(proxy).real)
         kind = original_class(actual)
         self._generated[kind] = actual
         return self.wrap(kind, self.guards.constant(kind))
 
-    def special(self, mirror: Mirror, name: str, *args: Any) -> Any:
+    def special(self, proxy: ObjectProxy, name: str, *args: Any) -> Any:
         """``len``, ``iter``, indexing and the like."""
-        real = reflection(mirror).real
+        real = referent(proxy).real
         member = _find(type(real), name)
         if inspect.isfunction(member):
-            return self.bind(mirror, type(real), name)(*args)
-        return getattr(self._content(mirror), name)(*args)
+            return self.bind(proxy, type(real), name)(*args)
+        return getattr(self._content(proxy), name)(*args)
 
-    def _content(self, mirror: Mirror) -> Any:
+    def _content(self, proxy: ObjectProxy) -> Any:
         """The items of an instance of a subclass of a built-in container."""
-        seen = reflection(mirror)
+        seen = referent(proxy)
         if isinstance(seen.real, tuple):
             self.guards.require("len({0}) == {1}", seen.source, len(seen.real), volatile=True)
             return tuple(self._items(seen.real, seen.source, seen.name))

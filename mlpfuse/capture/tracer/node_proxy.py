@@ -1,4 +1,4 @@
-"""The stand-in for a value that differs from call to call: what is done to it becomes a node of the graph."""
+"""The proxy for a value that differs from call to call: what is done to it becomes a node of the graph."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _METADATA_WRITERS = frozenset(
 )
 
 
-class Symbol:
+class NodeProxy:
     """A tensor, a size, or the result of a call that is not traced into."""
 
     __slots__ = ("_node", "_recorder")
@@ -42,7 +42,7 @@ class Symbol:
         if name.startswith("__"):
             raise Untraceable(f"passes a tensor to code that asks for {name}")
         if meta.get("pure"):
-            if name == "numel" or callable(getattr(recorder.foresee(self._node).value, name)):
+            if name == "numel" or callable(getattr(recorder.propagate(self._node).value, name)):
                 return lambda *args: recorder.method(name, (self, *args), {}, pure=True)
             return recorder.function(getattr, (self, name), pure=True)
         if name in _METADATA_WRITERS or name == "backward":
@@ -62,13 +62,13 @@ class Symbol:
     def __setattr__(self, name: str, value: Any) -> None:
         raise SideEffect(f"assigns .{name} of a tensor")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Symbol:
+    def __call__(self, *args: Any, **kwargs: Any) -> NodeProxy:
         if not self._node.meta.get("method"):
             return self._recorder.opaque(self, args, kwargs)
-        owner, name = Symbol(self._recorder, self._node.all_input_nodes[0]), str(self._node.args[1])
+        owner, name = NodeProxy(self._recorder, self._node.all_input_nodes[0]), str(self._node.args[1])
         return self._recorder.method(name, (owner, *args), kwargs, pure=name in metadata.METADATA)
 
-    def __getitem__(self, key: Any) -> Symbol:
+    def __getitem__(self, key: Any) -> NodeProxy:
         if self._node.meta.get("unseen"):
             return self._recorder.unseen(operator.getitem, (self, key))
         return self._recorder.operator(operator.getitem, self, key)
@@ -76,7 +76,7 @@ class Symbol:
     def __setitem__(self, key: Any, value: Any) -> None:
         self._recorder.function(operator.setitem, (self, key, value))
 
-    def __iter__(self) -> Iterator[Symbol]:
+    def __iter__(self) -> Iterator[NodeProxy]:
         count = bytecode.unpack_count(sys._getframe(1))
         if count is None:
             return iter([self[index] for index in range(len(self))])
@@ -105,20 +105,20 @@ class Symbol:
         self._recorder.leave_region(self)
 
 
-def _settled(convert: Any) -> Callable[[Symbol], Any]:
+def _settled(convert: Any) -> Callable[[NodeProxy], Any]:
     return lambda self: convert(self._recorder.settle(self))
 
 
-def _forward(function: Callable[..., Any]) -> Callable[..., Symbol]:
+def _forward(function: Callable[..., Any]) -> Callable[..., NodeProxy]:
     return lambda self, *other: self._recorder.operator(function, self, *other)
 
 
-def _reflected(function: Callable[..., Any]) -> Callable[..., Symbol]:
+def _reflected(function: Callable[..., Any]) -> Callable[..., NodeProxy]:
     return lambda self, other: self._recorder.operator(function, other, self)
 
 
-def _augmented(function: Callable[..., Any], in_place: Callable[..., Any]) -> Callable[..., Symbol]:
-    def apply(self: Symbol, other: Any) -> Symbol:
+def _augmented(function: Callable[..., Any], in_place: Callable[..., Any]) -> Callable[..., NodeProxy]:
+    def apply(self: NodeProxy, other: Any) -> NodeProxy:
         return self._recorder.operator(function if self._node.meta.get("pure") else in_place, self, other)
 
     return apply
@@ -131,11 +131,11 @@ for _name, _convert in {
     "str": str,
     "repr": repr,
 }.items():
-    setattr(Symbol, f"__{_name}__", _settled(_convert))
+    setattr(NodeProxy, f"__{_name}__", _settled(_convert))
 for _name in ("neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "matmul"):
-    setattr(Symbol, f"__{_name}__", _forward(getattr(operator, _name)))
+    setattr(NodeProxy, f"__{_name}__", _forward(getattr(operator, _name)))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
     _function = getattr(operator, f"__{_name}__")
-    setattr(Symbol, f"__{_name}__", _forward(_function))
-    setattr(Symbol, f"__r{_name}__", _reflected(_function))
-    setattr(Symbol, f"__i{_name}__", _augmented(_function, getattr(operator, f"i{_name}")))
+    setattr(NodeProxy, f"__{_name}__", _forward(_function))
+    setattr(NodeProxy, f"__r{_name}__", _reflected(_function))
+    setattr(NodeProxy, f"__i{_name}__", _augmented(_function, getattr(operator, f"i{_name}")))
