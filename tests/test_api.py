@@ -15,6 +15,7 @@ from torch import nn
 import mlpfuse
 from mlpfuse import backends
 from mlpfuse.capture import private, variant
+from mlpfuse.capture.install import state_of
 from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, reference_dispatchers, traces, twins
 from tests.zoo import CASES
 
@@ -38,7 +39,7 @@ def test_optimize_and_restore_keep_the_model(device):
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
     assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
     assert mlpfuse.restore(model) is model
-    assert type(model) is nn.Sequential and set(vars(model)) == before
+    assert type(vars(model)) is dict and set(vars(model)) == before
     assert torch.equal(model(x), plain(x)) and not mlpfuse.activity(model).chains
 
 
@@ -57,11 +58,11 @@ def test_a_module_too_wide_to_gain_gets_its_own_method_back():
     x = torch.randn(2, 768)
     for _ in range(2):
         assert torch.equal(model(x), plain(x))
-    assert type(model).forward is nn.Sequential.forward
+    assert "forward" not in vars(model)
     (entry,) = mlpfuse.activity(model).chains
     assert "too wide" in entry.reason and entry.calls == {}
     assert b"mlpfuse" not in pickle.dumps(model)
-    assert type(mlpfuse.restore(model)) is nn.Sequential
+    assert state_of(mlpfuse.restore(model)) is None
 
 
 @pytest.mark.gpu
@@ -91,7 +92,7 @@ def test_skip_takes_patterns_and_covers_what_a_match_holds(reference):
     agree(model, plain, torch.randn(3, 8))
     assert set(fused_calls(model)) == {("stem.0", "stem.2"), ("head.0", "head.2")}
     assert "head.4 matches a pattern in skip" in reasons(model)
-    assert type(model.body[0]) is nn.Sequential
+    assert state_of(model.body[0]) is None
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_a_wrong_argument_names_the_choices_and_changes_nothing(options, error, 
         mlpfuse.optimize(model, **options)
     with pytest.raises(error, match=message):
         mlpfuse.explain(model, torch.randn(1, 8), **options)
-    assert type(model) is nn.Sequential
+    assert state_of(model) is None
 
 
 @pytest.mark.parametrize("function", [mlpfuse.optimize, mlpfuse.restore, mlpfuse.activity])
@@ -160,14 +161,14 @@ def test_a_default_report_does_not_speak_of_tinycudann(monkeypatch, widths):
 
 def test_the_switch_turns_everything_off(monkeypatch):
     monkeypatch.setenv("MLPFUSE_DISABLE", "1")
-    assert type(mlpfuse.optimize(mlp(), force=True)) is nn.Sequential
+    assert state_of(mlpfuse.optimize(mlp(), force=True)) is None
     assert "MLPFUSE_DISABLE" in str(mlpfuse.explain(mlp(), torch.randn(1, 8)))
 
 
 def test_without_a_private_call_the_model_is_left_as_it_is(monkeypatch):
     monkeypatch.setattr(private, "jit_tracing", None)
     with pytest.warns(UserWarning, match="tracing state"):
-        assert type(mlpfuse.optimize(mlp(), force=True)) is nn.Sequential
+        assert state_of(mlpfuse.optimize(mlp(), force=True)) is None
 
 
 def test_a_fault_in_rewriting_gives_the_original_and_one_warning(monkeypatch):
@@ -207,7 +208,7 @@ def test_torchscript_takes_the_original_and_leaves_the_model_optimized(convert, 
     assert fused_calls(model)
 
 
-def test_a_registry_of_subclasses_does_not_hear_of_ours(reference):
+def test_a_registry_of_subclasses_hears_of_none(reference):
     class Registered(nn.Module):
         names = []  # noqa: RUF012
 

@@ -10,6 +10,7 @@ import linecache
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,21 +18,30 @@ from torch.fx import Graph, Node
 
 from mlpfuse.capture import private
 from mlpfuse.capture.guards import Guard, Source, is_name
-from mlpfuse.capture.stubs import MISS, ORIGINAL
+from mlpfuse.capture.tracebacks import STACKS, Stack
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.match import BlockMatch
 from mlpfuse.match.rewrite import Isolated
+
+MISS = object()  # A variant's answer where its guards fail.
+ORIGINAL = object()  # Its answer where the method is best run as it is.
+
+#: A variant: a function of the module and of the call's ``args`` and ``kwargs``.
+Run = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Tally:
     """How often a variant has run, and when it last did."""
 
     __slots__ = ("calls", "counts", "moment")
-    timer = itertools.count()
+    timer = itertools.count(1)
 
     def __init__(self) -> None:
-        self.calls, self.moment = 0, next(self.timer)
+        self.calls = self.moment = 0
         self.counts = True  # False once calls no longer pass the variant.
+
+    def touch(self) -> None:
+        self.moment = next(self.timer)
 
 
 class Route(NamedTuple):
@@ -46,7 +56,6 @@ class BlockRoute(NamedTuple):
 
 
 def rewritten(
-    arity: int,
     guards: Iterable[Guard],
     graph: Graph,
     routes: Sequence[Route],
@@ -54,8 +63,8 @@ def rewritten(
     tally: Tally,
     *,
     portable: bool,
-) -> Callable[..., Any]:
-    """A function of ``self`` and the arguments that gives the method's result, or ``MISS``."""
+) -> Run:
+    """A function that gives the method's result, or ``MISS``."""
     writer = _Writer(portable)
     early = [node for node in graph.nodes if "known" in node.meta and not node.meta["late"] and node.users]
     body = _Body(writer, graph, routes, blocks)
@@ -64,17 +73,24 @@ def rewritten(
     if not portable:
         writer.count(tally)
     body.write(body.nodes)
-    return writer.function(arity)
+    return writer.function()
 
 
-def unchanged(arity: int, guards: Iterable[Guard], tally: Tally | None) -> Callable[..., Any]:
+def unchanged(guards: Iterable[Guard], tally: Tally | None) -> Run:
     """A function that gives ``ORIGINAL`` and counts the call, or ``MISS``."""
     writer = _Writer(portable=False)
     writer.check(guards, [])
     if tally is not None:
         writer.count(tally)
     writer.line(f"return {writer.constant(ORIGINAL)}")
-    return writer.function(arity)
+    return writer.function()
+
+
+def with_constants(run: Any, new: dict[int, Any]) -> Run:
+    """A copy of a variant, with some of its constants replaced by their ids."""
+    values = (cell.cell_contents for cell in run.__closure__)
+    cells = tuple(CellType(new.get(id(value), value)) for value in values)
+    return FunctionType(run.__code__, run.__globals__, closure=cells)
 
 
 def _note_decision(dispatcher: Any, *tensors: Any) -> None:
@@ -101,8 +117,13 @@ class _Writer:
         self.constants: dict[int, tuple[str, Any]] = {}
         self.variables: dict[Source, str] = {}
         self.uses: Counter[Source] = Counter()
+        self.stack: Stack = ()  # Where the lines being written were traced.
+        self.stacks: list[Stack] = []
 
     def line(self, text: str) -> None:
+        self.stacks.append(self.stack)
+        if self.stack:  # Dynamo's errors quote the line.
+            text += "  # " + ", ".join(f"{at.code.co_qualname!a} line {at.line}" for at in self.stack)
         self.lines.append("    " * self.indent + text)
 
     def constant(self, value: Any) -> str:
@@ -163,11 +184,11 @@ class _Writer:
             return self.read(source)
         return _enclose(source, source.template.format(*map(self.read_again, source.parts)))
 
-    def function(self, arity: int) -> Callable[..., Any]:
+    def function(self) -> Run:
         names, values = zip(*self.constants.values(), strict=True)
-        parameters = ", ".join(["self", *(f"a{index}" for index in range(arity))])
-        head = [f"def build({', '.join(names)}):", f"    def run({parameters}):"]
-        return _compile("\n".join([*head, *self.lines, "    return run", ""]))(*values)
+        head = [f"def build({', '.join(names)}):", "    def run(self, args, kwargs):"]
+        text = "\n".join([*head, *self.lines, "    return run", ""])
+        return _compile(text, (*[()] * len(head), *self.stacks))(*values)
 
 
 def _enclose(source: Source, expression: str) -> str:
@@ -175,11 +196,11 @@ def _enclose(source: Source, expression: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compile(text: str) -> Callable[..., Any]:
+def _compile(text: str, stacks: tuple[Stack, ...]) -> Callable[..., Run]:
     """Equal blocks have equal text, since all that differs between them is among the constants."""
     filename = f"<mlpfuse {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    variables: dict[str, Any] = {}
+    variables: dict[str, Any] = {STACKS: stacks}
     exec(compile(text, filename, "exec"), variables)
     return variables["build"]
 
@@ -207,6 +228,7 @@ class _Body:
         for node in nodes:
             if node in done:
                 continue
+            self.writer.stack = node.meta.get("stack", ())
             if node in self.blocks:
                 match, dispatcher = self.blocks.pop(node)
                 self._block(match, dispatcher)
@@ -271,6 +293,7 @@ class _Body:
 
     def _statement(self, node: Node) -> None:
         writer = self.writer
+        writer.stack = node.meta.get("stack", ())
         if "known" in node.meta:
             source = node.meta["known"].source
             if node.meta["late"]:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from typing import Any
 
 import torch
 from torch import nn
 
-from mlpfuse.capture import private, stubs
+from mlpfuse.capture import private
+from mlpfuse.capture.codegen import MISS, ORIGINAL
+from mlpfuse.capture.instance import Method
 from mlpfuse.capture.state import State, disabled
 from mlpfuse.capture.tracer.object_proxy import is_constant
+from mlpfuse.capture.tracer.trace import Call
 
 
 class _Variants:
@@ -22,36 +26,38 @@ _names: dict[Any, str] = {}
 _handover = threading.local()
 
 
-def call(module: nn.Module, method: str, values: tuple[Any, ...]) -> Any:
+def call(module: nn.Module, method: str, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo traces this. The variant tests its guards in plain Python, so Dynamo adopts them as its own."""
     if not torch.compiler.is_dynamo_compiling():  # Dynamo has given this frame up.
-        return stubs.ORIGINAL
+        return ORIGINAL
     from torch._dynamo.comptime import comptime
 
     comptime(_prepare)
     attribute = _prepared(method)
     # Reading the key makes Dynamo compile again after an optimize with other options.
-    if not hasattr(module, stubs.STATE) or not getattr(module, stubs.STATE).key or not attribute:
-        return stubs.ORIGINAL
-    result = getattr(_variants, attribute)(module, *values)
-    return stubs.ORIGINAL if result is stubs.MISS else result
+    if not state.key or not attribute:
+        return ORIGINAL
+    result = getattr(_variants, attribute)(module, args, kwargs)
+    return ORIGINAL if result is MISS else result
 
 
 def _prepare(context: Any) -> None:
     """Runs for real while Dynamo traces, so even a model that was never called gets a variant."""
     _handover.attribute = ""
+    with contextlib.suppress(AttributeError):  # Neither mark changes a result.
+        private.treat_as_bound(context, "module", Method)
     if torch.compiler.is_exporting():  # Asked here, since some versions of Dynamo always fold it to True.
         return
     try:
-        module, method, values = (
-            private.compile_time_value(context, n) for n in ("module", "method", "values")
+        module, method, state, args, kwargs = (
+            private.compile_time_value(context, name)
+            for name in ("module", "method", "state", "args", "kwargs")
         )
     except Exception:
         return  # An argument that exists only inside Dynamo: the original is always right.
-    state: State | None = vars(module).get(stubs.STATE)
-    if state is None or disabled():
+    if not state.active or disabled():
         return
-    built = state.build(module, method, values, portable=True)
+    built = state.build(Call(module, method, args, kwargs), portable=True)
     if built.rewrites:
         variant = built.run
         # Dynamo may trace a frame several times over, and must meet one variant under one name.

@@ -9,8 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from mlpfuse.capture import stubs
-
 
 def copy_call(
     model: nn.Module, inputs: Any, copy_tensor: Callable[[Tensor], Tensor]
@@ -23,9 +21,9 @@ def copy_call(
         if isinstance(value, Tensor) and id(value) not in memo and not nn.parameter.is_lazy(value):
             memo[id(value)] = copy_tensor(value)
     for module in modules:
-        memo[id(module)] = object.__new__(stubs.original_class(type(module)))
+        memo[id(module)] = object.__new__(type(module))
     for module in modules:
-        state = {key: _copy(value, memo) for key, value in vars(module).items() if key != stubs.STATE}
+        state = {key: _copy(value, memo) for key, value in vars(module).items()}
         state.pop("_compiled_call_impl", None)  # It is bound to the original.
         vars(memo[id(module)]).update(state)
     return memo[id(model)], pytree.tree_map(lambda value: _copy(value, memo), inputs)

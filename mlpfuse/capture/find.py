@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from mlpfuse.capture import install, stubs
+from mlpfuse.capture import install
 from mlpfuse.capture.copying import copy_call
 from mlpfuse.capture.observe import Observer
 from mlpfuse.capture.obstacles import blame
-from mlpfuse.capture.state import Finding, State, is_skipped
+from mlpfuse.capture.state import is_skipped
 from mlpfuse.capture.tracer.builder import join
-from mlpfuse.capture.variant import Policy
+from mlpfuse.capture.variant import Found, Policy
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Block
@@ -62,6 +62,7 @@ class _Probe:
 
 @dataclass(frozen=True)
 class _Rehearsal(Policy):
+    rehearses = True
     gpu: str | None = None
     predicts: bool = True
 
@@ -92,7 +93,11 @@ def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = No
     def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Chain | Block]:
         call()
         probes = (
-            found.dispatcher for _, state in _states(replica) for found in state.findings if found.dispatcher
+            found.dispatcher
+            for _, state in install.states(replica)
+            for variant in state.built
+            for found in variant.found
+            if found.dispatcher
         )
         return list(dict.fromkeys(probe.chain for probe in probes))
 
@@ -101,19 +106,16 @@ def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = No
 
 def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
     """One for each run of layers. Where variants disagree, the one that ran last speaks."""
-    findings = [(owner, found) for owner, state in _states(model) for found in state.findings]
+    met = [(owner, one) for owner, state in install.states(model) for one in state.built if one.tally.moment]
+    findings = [(owner, variant.tally, found) for owner, variant in met for found in variant.found]
     latest: dict[Any, ChainReport] = {}
     counters: dict[Any, dict[int, Counter[str]]] = defaultdict(dict)
-    for owner, found in sorted(findings, key=lambda pair: pair[1].tally.moment):
+    for owner, tally, found in sorted(findings, key=lambda finding: finding[1].moment):
         entry = _entry(owner, found)
         key = entry.layers, entry.extras
         latest.pop(key, None)  # Entries that begin in one module are listed in the order that they last ran.
         latest[key] = entry
-        calls = (
-            found.dispatcher.calls
-            if found.dispatcher
-            else Counter(torch=found.tally.calls * found.tally.counts)
-        )
+        calls = found.dispatcher.calls if found.dispatcher else Counter(torch=tally.calls * tally.counts)
         counters[key][id(found.dispatcher or found)] = calls  # Variants share their dispatchers.
     if counted:
         for key, parts in counters.items():
@@ -137,11 +139,7 @@ def _without_overlaps(entries: list[ChainReport]) -> list[ChainReport]:
     return [entry for entry in entries if id(entry) not in hidden]
 
 
-def _states(model: nn.Module) -> list[tuple[str, State]]:
-    return [(name, vars(m)[stubs.STATE]) for name, m in model.named_modules() if stubs.STATE in vars(m)]
-
-
-def _entry(owner: str, finding: Finding) -> ChainReport:
+def _entry(owner: str, finding: Found) -> ChainReport:
     layers = tuple(join(owner, name) for name in finding.names)
     if finding.reason is not None:
         reason = finding.reason(partial(join, owner))
@@ -175,8 +173,8 @@ def _untraced(
     model: nn.Module, call: Callable[[], Any], options: Options, traced: list[ChainReport]
 ) -> list[ChainReport]:
     """The chains that lie beyond the point at which a method's trace ended."""
-    owners = {id(state): name for name, state in _states(model)}
-    if not any(state.failures for _, state in _states(model)):
+    owners = {id(state): name for name, state in install.states(model)}
+    if not any(state.failures for _, state in install.states(model)):
         return []
     observer = Observer(model)
     with contextlib.suppress(Exception), observer:  # A model that keeps state may not take a second call.
@@ -184,7 +182,7 @@ def _untraced(
     listed = {pair for entry in traced for pair in pairwise(entry.layers)}
     found = {}
     for match, module, method in observer.chains(lambda name: is_skipped(name, options.skip)):
-        state = vars(module).get(stubs.STATE)
+        state = install.state_of(module)
         if state and method in state.failures and not listed.issuperset(pairwise(match.names)):
             reason = blame(method, state.failures[method])(partial(join, owners[id(state)]))
             found[match.names] = ChainReport(match.names, match.chain.widths, "torch", reason, 1.0)

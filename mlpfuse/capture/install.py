@@ -1,26 +1,28 @@
-"""Gives a module a subclass whose methods are traced at their first call, and takes it away again."""
+"""Gives a module methods of its own that are traced at their first call, and takes them away again."""
 
 from __future__ import annotations
 
-import abc
 import copy
 import copyreg
+import functools
 import inspect
+import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mlpfuse.capture import compiled, stubs
+from mlpfuse.capture import instance, stubs
+from mlpfuse.capture.instance import InstanceDict, Method, Owner
 from mlpfuse.capture.state import State, is_skipped
-from mlpfuse.capture.stubs import BASE, STATE
 from mlpfuse.capture.tracer import bytecode
 from mlpfuse.capture.variant import Policy
 from mlpfuse.match.dense import is_matrix
 
-_METHODS = "_mlpfuse_methods"
-_classes: dict[tuple[Any, ...], type] = {}
+_STATE = "_mlpfuse"
 
 
 def install(model: nn.Module, policy: Policy) -> None:
@@ -35,46 +37,50 @@ def install(model: nn.Module, policy: Policy) -> None:
             continue
         # A Sequential may yet be appended to.
         wanted = _count_matrices(module, counts) >= (1 if module is model and any(module.children()) else 2)
-        if wanted and _can_subclass(module) and (methods := _methods(module, counts)):
-            _cover(module, methods, State(policy, names[id(module)], _retire))
+        if wanted and _can_cover(module) and (methods := _methods(module, counts)):
+            owner, state = Owner(module), State(policy, names[id(module)])
+            _cover(module, owner, state, {name: stubs.make_method(owner, name, state) for name in methods})
 
 
 def restore(model: nn.Module) -> None:
     for module in model.modules():
-        _uncover(module)
+        if state := state_of(module):
+            state.close()  # Someone may still hold one of its methods.
+            object.__setattr__(module, "__dict__", vars(module).copy())
 
 
-def _cover(module: nn.Module, methods: tuple[str, ...], state: State) -> None:
-    if not isinstance(module, _Covered):  # It may still be, under another tool's subclass.
-        try:
-            _set_class(module, methods)
-        except Exception:  # The class refuses subclasses. Its parent may still trace through it.
-            return
-    vars(module)[STATE] = state
+def state_of(module: nn.Module) -> State | None:
+    attributes = instance.optimized(module)
+    return None if attributes is None else attributes.hidden.get(_STATE)
 
 
-def _retire(module: nn.Module, method: str) -> None:
-    if methods := vars(type(module)).get(_METHODS):
-        _set_class(module, tuple(name for name in methods if name != method))
+def states(model: nn.Module) -> Iterator[tuple[str, State]]:
+    return ((name, state) for name, module in model.named_modules() if (state := state_of(module)))
 
 
-def _set_class(module: nn.Module, methods: tuple[str, ...]) -> None:
-    base = stubs.original_class(type(module))
-    key = (
-        base,
-        methods,
-        *(getattr(base, name) for name in methods),
-    )  # A method may since have been replaced.
-    if key not in _classes:
-        _classes[key] = _subclass(base, methods)
-    object.__setattr__(module, "__class__", _classes[key])
+def _cover(module: nn.Module, owner: Owner, state: State, methods: dict[str, Method]) -> None:
+    state.active = True
+    deepcopy = functools.partial(_deepcopy, owner)
+    InstanceDict(module, owner, {**methods, _STATE: state, "__deepcopy__": deepcopy})
 
 
-def _uncover(module: nn.Module) -> None:
-    # Where another tool has since put its own subclass on top, ours stays. It does nothing without a state.
-    vars(module).pop(STATE, None)
-    if BASE in vars(type(module)):
-        object.__setattr__(module, "__class__", stubs.original_class(type(module)))
+def _deepcopy(owner: Owner, memo: dict[int, Any]) -> Any:
+    """Copy the module as its class would have it, and optimize the copy with the traces made so far."""
+    module, caller = owner.module(), sys._getframe(1)
+    # A wrapper that forwards attributes, as torch.compile's does, finds this method too.
+    wanted = caller.f_locals["x"] if caller.f_code is copy.deepcopy.__code__ else module
+    if hasattr(type(module), "__deepcopy__"):
+        replica = instance.bind(module, "__deepcopy__")(memo)
+    else:
+        reduce = copyreg.dispatch_table.get(type(wanted), lambda thing: thing.__reduce_ex__(4))
+        recipe = reduce(wanted)
+        replica = wanted if isinstance(recipe, str) else copy._reconstruct(wanted, memo, *recipe)  # type: ignore[attr-defined]
+    attributes = instance.optimized(module)
+    if attributes is not None and type(replica) is type(module) and type(vars(replica)) is dict:
+        memo[id(module)] = replica
+        methods = {name: method for name, method in attributes.hidden.items() if type(method) is Method}
+        _cover(replica, *copy.deepcopy((owner, state_of(module), methods), memo))
+    return replica
 
 
 def _count_matrices(module: nn.Module, counts: dict[int, int]) -> int:
@@ -86,35 +92,23 @@ def _count_matrices(module: nn.Module, counts: dict[int, int]) -> int:
     return counts[id(module)]
 
 
-def _is_matrix(value: Any) -> bool:
+def _is_matrix(value: object) -> bool:
     return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or is_matrix(value.shape))
 
 
-def _can_subclass(module: nn.Module) -> bool:
+def _can_cover(module: nn.Module) -> bool:
     kind = type(module)
-    if _breaks_in_a_subclass(kind):
+    # A method that outlives its module runs on a new one, made from the ``__dict__`` alone.
+    slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if slots or hasattr(kind, "__del__") or type(vars(module)) is not dict:
         return False
-    if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule, nn.Linear)):
-        return isinstance(module, nn.Linear) and any(module.children()) and not _is_parametrized(module)
-    # These tools find their own class by position among the bases, or swap it again later.
-    if _is_parametrized(module) or isinstance(module, nn.modules.lazy.LazyModuleMixin):
+    if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule, nn.MultiheadAttention)):
         return False
-    if kind is nn.MultiheadAttention or kind.__module__.startswith(
-        ("torch._dynamo", "torch.nn.parallel", "torch.nn.utils")
-    ):
+    if kind.__module__.startswith(("torch._dynamo", "torch.nn.parallel")):
         return False
-    return not kind.__module__.startswith("torch.nn.modules.") or any(module.children())
-
-
-def _breaks_in_a_subclass(kind: type) -> bool:
-    methods = (member for name, member in vars(kind).items() if name != "__init__")
-    return any(
-        inspect.isfunction(each) and bytecode.finds_super_by_instance(each.__code__) for each in methods
-    )
-
-
-def _is_parametrized(module: nn.Module) -> bool:
-    return nn.utils.parametrize.is_parametrized(module)
+    layer = isinstance(module, nn.Linear) or kind.__module__.startswith("torch.nn.")
+    children = {name for name, _ in module.named_children()} - {"parametrizations"}
+    return not isinstance(module, nn.utils.parametrize.ParametrizationList) and (bool(children) or not layer)
 
 
 def _methods(module: nn.Module, counts: dict[int, int]) -> tuple[str, ...]:
@@ -134,86 +128,16 @@ def _methods(module: nn.Module, counts: dict[int, int]) -> tuple[str, ...]:
     members |= {name for name, value in vars(module).items() if _lists_modules(value)}
     chosen = {name for name in used if name == "forward" or used[name] & members}
     chosen |= {name for name in used if used[name] & (chosen - {"forward"})}
-    return tuple(sorted(chosen))
+    return tuple(sorted(chosen - vars(module).keys()))
 
 
-def _takes_tensors(name: str, function: Any) -> bool:
+def _takes_tensors(name: str, function: FunctionType) -> bool:
     if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
         return False
-    return name == "forward" or bool(stubs.parameters(function))
+    code = function.__code__
+    variadic = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return name == "forward" or code.co_argcount + code.co_kwonlyargcount > 1 or bool(variadic)
 
 
-def _lists_modules(value: Any) -> bool:
+def _lists_modules(value: object) -> bool:
     return isinstance(value, (list, tuple)) and any(isinstance(item, nn.Module) for item in value[:8])
-
-
-class _Covered:
-    """Makes an optimized module copy as an optimized one, and save and script as a plain one."""
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        # A library that registers its subclasses should not hear of ours. One that wraps their methods must,
-        # since its wrapper may act only where it is the outermost.
-        methods = vars(cls).get(_METHODS)
-        if methods is None or any(_is_wrapped_for_subclasses(vars(cls)[name]) for name in methods):
-            super().__init_subclass__(**kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if BASE not in vars(type(self)):
-            return super().__reduce_ex__(protocol)
-        build, args, *rest = _plain(self).__reduce_ex__(protocol)
-        if build is copyreg.__newobj__ and len(args) == 1:  # type: ignore[attr-defined]
-            # pickle would insist that this is the class of the object being saved.
-            build, args = copyreg._reconstructor, (args[0], object, None)  # type: ignore[attr-defined]
-        return (build, args, *rest)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        kind = type(self)
-        if hasattr(super(), "__deepcopy__"):
-            replica = super().__deepcopy__(memo)  # type: ignore[misc]
-        elif kind.__reduce__ is not object.__reduce__:
-            replica = copy.deepcopy(_plain(self), memo)
-        else:
-            replica = memo[id(self)] = object.__new__(kind)
-            state = self.__getstate__() if BASE in vars(kind) else vars(self)
-            replica.__setstate__(copy.deepcopy(state, memo))  # type: ignore[attr-defined]
-        if STATE in vars(self) and type(replica) is kind:
-            vars(replica)[STATE] = copy.copy(vars(self)[STATE])
-        return replica
-
-    def __prepare_scriptable__(self) -> Any:
-        plain = _plain(self)
-        vars(plain)["_modules"] = {name: _scriptable(child) for name, child in plain._modules.items()}
-        return plain.__prepare_scriptable__() if hasattr(plain, "__prepare_scriptable__") else plain
-
-
-def _is_wrapped_for_subclasses(function: Any) -> bool:
-    def is_such_a_wrapper(layer: Any) -> bool:
-        return inspect.isfunction(layer) and "__init_subclass__" in layer.__code__.co_qualname
-
-    return is_such_a_wrapper(inspect.unwrap(function, stop=is_such_a_wrapper))
-
-
-def _plain(module: Any) -> Any:
-    """The module without our class, sharing all that it holds."""
-    plain: Any = object.__new__(stubs.original_class(type(module)))
-    vars(plain).update(vars(module))
-    vars(plain).pop(STATE, None)
-    return plain
-
-
-def _scriptable(module: nn.Module | None) -> nn.Module | None:
-    """TorchScript writes what it prepares into the parent, so each parent of one of ours must be a copy."""
-    if module is None or not any(STATE in vars(part) for part in module.modules()):
-        return module
-    plain = _plain(module)
-    vars(plain)["_modules"] = {name: _scriptable(child) for name, child in plain._modules.items()}
-    return plain
-
-
-def _subclass(base: type, methods: tuple[str, ...]) -> type:
-    members: dict[str, Any] = {name: stubs.make_stub(base, name, compiled.call) for name in methods}
-    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members |= {BASE: base, _METHODS: methods}
-    # A library's own metaclass does not get to run.
-    maker = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
-    return maker.__new__(type(base), base.__name__, (_Covered, base), members)

@@ -49,6 +49,11 @@ def has_plain_call(kind: type) -> bool:
     return all(getattr(getattr(kind, name), "__globals__", None) is vars(_base) for name in CALL_METHODS)
 
 
+def inside_dynamo() -> bool:
+    """Whether this thread is in the middle of compiling a frame."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a running ``torch.compile`` from compiling this function, without importing Dynamo for it."""
     disabled = functools.cache(lambda: torch.compiler.disable(function))
@@ -67,7 +72,27 @@ def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def compile_time_value(context: Any, name: str) -> Any:
     """A local variable of the frame that Dynamo is tracing, with fake tensors for tensors."""
-    return _value_of(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker())
+    return _value_of(_variable(context, name))
+
+
+def treat_as_bound(context: Any, name: str, method_type: type) -> None:
+    """Undo the two marks that an instance's own method leaves on how Dynamo sees the module.
+
+    It names the module by the way through the method, which ``torch.export`` would keep. And it ties the
+    graph to that very method, and so to one instance, although it also guards on all that it reads from it.
+    """
+    module = _variable(context, name).realize()
+    module.set_nn_module_stack_source(module.source)
+    source = torch._dynamo.source.AttrSource(module.source, "forward")
+    guards = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.guards
+    by_identity = torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH
+    for guard in [one for one in guards if one.create_fn is by_identity and one.originating_source == source]:
+        if type(vars(module.value).get("forward")) is method_type:
+            guards.inner.discard(guard)
+
+
+def _variable(context: Any, name: str) -> Any:
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
 
 
 def _value_of(variable: Any) -> Any:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import fnmatch
 import functools
 import os
+import sys
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
 
-from mlpfuse.capture import codegen, private, stubs
-from mlpfuse.capture.obstacles import Namer
+from mlpfuse.capture import codegen, instance, private
+from mlpfuse.capture.codegen import MISS, ORIGINAL, Run
 from mlpfuse.capture.tracer.builder import History, join
+from mlpfuse.capture.tracer.trace import Call
 from mlpfuse.capture.variant import Policy, Variant, build_variant
 
 MAX_TRACES = 24  # Of one method. After that, a call that fits no variant runs the original.
@@ -35,82 +36,105 @@ def is_skipped(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(holder, pattern) for holder in holders for pattern in patterns)
 
 
-@dataclass
-class Finding:
-    """A chain with its dispatcher, or layers left alone with the reason. Names start at the module."""
-
-    names: tuple[str, ...]
-    widths: tuple[int, ...]
-    dispatcher: Any
-    reason: Callable[[Namer], str] | None
-    extras: tuple[str, ...]
-    tally: codegen.Tally = field(repr=False)
-
-
 class State:
-    def __init__(
-        self, policy: Policy, names: Iterable[str], retire: Callable[[nn.Module, str], None]
-    ) -> None:
+    def __init__(self, policy: Policy, names: Iterable[str]) -> None:
         self.policy = policy
-        self.retire = retire  # Gives a module one of its original methods back.
         self.names = tuple(names)  # Of the module within the model, to which skip's patterns refer.
         #: Equal for modules that may share a compiled graph.
         self.key = repr((policy.options, self.names if policy.options.skip else ()))
-        self.variants: dict[str, tuple[Callable[..., Any], ...]] = defaultdict(tuple)
-        self.findings: list[Finding] = []
+        self.active = False  # Whether it belongs to a module.
+        self.variants: dict[str, tuple[Run, ...]] = defaultdict(tuple)
+        self.built: list[Variant] = []  # Also those for torch.compile.
         self.failures: dict[str, str] = {}  # Why a method's latest trace ended early.
         self._dispatchers: dict[Any, Any] = {}
         self._rewrites: dict[str, int] = defaultdict(int)
         self._histories: dict[str, History] = defaultdict(dict)
+        #: The variants of the module and of all its deep copies, and those of them that it has taken.
+        self._shared: dict[str, list[Variant]] = defaultdict(list)
+        self._taken: set[int] = set()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return State, (self.policy, self.names, self.retire)  # A copy starts afresh.
+    def __deepcopy__(self, memo: dict[int, Any]) -> State:
+        replica = State(self.policy, self.names)
+        replica._shared, replica._histories = self._shared, self._histories
+        return replica
 
-    def missed(self, module: nn.Module, method: str, values: tuple[Any, ...], tried: Any) -> Any:
+    def close(self) -> None:
+        self.active, self.key = False, ""
+        self.variants.clear()
+
+    def missed(
+        self,
+        module: nn.Module,
+        method: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tried: tuple[Run, ...],
+    ) -> Any:
         """Handle a call that fits none of the variants that were tried."""
         traced = False
-        while not traced and len(tried) < MAX_TRACES and not disabled():
-            traced = _add_variant(self, module, method, values, tried)
+        while self.active and not traced and len(tried) < MAX_TRACES and not disabled():
+            traced = _add_variant(self, Call(module, method, args, kwargs), tried)
             variants = self.variants[method]
             for variant in variants:
-                if variant not in tried and (result := variant(module, *values)) is not stubs.MISS:
+                if variant not in tried and (result := variant(module, args, kwargs)) is not MISS:
                     return result
             tried = variants
-        return stubs.ORIGINAL
+        return ORIGINAL
 
-    def add_variant(self, module: nn.Module, method: str, values: tuple[Any, ...], tried: Any) -> bool:
+    def add_variant(self, call: Call, tried: tuple[Run, ...]) -> bool:
+        """Take those of the module's copies, or else trace. Gives whether it traced."""
         with _tracing:
-            if self.variants[method] is not tried:  # Another thread has most likely made the one needed.
+            if self.variants[call.method] is not tried:  # Another thread has most likely made the one needed.
                 return False
-            variant = self.build(module, method, values, portable=False)
-            # Rewritten variants come first, since the guards of the others are loose.
-            place = 0 if variant.rewrites else self._rewrites[method]
-            self._rewrites[method] += variant.rewrites
-            self.variants[method] = (*tried[:place], variant.run, *tried[place:])
-            if not variant.rewrites and self.policy.is_hopeless(module):
-                variant.tally.counts = False
-                self.retire(module, method)
+            shared = self._shared[call.method]
+            if others := [variant for variant in shared if id(variant) not in self._taken]:
+                for variant in others:
+                    self._taken.add(id(variant))
+                    self._use(call, self._keep(call, variant.copied(self._dispatchers)))
+                return False
+            variant = self.build(call, portable=False)
+            if len(shared) < MAX_TRACES // 2:  # Copies that differ must have room for their own.
+                shared.append(variant)
+                self._taken.add(id(variant))
+            self._use(call, variant)
             return True
 
-    def build(self, module: nn.Module, method: str, values: tuple[Any, ...], *, portable: bool) -> Variant:
+    def _use(self, call: Call, variant: Variant) -> None:
+        # Rewritten variants come first, since the guards of the others are loose.
+        place, others = 0 if variant.rewrites else self._rewrites[call.method], self.variants[call.method]
+        self._rewrites[call.method] += variant.rewrites
+        self.variants[call.method] = (*others[:place], variant.run, *others[place:])
+        attributes = instance.optimized(call.module)
+        if not variant.rewrites and attributes is not None and self.policy.is_hopeless(call.module):
+            variant.tally.counts = False
+            attributes.drop(call.method)
+
+    def build(self, call: Call, *, portable: bool) -> Variant:
+        debugger = sys.gettrace()
+        if debugger:  # It would stop in the user's code while that runs on proxies.
+            sys.settrace(None)
         try:
             variant = build_variant(
-                module,
-                method,
-                values,
+                call,
                 self.policy,
                 skipped=self.skipped,
-                history=self._histories[method],
+                history=self._histories[call.method],
                 dispatchers=self._dispatchers,
                 portable=portable,
             )
         except Exception as error:  # Whatever went wrong here, the original is still right.
-            _warn_once(f"mlpfuse could not rewrite {type(module).__name__}.{method}: {error!r}")
-            tally = codegen.Tally()
-            variant = Variant(codegen.unchanged(len(values), [], None), False, tally, [], f"met {error!r}")
+            _warn_once(f"mlpfuse could not rewrite {type(call.module).__name__}.{call.method}: {error!r}")
+            variant = Variant(codegen.unchanged([], None), False, codegen.Tally(), [], f"met {error!r}", {})
+        finally:
+            if debugger:
+                sys.settrace(debugger)
+        variant.tally.touch()
+        return self._keep(call, variant)
+
+    def _keep(self, call: Call, variant: Variant) -> Variant:
         if variant.failure:
-            self.failures[method] = variant.failure
-        self.findings += [Finding(*found, variant.tally) for found in variant.found]
+            self.failures[call.method] = variant.failure
+        self.built.append(variant)
         return variant
 
     def skipped(self, name: str) -> bool:

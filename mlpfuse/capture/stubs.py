@@ -1,145 +1,105 @@
-"""The methods of a generated subclass. Each tries the variants of one method, then the original."""
+"""What runs when an optimized method is called: one of its variants, or else the original."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import linecache
-from collections import defaultdict
+import sys
+import threading
 from collections.abc import Callable
-from types import FrameType, FunctionType, SimpleNamespace
+from types import FrameType, FunctionType
 from typing import Any
 
-import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from mlpfuse.capture import private
+from mlpfuse.capture import compiled, instance, private, tracebacks
+from mlpfuse.capture.codegen import MISS, ORIGINAL
+from mlpfuse.capture.instance import Method, Owner
+from mlpfuse.capture.state import State
 
-#: The attribute of an optimized module that holds its ``State``.
-STATE = "_mlpfuse"
-#: The attribute of a generated class that holds the class it was made from.
-BASE = "_mlpfuse_base"
+_relaying: set[tuple[Owner, str, int]] = set()
 
-MISS = object()  # A variant's answer where its guards fail.
-ORIGINAL = object()  # Its answer where the method is best run as it is.
 
-_TEMPLATE = """\
-def stub({signature}):
-    if _m_base.{name} is not _m_function:
-        return _m_relay(_m_function, _m_base.{name}, {arguments})
-    if _m_in_dynamo():
-        _m_result = _m_compiled({self}, _m_name, ({values}))
-    elif _m_jit_tracing() or _m_exporting():
-        _m_result = _m_original
+def _monitored() -> object:
+    tools = sys.monitoring  # type: ignore[attr-defined]
+    return sys.gettrace() or tools.get_tool(tools.DEBUGGER_ID) or tools.get_tool(tools.COVERAGE_ID)
+
+
+#: Whether a debugger or a coverage tool is watching, which must see the user's own code.
+_debugged = _monitored if sys.version_info >= (3, 12) else sys.gettrace
+
+
+def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *args: Any, **kwargs: Any) -> Any:
+    module = owner.ref()
+    if module is None:
+        module = owner.module()
+    if getattr(type(module), name, None) is not function:
+        if is_dynamo_compiling() and _is_function(type(module), name):
+            return getattr(type(module), name)(module, *args, **kwargs)
+        return _relay(owner, name, function, args, kwargs)
+    if is_dynamo_compiling():
+        result = compiled.call(module, name, state, args, kwargs)
+    elif private.jit_tracing() or is_exporting() or (_debugged() and not state.policy.rehearses):
+        result = ORIGINAL
     else:
-        _m_state = {self}.__dict__.get({state!r}, _m_dormant)
-        _m_variants = _m_state.variants[_m_name]
-        for _m_variant in _m_variants:
-            _m_result = _m_variant({self}, {values})
-            if _m_result is not _m_miss:
-                break
-        else:
-            _m_result = _m_state.missed({self}, _m_name, ({values}), _m_variants)
-    if _m_result is _m_original:
-        return _m_base.{name}({arguments})
-    return _m_result
-"""
-
-# For an instance that the generated class made by itself, as slicing a Sequential does.
-_DORMANT = SimpleNamespace(variants=defaultdict(tuple), missed=lambda *_: ORIGINAL)
-
-
-def original_class(kind: type) -> type:
-    return vars(kind).get(BASE, kind)
+        variants = state.variants[name]
+        try:
+            for variant in variants:
+                result = variant(module, args, kwargs)
+                if result is not MISS:
+                    break
+            else:
+                owner.kind = type(module)
+                result = state.missed(module, name, args, kwargs, variants)
+        except Exception as error:
+            tracebacks.add_user_frames(error)
+            raise
+    if result is ORIGINAL:
+        return function(module, *args, **kwargs)
+    return result
 
 
-def is_stub(function: Any) -> bool:
-    # Not an attribute of the function, which functools.wraps would pass on to a wrapper.
-    return inspect.isfunction(function) and "_m_base" in function.__globals__
+@private.constant_for_dynamo
+def _is_function(kind: type, name: str) -> bool:
+    return inspect.isfunction(inspect.getattr_static(kind, name, None))
 
 
-def target(stub: Any) -> tuple[type, str]:
-    """The class and the name of the method that a stub stands before."""
-    return stub.__globals__["_m_base"], stub.__globals__["_m_name"]
+@private.hidden_from_dynamo
+def _relay(owner: Owner, name: str, old: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the method that has replaced ``old`` on the class.
 
-
-def base_of(kind: type) -> type:
-    """The class whose methods the stubs of this class stand before."""
-    return next(vars(base)[BASE] for base in kind.__mro__ if BASE in vars(base))
-
-
-def call_in(frame: FrameType) -> tuple[Any, str] | None:
-    """The module and the method, if this is the frame of a stub."""
-    if type(frame.f_globals) is not dict or "_m_base" not in frame.f_globals:
-        return None
-    return frame.f_locals[frame.f_code.co_varnames[0]], frame.f_globals["_m_name"]
+    Meanwhile the module shows the class's method, so a call that comes back here is through a bound method
+    that the new one has kept, and means the old one.
+    """
+    module, key = owner.module(), (owner, name, threading.get_ident())
+    if key in _relaying:
+        return old(module, *args, **kwargs)
+    attributes = instance.optimized(module)
+    method = attributes.pop(name, None) if attributes is not None and attributes.hides(name) else None
+    _relaying.add(key)
+    try:
+        return instance.bind(module, name)(*args, **kwargs)
+    finally:
+        _relaying.remove(key)
+        if attributes is not None and method is not None:
+            attributes.setdefault(name, method)
 
 
 @functools.lru_cache(maxsize=1024)
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    bare = FunctionType(function.__code__, {}, closure=function.__closure__)
-    own = list(inspect.signature(bare).parameters.values())  # Whatever a decorator claims for it.
-    if not own or own[0].kind not in (own[0].POSITIONAL_ONLY, own[0].POSITIONAL_OR_KEYWORD):
-        own.insert(0, inspect.Parameter("_m_self", inspect.Parameter.POSITIONAL_ONLY))
-    return inspect.Signature(own)
+def _stub_for(label: str) -> Callable[..., Any]:
+    """Dynamo limits the graphs of one code object, so each method gets its own."""
+    name = "optimized_" + "".join(char if char.isalnum() else "_" for char in label)
+    return FunctionType(_stub.__code__.replace(co_name=name, co_qualname=name), globals())
 
 
-def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Those after ``self``."""
-    return list(_signature(function).parameters.values())[1:]
+def make_method(owner: Owner, name: str, state: State) -> Method:
+    stub = _stub_for(f"{owner.kind.__qualname__}.{name}")
+    return Method(stub, owner, name, getattr(owner.kind, name), state)
 
 
-def make_stub(base: type, name: str, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """It has the original's own signature, so that Python binds the arguments and raises the same errors."""
-    function = getattr(base, name)
-    signature = _signature(function)
-    everything = list(signature.parameters.values())
-    text = _TEMPLATE.format(
-        signature=str(signature)[1:-1],
-        self=everything[0].name,
-        values="".join(f"{parameter.name}, " for parameter in everything[1:]),
-        arguments=", ".join(map(_passed, everything)),
-        state=STATE,
-        name=name,
-    )
-    variables = {
-        "_m_in_dynamo": torch.compiler.is_dynamo_compiling,
-        "_m_exporting": torch.compiler.is_exporting,
-        "_m_jit_tracing": private.jit_tracing,
-        "_m_compiled": compiled,
-        "_m_dormant": _DORMANT,
-        "_m_miss": MISS,
-        "_m_original": ORIGINAL,
-        "_m_base": base,
-        "_m_name": name,
-        "_m_function": function,
-        "_m_relay": _relay,
-    }
-    filename = f"<mlpfuse {base.__qualname__}.{name} {id(base):x}>"
-    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    exec(compile(text, filename, "exec"), variables)
-    stub: Any = variables["stub"]
-    stub.__defaults__, stub.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    return functools.update_wrapper(stub, function)
-
-
-def _relay(old: Any, new: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the method that has replaced the one a stub was made for, with its own defaults."""
-    stale, fresh = _defaults(old), _defaults(new) if isinstance(new, FunctionType) else {}
-
-    def current(name: str, value: Any) -> Any:
-        return fresh[name] if name in stale and name in fresh and value is stale[name] else value
-
-    names = old.__code__.co_varnames[: old.__code__.co_argcount]
-    named = [current(name, value) for name, value in zip(names, args, strict=False)]
-    return new(*named, *args[len(names) :], **{name: current(name, value) for name, value in kwargs.items()})
-
-
-def _defaults(function: Any) -> dict[str, Any]:
-    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
-    given = zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
-    return dict(given) | (function.__kwdefaults__ or {})
-
-
-def _passed(parameter: inspect.Parameter) -> str:
-    name = parameter.name
-    return f"{name}={name}" if parameter.kind is parameter.KEYWORD_ONLY else str(parameter)
+def call_in(frame: FrameType) -> tuple[nn.Module, str] | None:
+    """The module and the method, if this is the frame of a stub."""
+    if frame.f_globals is not globals() or not frame.f_code.co_name.startswith("optimized_"):
+        return None
+    return frame.f_locals["module"], frame.f_locals["name"]

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 from torch.fx import Node
 
-from mlpfuse.capture import codegen, stubs
+from mlpfuse.capture import codegen
 from mlpfuse.capture.guards import Guard
 from mlpfuse.capture.obstacles import Namer, blame, find_broken, outside, sentence
 from mlpfuse.capture.tracer.builder import History
 from mlpfuse.capture.tracer.metadata import Known
-from mlpfuse.capture.tracer.trace import Trace, trace
+from mlpfuse.capture.tracer.trace import Call, Trace, trace
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Block
 from mlpfuse.match import dense
@@ -39,6 +41,7 @@ class Policy:
     """Which chains get a dispatcher, and what kind."""
 
     options: Options
+    rehearses: ClassVar[bool] = False  # Whether the call is made only to be reported on.
 
     def reason_to_leave(self, chain: Chain | Block, device: str) -> str | None:
         """Why no call with the weights on this kind of device could be fused."""
@@ -64,6 +67,8 @@ class Policy:
 
 
 class Found(NamedTuple):
+    """A chain with its dispatcher, or layers left alone with the reason. Names start at the module."""
+
     names: tuple[str, ...]
     widths: tuple[int, ...]
     dispatcher: Any
@@ -72,17 +77,27 @@ class Found(NamedTuple):
 
 
 class Variant(NamedTuple):
-    run: Callable[..., Any]
+    run: codegen.Run
     rewrites: bool
     tally: codegen.Tally
     found: list[Found]
     failure: str | None
+    dispatchers: dict[Any, Any]
+
+    def copied(self, own: dict[Any, Any]) -> Variant:
+        """The same code for a deep copy of the module, which counts its calls on its ``own`` dispatchers."""
+        for key in self.dispatchers.keys() - own.keys():
+            own[key] = copy.copy(self.dispatchers[key])
+            own[key].calls, own[key].last = Counter(), None
+        new = {id(dispatcher): own[key] for key, dispatcher in self.dispatchers.items()}
+        tally = new[id(self.tally)] = codegen.Tally()
+        found = [each._replace(dispatcher=new.get(id(each.dispatcher))) for each in self.found]
+        run = codegen.with_constants(self.run, new)
+        return Variant(run, self.rewrites, tally, found, self.failure, {})
 
 
 def build_variant(
-    module: nn.Module,
-    method: str,
-    values: tuple[Any, ...],
+    call: Call,
     policy: Policy,
     *,
     skipped: Callable[[str], bool],
@@ -91,11 +106,8 @@ def build_variant(
     portable: bool,
 ) -> Variant:
     """``dispatchers`` is shared by a module's variants. ``portable`` asks for code that Dynamo can follow."""
-    base = stubs.base_of(type(module))
     force = policy.options.force
-    with trace(
-        module, base, method, values, skipped=skipped, history=history, force=force, portable=portable
-    ) as traced:
+    with trace(call, skipped=skipped, history=history, force=force, portable=portable) as traced:
         chains = find_chains(traced.graph, skipped)
         broken = find_broken(traced.graph, chains, skipped)
         isolated: dict[AnyMatch, Isolated] = {chain: isolate(traced.graph, chain) for chain in chains}
@@ -110,16 +122,17 @@ def build_variant(
             found = [Found(each.names, each.widths, None, each.reason) for each in broken]
             for match in own:
                 why = reasons[match]
-                reason = sentence(None, why) if why else blame(method, traced.failure or "")
+                reason = sentence(None, why) if why else blame(call.method, traced.failure or "")
                 found.append(_found(match, None, reason))
-            guards = [] if force else _still_off_the_gpu(module, traced)
+            guards = [] if force else _still_off_the_gpu(call.module, traced)
             guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
             return Variant(
-                codegen.unchanged(len(values), guards, tally if found else None),
+                codegen.unchanged(guards, tally if found else None),
                 False,
                 tally,
                 found,
                 traced.failure,
+                {},
             )
 
         found = [Found(each.names, each.widths, None, each.reason) for each in broken]
@@ -143,10 +156,8 @@ def build_variant(
                 routes.append(codegen.Route(isolated[match], dispatcher, shapes))
             found.append(_found(match, dispatcher, None))
         guards = list(traced.guards.all.values())
-        run = codegen.rewritten(
-            len(values), guards, traced.graph, routes, block_routes, tally, portable=portable
-        )
-        return Variant(run, True, tally, found, None)
+        run = codegen.rewritten(guards, traced.graph, routes, block_routes, tally, portable=portable)
+        return Variant(run, True, tally, found, None, dict(dispatchers))
 
 
 def _found(match: AnyMatch, dispatcher: Any, reason: Callable[[Namer], str] | None) -> Found:

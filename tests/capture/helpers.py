@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import mlpfuse
 from mlpfuse.backends.blocks import reference
-from mlpfuse.capture.stubs import STATE
+from mlpfuse.capture.install import state_of
 from mlpfuse.cost.decision import Decision, Span
 from mlpfuse.ir.reference import run_chain
 from mlpfuse.runtime import block_dispatcher, describe_block, dispatcher
@@ -102,7 +102,7 @@ def reasons(model):
 
 
 def traces(module, method="forward"):
-    return len(vars(module)[STATE].variants[method])
+    return len(state_of(module).variants[method])
 
 
 def outcome(model, args, kwargs=None, *, gradients=True):

@@ -117,6 +117,38 @@ def test_equal_blocks_compiled_one_by_one_share_a_graph(graphs, device):
     assert (graphs, ops.calls["triton"]) == ([1], 3)
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: mlp(8, 8, 8), lambda: Net(lambda m, x: m.net(x).cos(), net=mlp(8, 8, 8))]
+)
+def test_a_function_of_equal_blocks_compiles_once(make, graphs, device):
+    model, plain = twins(nn.Sequential(*(make() for _ in range(3))).to(device))
+    x = torch.randn(3, 8, device=device)
+    with torch.no_grad():
+        for block, twin in zip(model, plain, strict=True):
+            torch.testing.assert_close(torch.compile(block, backend=graphs, fullgraph=True)(x), twin(x))
+    assert (graphs, ops.calls["triton"]) == ([1], 3)
+
+
+@pytest.mark.parametrize("part", ["", "net", "net.0"])
+def test_a_forward_set_on_an_instance_after_compiling_runs(part, graphs, device):
+    model, plain = twins(Net(lambda m, x: m.b(m.a(m.net(x)).relu()), net=mlp(8, 8, 8)).to(device))
+    x, compiled = torch.randn(3, 8, device=device), torch.compile(model, backend=graphs, fullgraph=True)
+    with torch.no_grad():
+        compiled(x)
+        for net in (model, plain):
+            net.get_submodule(part).forward = lambda x: x.cos()
+        agree(compiled, plain, x)
+    assert graphs[0] == 1
+
+
+def test_a_method_compiles_by_itself(graphs, device):
+    model, plain = twins(mlp().to(device))
+    x = torch.randn(3, 8, device=device)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(model.forward, backend=graphs, fullgraph=True)(x), plain(x))
+    assert graphs == [1]
+
+
 def _residual(m, x):
     return x + m.b(m.a(x).relu().to(x.dtype))
 
@@ -152,9 +184,14 @@ def test_the_backend_hands_the_graph_to_inductor(device):
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_an_exported_program_has_no_trace_of_us(strict, device):
-    model, plain = twins(mlp().to(device))
+    model, plain = twins(Net(lambda m, x: m.net(x).cos(), net=mlp()).to(device))
     x = torch.randn(3, 8, device=device)
-    program = torch.export.export(model, (x,), strict=strict)
+    program, expected = (torch.export.export(net, (x,), strict=strict) for net in (model, plain))
+    paths = [
+        [[path for path, _ in node.meta.get("nn_module_stack", {}).values()] for node in each.graph.nodes]
+        for each in (program, expected)
+    ]
+    assert paths[0] == paths[1] and str(program.graph_signature) == str(expected.graph_signature)
     assert "mlpfuse" not in str([node.target for node in program.graph.nodes])
     torch.testing.assert_close(program.module()(x), plain(x))
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import mlpfuse
+from mlpfuse.capture.install import state_of
 from mlpfuse.capture.tracer import bytecode
 from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, traces
 
@@ -253,7 +254,7 @@ def test_unknown_bytecode_leaves_the_model_as_it_is(monkeypatch):
         for cache in caches:
             cache.cache_clear()
         with pytest.warns(UserWarning, match="bytecode"):
-            assert type(mlpfuse.optimize(mlp(), force=True)) is nn.Sequential
+            assert state_of(mlpfuse.optimize(mlp(), force=True)) is None
     finally:
         for cache in caches:
             cache.cache_clear()

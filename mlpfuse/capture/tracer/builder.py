@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlpfuse.capture import private
-from mlpfuse.capture.guards import Source, Untraceable, spell
-from mlpfuse.capture.stubs import original_class
+from mlpfuse.capture import instance, private
+from mlpfuse.capture.guards import SideEffect, Source, Untraceable, spell
+from mlpfuse.capture.tracer.bytecode import STACK_READERS
 from mlpfuse.capture.tracer.object_proxy import (
     FROZEN,
     ObjectProxy,
@@ -53,7 +53,6 @@ class VariableBuilder:
         self._history = history
         self._proxies: dict[Any, Any] = {}
         self._registries: set[int] = set()
-        self._generated: dict[type, type] = {}  # For each class that ``type(module)`` gave, the real answer.
         self.renormed: dict[int, Any] = {}  # By module, the weight that its hook has just made.
         self.recorder.journals += [self._proxies, self.renormed]
 
@@ -87,7 +86,7 @@ class VariableBuilder:
         if kind is tuple:
             require("type({0}) is tuple and len({0}) == {1}", source, len(value), volatile=True)
             return tuple(self._items(value, source, name, op))
-        if kind is types.MethodType:
+        if kind in (types.MethodType, instance.Method):
             function, owner = (self._part(value, source, part) for part in ("__func__", "__self__"))
             return types.MethodType(function, owner)
         if kind is functools.partial:
@@ -203,13 +202,15 @@ class VariableBuilder:
         _, real, source, path = referent(proxy)
         if name == "__class__":
             return self.class_of(proxy)
+        if name in STACK_READERS:
+            raise SideEffect(f"calls {name}()")
         if isinstance(real, type):
             return self._class_attribute(proxy, real, name)
         member = _find(type(real), name)
         own = getattr(real, "__dict__", {})
-        if isinstance(member, property) or (member is not _ABSENT and name not in own and _binds(member)):
+        if isinstance(member, property) or (_binds(member) and not instance.overrides(real, name)):
             if isinstance(real, nn.Module) or (hasattr(real, "__dict__") and _binds(member)):
-                self.guards.require("{1} not in {0}", self.state(source), name, portable=False)
+                self.guard_not_overridden(real, source, name)
             return self.bind(proxy, type(real), name)
         if isinstance(real, nn.Module):
             found = self._module_attribute(real, source, path, name, member)
@@ -233,6 +234,16 @@ class VariableBuilder:
 
     def state(self, module: Source) -> Source:
         return self.guards.attribute(module, "__dict__")
+
+    def guard_not_overridden(self, thing: object, source: Source, name: str) -> None:
+        guards, state = self.guards, self.state(source)
+        if name not in vars(thing):
+            guards.require("{1} not in {0}", state, name, portable=False)
+            if name == "forward" and inspect.isfunction(function := _find(type(thing), name)):
+                guards.require("{0}.forward.__func__ is {1}", source, function, eager=False)
+            return
+        guards.require("{0}.get({1}) is {0}.hidden.get({1})", state, name, portable=False)
+        guards.require("{0}.func is {1}", guards.attribute(source, name), vars(thing)[name].func, eager=False)
 
     def _module_attribute(self, module: nn.Module, source: Source, path: str, name: str, member: Any) -> Any:
         """Read straight from the module's dicts, which is ten times as fast as ``Module.__getattr__``."""
@@ -274,9 +285,6 @@ class VariableBuilder:
         return _ABSENT
 
     def _class_attribute(self, proxy: ObjectProxy, kind: type, name: str) -> Any:
-        generated = self._generated.get(kind, kind)
-        if not name.startswith("__") and not callable(getattr(generated, name, None)):
-            kind = generated  # That is where ``type(module).name = value`` lands.
         member = _find(kind, name)
         if isinstance(member, classmethod):
             return types.MethodType(self._member(kind, name, member), proxy)
@@ -307,9 +315,7 @@ class VariableBuilder:
         return self.wrap(getattr(kind, name), source)
 
     def class_of(self, proxy: ObjectProxy) -> Any:
-        actual = type(referent(proxy).real)
-        kind = original_class(actual)
-        self._generated[kind] = actual
+        kind = type(referent(proxy).real)
         return self.wrap(kind, self.guards.constant(kind))
 
     def special(self, proxy: ObjectProxy, name: str, *args: Any) -> Any:

@@ -12,6 +12,8 @@ from mlpfuse.capture.guards import SideEffect, Untraceable
 _PADDING = {"EXTENDED_ARG", "NOP", "NOT_TAKEN"}
 _CONSTANT = "<constant>"
 _SETTERS = {"setattr", "delattr", "train", "eval"}
+#: These look at the stack of calls, where they must find the user's own frames.
+STACK_READERS = {"breakpoint", "breakpointhook", "set_trace", "_getframe", "currentframe"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class IdentityTest:
 @dataclass(frozen=True)
 class Facts:
     tests: tuple[IdentityTest, ...]
-    assigns_attributes: bool
+    has_effects: bool  # It assigns attributes or reads the stack, so its caller must be the original too.
     refusal: tuple[type[Untraceable], str] | None
 
 
@@ -41,11 +43,11 @@ def facts(code: CodeType, nested: bool = False) -> Facts:
     for part in inner:
         tests += [IdentityTest(len(code.co_code), _shared(code, test), test.for_none) for test in part.tests]
     assigns = any(step.opname in ("STORE_ATTR", "DELETE_ATTR") for step in steps)
-    assigns = assigns or not _SETTERS.isdisjoint(code.co_names)
+    assigns = assigns or not (_SETTERS | STACK_READERS).isdisjoint(code.co_names)
     refusals = [_refusal(code, steps), *(part.refusal for part in inner)]
     return Facts(
         tuple(tests),
-        assigns or any(part.assigns_attributes for part in inner),
+        assigns or any(part.has_effects for part in inner),
         next(filter(None, refusals), None),
     )
 
@@ -60,17 +62,6 @@ def unpack_count(frame: FrameType) -> int | None:
 def names_used(code: CodeType) -> frozenset[str]:
     inner = (names_used(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(code.co_names).union(*inner)
-
-
-def finds_super_by_instance(code: CodeType) -> bool:
-    """``super(type(self), self)`` recurses for ever once the instance is of a subclass."""
-    if "super" not in code.co_names:
-        return False
-    names = [step.argval for step in dis.get_instructions(code) if step.opname not in _PADDING]
-    after = (names[index + 1 : index + 3] for index, name in enumerate(names) if name == "super")
-    return any(
-        pair in (["type", *code.co_varnames[:1]], [*code.co_varnames[:1], "__class__"]) for pair in after
-    )
 
 
 @functools.cache
@@ -88,7 +79,7 @@ def is_understood() -> bool:
             all(about(body).refusal for body in refused)
             and all([test.parameter for test in about(body).tests] == ["x"] for body in tested)
             and all(test.parameter is None for test in about("x = y()\n if x is None: y()").tests)
-            and about("x.a = y").assigns_attributes
+            and about("x.a = y").has_effects
             and about("def g():\n  nonlocal x; x = y").refusal is not None
         )
     except Exception:

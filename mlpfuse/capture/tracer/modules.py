@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlpfuse.capture import private
+from mlpfuse.capture import instance, private
 from mlpfuse.capture.guards import Untraceable, describe_failure
 from mlpfuse.capture.tracer import layers
 from mlpfuse.capture.tracer.builder import History, VariableBuilder, is_from_torch
@@ -91,9 +91,9 @@ class ModuleCaller(VariableBuilder):
             return "is called after a module with a hook, which could change it"
         if vars(module).get(private.COMPILED_CALL) is not None:
             return "is compiled on its own"
-        if "forward" in vars(module):
+        if instance.overrides(module, "forward"):
             return "has had its forward replaced"
-        guards.require("{1} not in {0}", state, "forward", portable=False)
+        self.guard_not_overridden(module, source, "forward")
         if renorms:
             layers.guard_weight_norm(guards, tables)
         return None

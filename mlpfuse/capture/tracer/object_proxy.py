@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mlpfuse.capture.tracer.builder import VariableBuilder
 
 _VALUES = {int, float, complex, str, bytes, range, torch.device, torch.Size}
+_EFFECTS = ("print", "setattr", "delattr", "breakpoint")
 _SINGLETONS = {type(None), bool, type(...), torch.dtype, torch.layout, torch.memory_format}
 
 
@@ -167,5 +168,5 @@ class Namespace(dict[str, Any]):
         if name in self.replaced:
             return self.replaced[name]
         if hasattr(builtins, name):
-            raise (SideEffect if name in ("print", "setattr", "delattr") else Untraceable)(f"calls {name}()")
+            raise (SideEffect if name in _EFFECTS else Untraceable)(f"calls {name}()")
         raise KeyError(name)

@@ -9,6 +9,7 @@ Keys of ``node.meta``:
 - ``in_region``: made inside a ``with`` statement for a grad mode or autocast
 - ``hooked``: an opaque call that runs a user's hook; ``reach``: the ids of the modules that it is handed
 - ``callee``: the call of another optimized method within which the node was made
+- ``stack``: the functions and lines that made it, outermost first
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ import torch
 from torch.fx import Graph, Node
 
 from mlpfuse.capture.guards import Guards, Source, Untraceable
+from mlpfuse.capture.tracebacks import Position
 from mlpfuse.capture.tracer import bytecode, metadata
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
 from mlpfuse.capture.tracer.object_proxy import (
@@ -178,6 +180,8 @@ class Recorder:
         else:
             node = self.graph.create_node(op, target, *inputs, name=f"n{len(self.nodes)}")
         node.meta.update(meta, callee=self.callee, in_region=self.regions > 0)
+        if op.startswith("call"):
+            node.meta["stack"] = tuple(map(_position, self._frames()))[::-1]
         if ops.op_name(node) in _GIVES_TENSOR:
             node.meta["tensor"] = op == "call_function" or node.all_input_nodes[0].meta.get("tensor")
         self.nodes.append(node)
@@ -265,15 +269,16 @@ class Recorder:
                     raise Untraceable("tests with `is` a value that only the real call can give")
 
     def _check_running_code(self) -> None:
+        for frame in self._frames():
+            nested = frame.f_code is not frame.f_globals.code  # type: ignore[attr-defined]
+            self.check_identity_tests(frame.f_code, frame.f_locals, frame.f_lasti, nested=nested)
+
+    def _frames(self) -> Iterator[FrameType]:
+        """Those of traced code, innermost first."""
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             if type(frame.f_globals) is Namespace:
-                self.check_identity_tests(
-                    frame.f_code,
-                    frame.f_locals,
-                    frame.f_lasti,
-                    nested=frame.f_code is not frame.f_globals.code,
-                )
+                yield frame
             frame = frame.f_back
 
     @contextlib.contextmanager
@@ -298,6 +303,16 @@ class Recorder:
             self.regions = regions
             raise
 
+    @contextlib.contextmanager
+    def inside_optimized_call(self) -> Iterator[None]:
+        """Note on the nodes that this call would find its own chains if left to itself."""
+        outer = self.callee
+        self.callee = outer or object()
+        try:
+            yield
+        finally:
+            self.callee = outer
+
     def drop_unused_reads(self) -> None:
         """A size that only a branch looked at lives on in the guards, and must not count as a user."""
         for node in reversed(self.nodes):
@@ -306,6 +321,11 @@ class Recorder:
                 idle = True
             if idle and not node.users:
                 self.graph.erase_node(node)
+
+
+def _position(frame: FrameType) -> Position:
+    variables: Any = frame.f_globals
+    return Position(frame.f_code, frame.f_lasti, frame.f_lineno, variables.real, id(frame.f_code))
 
 
 def _holds_own_container(values: Sequence[Any]) -> bool:

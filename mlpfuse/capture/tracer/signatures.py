@@ -7,7 +7,6 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from mlpfuse.capture import stubs
 from mlpfuse.capture.guards import Untraceable
 from mlpfuse.capture.tracer.object_proxy import ObjectProxy, referent
 
@@ -52,9 +51,6 @@ def signature(callee: Any) -> Any:
         return NotImplemented
     builder, real, source, _ = referent(function)
     guards = builder.guards
-    if stubs.is_stub(real):
-        kind, name = stubs.target(real)
-        real, source = getattr(kind, name), guards.attribute(guards.constant(kind), name)
     if not inspect.isfunction(real) or vars(real):  # A decorator may claim another signature there.
         return NotImplemented
     guards.require("{0}.__code__ is {1} and not {0}.__dict__", source, real.__code__, portable=False)

@@ -7,13 +7,13 @@ import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
-from mlpfuse.capture import private, stubs
+from mlpfuse.capture import instance, private
 from mlpfuse.capture.guards import Guards, SideEffect, Source, Untraceable, describe_failure
 from mlpfuse.capture.tracer import bytecode, metadata, natives, signatures
 from mlpfuse.capture.tracer.builder import History, is_from_torch
@@ -29,6 +29,13 @@ _PLAIN_TORCH = ("torch.nn.modules.", "torch.nn.functional", "torch.nn.utils.para
 _SLICEABLE = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
 
 
+class Call(NamedTuple):
+    module: nn.Module
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 @dataclass
 class Trace:
     graph: Graph
@@ -40,21 +47,17 @@ class Trace:
 
 @contextlib.contextmanager
 def trace(
-    module: nn.Module,
-    kind: type,
-    name: str,
-    values: Sequence[Any],
+    call: Call,
     *,
     skipped: Callable[[str], bool],
     history: History,
     force: bool,
     portable: bool,
 ) -> Iterator[Trace]:
-    """``values`` has an entry for each parameter after ``self``: a tuple for ``*``, a dict for ``**``."""
     tracer = Tracer(history, skipped, force, portable)
     failure, raised = None, False
     try:
-        tracer.run(module, kind, name, values)
+        tracer.run(call)
     except (Untraceable, Exception) as error:
         failure, raised = describe_failure(error), isinstance(error, Exception)
     try:
@@ -73,27 +76,21 @@ class Tracer(ModuleCaller):
         self._running: list[Any] = []
         self.detour = False
 
-    def run(self, module: nn.Module, kind: type, name: str, values: Sequence[Any]) -> None:
-        guards, function = self.guards, getattr(kind, name)
-        args = [self.wrap(module, guards.source("self"))]
-        kwargs: dict[str, Any] = {}
-        self.attribute(args[0], "training")
-        for index, (parameter, value) in enumerate(zip(stubs.parameters(function), values, strict=True)):
-            source = guards.source(f"a{index}")
-            if parameter.kind is parameter.VAR_KEYWORD:
-                guards.require("[*{0}] == {1}", source, list(value))
-                kwargs |= {
-                    key: self._input(item, guards.item(source, key), key) for key, item in value.items()
-                }
-            elif parameter.kind is parameter.VAR_POSITIONAL:
-                guards.require("len({0}) == {1}", source, len(value))
-                args += [self._input(item, guards.item(source, i), "") for i, item in enumerate(value)]
-            elif parameter.kind is parameter.KEYWORD_ONLY:
-                kwargs[parameter.name] = self._input(value, source, parameter.name)
-            else:
-                args.append(self._input(value, source, parameter.name))
-        guards.require("{0} is {1}", guards.attribute(guards.constant(kind), name), function, portable=False)
-        self.recorder.output(self._inline(function, guards.constant(function), args, kwargs))
+    def run(self, call: Call) -> None:
+        guards, function = self.guards, getattr(type(call.module), call.method)
+        module = self.wrap(call.module, guards.source("self"))
+        self.attribute(module, "training")
+        given, named = guards.source("args"), guards.source("kwargs")
+        guards.require("len({0}) == {1}", given, len(call.args))
+        guards.require("[*{0}] == {1}" if call.kwargs else "not {0}", named, list(call.kwargs))
+        names = dict(enumerate(function.__code__.co_varnames[1 : function.__code__.co_argcount]))
+        args = [
+            self._input(value, guards.item(given, i), names.get(i, "")) for i, value in enumerate(call.args)
+        ]
+        kwargs = {key: self._input(value, guards.item(named, key), key) for key, value in call.kwargs.items()}
+        source = guards.attribute(guards.constant(type(call.module)), call.method)
+        guards.require("{0} is {1}", source, function, portable=False)
+        self.recorder.output(self._inline(function, guards.constant(function), [module, *args], kwargs))
 
     def _input(self, value: Any, source: Any, name: str) -> Any:
         if not isinstance(value, Tensor):
@@ -111,8 +108,9 @@ class Tracer(ModuleCaller):
         real, recorder = referent(callee).real, self.recorder
         if isinstance(real, nn.Module):
             return self.call_module(callee, real, args, kwargs)
-        if stubs.is_stub(real):
-            return self._call_stub(callee, real, args, kwargs)
+        if args and type(args[0]) is ObjectProxy and instance.dispatches(referent(args[0]).real, real):
+            with recorder.inside_optimized_call():
+                return self._call_function(callee, real, args, kwargs)
         if natives.among(real, natives.QUERIES):
             return self._query(real, args)
         if ops.is_torch_op(real):
@@ -185,19 +183,6 @@ class Tracer(ModuleCaller):
         self.guards.require(f"{{0}}({listed}) == {{1}}", function, answer, *args)
         return answer
 
-    def _call_stub(
-        self, callee: ObjectProxy, stub: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        """Trace into the original, noting that this call would find its own chains if left to itself."""
-        recorder, outer = self.recorder, self.recorder.callee
-        if outer is None and stubs.STATE in vars(referent(args[0]).real):
-            recorder.callee = object()
-        try:
-            kind, name = stubs.target(stub)
-            return self.bind(args[0], kind, name)(*args[1:], **kwargs)
-        finally:
-            recorder.callee = outer
-
     def _call_function(self, callee: ObjectProxy, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         owner = referent(args[0]).real if args and type(args[0]) is ObjectProxy else None
         source = referent(callee).source
@@ -212,7 +197,7 @@ class Tracer(ModuleCaller):
                 except AttributeError as error:  # It may be the answer to hasattr, so its guards must stay.
                     absent = error.args
         except (Untraceable, Exception) as error:
-            if isinstance(error, SideEffect) or bytecode.facts(function.__code__).assigns_attributes:
+            if isinstance(error, SideEffect) or bytecode.facts(function.__code__).has_effects:
                 raise
             return self.opaque(callee, args, kwargs, why=f"{function.__name__} {describe_failure(error)}")
         raise AttributeError(*absent)
@@ -250,12 +235,12 @@ class Tracer(ModuleCaller):
     def _defaults(self, function: Any, source: Source, name: str, guarded: bool) -> Any:
         values, place = getattr(function, name), self.guards.attribute(source, name)
         if guarded and not source.template:
-            self.guards.require("{0} is {1}", place, values, portable=False)
+            self.guards.require("len({0}) == {1}", place, len(values), portable=False)
 
         def default(key: Any) -> Any:
-            if source.template:
-                return self.wrap(values[key], self.guards.item(place, key))
             value = values[key]
+            if guarded or source.template:
+                return self.wrap(value, self.guards.item(place, key))
             return value if is_constant(value) else self.wrap(value, self.guards.constant(value))
 
         if isinstance(values, dict):
@@ -311,7 +296,7 @@ class _Layers(list[Any]):
 
 
 def _slice(container: ObjectProxy, part: slice) -> _Layers:
-    if stubs.original_class(type(referent(container).real)) not in (nn.Sequential, nn.ModuleList):
+    if type(referent(container).real) not in (nn.Sequential, nn.ModuleList):
         raise Untraceable("slices a subclass of Sequential or ModuleList")
     if any(private.GLOBAL_HOOKS):
         raise Untraceable("slices a container under a global module hook")
