@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from operator import getitem
 from typing import Any
 
 import torch
@@ -19,7 +20,6 @@ from mlpfuse.match.chains import find_chains
 from mlpfuse.match.dense import example, input_of
 from mlpfuse.match.rewrite import Isolated, isolate
 from mlpfuse.options import Options
-from mlpfuse.runtime.block_dispatcher import BlockDispatcher
 from mlpfuse.runtime.dispatcher import Dispatcher, never_gains
 
 _OWN_OPTIONS = ("precision", "backends", "force", "profile", "measure")
@@ -56,26 +56,27 @@ def fuse(root: GraphModule, options: Options) -> None:
             module.recompile()
 
 
-def _gains(dispatcher: Any, match: AnyMatch, inputs: Sequence[Node], training: bool) -> bool:
+def _fused(
+    graph: Graph, match: AnyMatch, inputs: Sequence[Node], options: Options, training: bool
+) -> Node | None:
+    """The node that gives the list of its outputs, where fusing it gains."""
     tensors = [example(node) for node in inputs]
     tensors += [example(node).t() if flip else example(node) for node, flip in match.params]
-    x, product = tensors[0], example(match.denses[-1].nodes[0])
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+        return None
+    result = example(match.denses[-1].nodes[0])
     # The region's own autocast, if any, shows in the layers' dtypes. A residual may differ without it.
     operands = (node for layer in match.denses for node in (input_of(layer.nodes[0]), layer.weight))
-    casts = any(example(node).dtype != product.dtype for node in operands)
-    with torch.autocast(x.device.type, product.dtype if casts else None, enabled=casts):
-        decision = dispatcher.predict(x, tensors[1:], training=training)
-    return bool(decision.spans) or decision.provisional
-
-
-def _traced(graph: Graph, dispatcher: Any, match: AnyMatch, inputs: Sequence[Node]) -> Any:
-    """Tracing the dispatcher itself puts its registered op into the graph."""
+    casts = any(example(node).dtype != result.dtype for node in operands)
+    with torch.autocast(result.device.type, result.dtype if casts else None, enabled=casts):
+        key = Dispatcher(match.graph, options, match.ranks).compile(tensors, training=training)
+    if not key:
+        return None
     for node in match.nodes:
         for number in formula.symbolic_floats(node):
             float(number)  # Makes Dynamo guard on the value that the kernel is built for.
     flat = [graph.call_method("t", (node,)) if flip else node for node, flip in match.params]
-    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
-    return dispatcher.traced(*(torch.fx.Proxy(node, tracer) for node in (*inputs, *flat)))
+    return graph.call_function(torch.ops.mlpfuse.route, ([*inputs, *flat], key))
 
 
 def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
@@ -83,15 +84,15 @@ def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
     inputs = [node.meta.get("replaced_by", node) for node in match.inputs]
     params = tuple((node.meta.get("replaced_by", node), flip) for node, flip in match.params)
     match = replace(match, params=params)
-    used = [*inputs, *(node for node, _ in match.params), *match.results]
-    if not all(private.is_plain_fake(example(node)) for node in used):
-        return
-    dispatcher = BlockDispatcher(match.chain, options, match.ranks)
-    if not _gains(dispatcher, match, inputs, any(example(node).requires_grad for node in match.results)):
-        return
-    with graph.inserting_before(gather(match).nodes[0]):
-        fused = _traced(graph, dispatcher, match, inputs)
-        outputs = {node: fused[index].node for node, index in match.results.items()}
+    training = any(example(node).requires_grad for node in match.results)
+    with graph.inserting_before(gather(match).nodes[-1]):
+        if not (fused := _fused(graph, match, inputs, options, training)):
+            for inner in match.inner:
+                _replace_block(graph, inner, options)
+            return
+        outputs = {
+            node: graph.call_function(getitem, (fused, index)) for node, index in match.results.items()
+        }
     for node, out in outputs.items():
         out.meta["example_value"], node.meta["replaced_by"] = example(node), out
         node.replace_all_uses_with(out, lambda user: user not in match.nodes)
@@ -101,19 +102,15 @@ def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
 
 def _replace(graph: Graph, chain: Isolated, options: Options) -> None:
     match = chain.match
-    x, result = example(match.x), example(match.nodes[-1])
-    values = [example(node) for node, _ in match.params]
-    if never_gains(match.chain, options) or not all(map(private.is_plain_fake, (x, result, *values))):
+    result, last_layer = example(match.nodes[-1]), example(match.denses[-1].nodes[0])
+    if never_gains(match.graph, options) or not isinstance(result, torch.Tensor):
         return
-    product = example(match.stages[-1].dense.nodes[0])
-    widens = result.dtype != product.dtype
-    if widens and not (match.widens and match.suits_autocast):
-        return
-    dispatcher = Dispatcher(match.chain, options, widens=widens)
-    if not _gains(dispatcher, match, [match.x], result.requires_grad):
+    if result.dtype != last_layer.dtype and not (match.widens and match.suits_autocast):
         return
     with graph.inserting_before(chain.nodes[0]):
-        out = _traced(graph, dispatcher, match, [match.x]).node
+        if not (fused := _fused(graph, match, [match.x], options, result.requires_grad)):
+            return
+        out = graph.call_function(getitem, (fused, 0))
         if chain.shape is not None:
             out = graph.call_method("view", (out, graph.call_method("size", (chain.shape,))))
     out.meta["example_value"] = result

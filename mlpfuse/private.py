@@ -1,11 +1,11 @@
-"""The private torch calls that running a chain needs. Where one is missing, nothing is fused."""
+"""The private torch calls that running a graph needs. Where one is missing, nothing is fused."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,7 @@ _tracing = _find("_C._is_tracing")
 _has_storage = _find("_C._has_storage")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
-_set_excluded = _find("_C._SetExcludeDispatchKeyGuard")
-_AUTOGRAD_KEYS = [_find("_C.DispatchKey.AutogradFunctionality"), _find("_C.DispatchKey.ADInplaceOrView")]
 _find("autograd.forward_ad._current_level")
-_unsafe_view = _find("ops.aten._unsafe_view.default")
-_find("Tensor._version")
-_find("Tensor._backward_hooks")
-_find("Tensor._post_accumulate_grad_hooks")
 _forward_ad = torch.autograd.forward_ad
 
 #: The current CUDA device. The public call also checks that CUDA is initialised, at thrice the cost.
@@ -49,14 +43,19 @@ _guards: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 MISSING = f"torch {torch.__version__} lacks {', '.join(_absent)}" if _absent else None
 
 
+def transformation() -> str | None:
+    """The interceptions that last into a compiled graph."""
+    if transforms_active():
+        return "a torch.func transform is active"
+    return "forward-mode differentiation is active" if _forward_ad._current_level >= 0 else None
+
+
 def interception() -> str | None:
     """What is watching or transforming torch ops in this thread. A kernel launch would bypass it."""
     if MISSING:
         return MISSING
-    if transforms_active():
-        return "a torch.func transform is active"
-    if _forward_ad._current_level >= 0:
-        return "forward-mode differentiation is active"
+    if transforms_active() or _forward_ad._current_level >= 0:
+        return transformation()
     if _dispatch_modes():
         return "a torch dispatch mode is active"
     if _tracing():
@@ -101,23 +100,20 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """Counters that most changes in place raise."""
-    return [tensor._version for tensor in tensors]
-
-
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
-def with_own_node(tensor: Tensor) -> Tensor:
-    """A contiguous tensor under a new node of the graph. Autograd does not take it for a view."""
-    return _unsafe_view(tensor, tensor.shape)
-
-
 def hooks_on_saved_tensors() -> bool:
-    """True under activation checkpointing, where a forward must save the same tensors each time it runs."""
     return _saved_tensor_hooks(True) is not None
+
+
+def checkpoint_frame() -> tuple[object, object | None] | None:
+    """The innermost non-reentrant checkpoint, and a token of the recomputation if this is one."""
+    hooks = _saved_tensor_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), pack
+    return (cells["frame"].cell_contents, None) if "frame" in cells else None
 
 
 def size_hint(size: Any) -> int | None:
@@ -125,8 +121,34 @@ def size_hint(size: Any) -> int | None:
     return size if isinstance(size, int) else getattr(getattr(size, "node", None), "hint", None)
 
 
-@contextlib.contextmanager
-def autograd_inside_op() -> Iterator[None]:
-    """Turn autograd back on in the body of a registered op."""
-    with _set_excluded(_AUTOGRAD_KEYS[0], False), _set_excluded(_AUTOGRAD_KEYS[1], False):
-        yield
+def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What ``torch.compiler.assume_constant_result`` does, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def compile_time_value(context: Any, name: str) -> Any:
+    """A local variable of the frame that Dynamo is tracing, with fake tensors for tensors."""
+    return _value_of(compile_time_variable(context, name))
+
+
+def compile_time_variable(context: Any, name: str) -> Any:
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+
+
+def _value_of(variable: Any) -> Any:
+    variable = variable.realize()
+    kind = variable.python_type()
+    if hasattr(variable, "proxy") and "example_value" in variable.proxy.node.meta:
+        return variable.proxy.node.meta["example_value"]
+    if kind in (tuple, list):
+        return kind(map(_value_of, variable.items))
+    if kind is dict:
+        return {key.vt.as_python_constant(): _value_of(value) for key, value in variable.items.items()}
+    return variable.value if hasattr(variable, "value") else variable.as_python_constant()
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether a value of Dynamo's stands for an ordinary dense tensor."""
+    fake = type(value) is torch._subclasses.FakeTensor
+    return fake and value.layout == torch.strided and not value.is_nested

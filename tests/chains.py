@@ -1,17 +1,16 @@
 """Hypothesis strategies for chains, and small helpers that the kernel and dispatcher tests share."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
 from hypothesis import strategies as st
 
-from mlpfuse.backends import autograd
+from mlpfuse.backends.autograd import Fused
 from mlpfuse.backends.check import sample
+from mlpfuse.ir import reference
 from mlpfuse.ir.activations import ACTIVATIONS, Activation, activate
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.reference import run_chain
 from mlpfuse.ir.workload import MODES, Workload
 
 ON_GPU = torch.cuda.is_available()
@@ -52,6 +51,29 @@ def chains(draw, max_layers=12):
     return Chain(tuple(layers))
 
 
+def run_chain(chain, x, params):
+    """In the tensors' own dtype, under whatever autocast is active."""
+    flat = iter(params)
+    for layer in chain.layers:
+        x = activate(
+            torch.nn.functional.linear(x, next(flat), next(flat) if layer.bias else None), layer.activation
+        )
+    return x
+
+
+def run_workload(workload, x, params):
+    return reference.run(workload, [x, *params])[0]
+
+
+def output(runner, x, params):
+    return runner.forward([x, *params])[0][0]
+
+
+def gradients(runner, grad, x, params):
+    tensors = [x, *params]
+    return Fused(runner).backward([grad], [tensors[at] for at in runner.reads], runner.forward(tensors)[1])
+
+
 def error(found, exact):
     return ((found.double() - exact.double()).norm() / exact.double().norm()).item()
 
@@ -74,8 +96,7 @@ def assert_right_in_every_band(runner, activation, identities):
         y = activate(z, activation)
         return y.detach(), torch.autograd.grad(y, z, ones.to(z.dtype))[0]
 
-    y, saved = runner.forward_saving(x, identities)
-    ours = y, autograd.gradients(runner, ones, x, identities, saved)[0]
+    ours = output(runner, x, identities), gradients(runner, ones, x, identities)[0]
     for found, plain, exact in zip(ours, by_torch(x), by_torch(x.double()), strict=True):
         for parts in zip(found.split(16), plain.split(16), exact.split(16), strict=True):
             if parts[2].any():
@@ -92,11 +113,11 @@ def assert_right_in_a_wide_tail(prepare, device, kind, z, scale):
     """The gradient or the slope is beyond fp16's range, and their product is within it."""
     activation = Activation.of(kind)
     chain = Chain((Layer(16, 16, True, Activation("relu")), Layer(16, 1, True, activation)))
-    workload = replace(Workload.of(chain, "fp16-autocast", training=True), output_dtype="fp32")
-    runner, (x, params) = prepare(workload), sample(workload, 1, device)
+    workload = Workload.of(chain, "fp16-autocast", training=True).on(chain, output_dtype="fp32")
+    runner, (x, *params) = prepare(workload), sample(workload, 1, device)
     params[2].zero_(), params[3].fill_(z)
     grad = torch.full((1, 1), scale, device=device)
-    found = autograd.gradients(runner, grad, x, params, runner.forward_saving(x, params)[1])[-1]
+    found = gradients(runner, grad, x, params)[-1]
     exact = torch.tensor(float(z), dtype=torch.float64, requires_grad=True)
     (scale * activate(exact, activation)).backward()
     assert found.item() == pytest.approx(exact.grad.item(), rel=2**-10)
@@ -104,11 +125,11 @@ def assert_right_in_a_wide_tail(prepare, device, kind, z, scale):
 
 def assert_right_over_very_many_rows(runner, device):
     """All terms of the last weight's gradient have one sign, so any bias in rounding their sum adds up."""
-    x, params = sample(runner.workload, 2**20, device)
+    x, *params = sample(runner.workload, 2**20, device)
     grad = (torch.rand(len(x), runner.workload.chain.widths[-1], device=device) / 2**10).half()
 
     def last_weight(x, grad):
-        return autograd.gradients(runner, grad, x, params, runner.forward_saving(x, params)[1])[-2]
+        return gradients(runner, grad, x, params)[-2]
 
     assert error(last_weight(x.repeat(32, 1), grad.repeat(32, 1)), 32 * last_weight(x, grad)) < 2**-13
 

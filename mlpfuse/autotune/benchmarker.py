@@ -7,13 +7,12 @@ import platform
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from mlpfuse import backends
-from mlpfuse.autotune.block_steps import BlockStage
-from mlpfuse.autotune.steps import DISPATCHER_US, Stage, rows_that_fit
+from mlpfuse.autotune.steps import DISPATCHER_US, Forward, Stage, rows_that_fit
 from mlpfuse.autotune.timer import Timer
 from mlpfuse.backends import check
 from mlpfuse.backends.device import Gpu, on_device
@@ -92,10 +91,9 @@ class Benchmarker:
             return None
         return self.backend(candidate.backend).prepare(candidate.workload, self.device, candidate.config)
 
-    def _staged(self, candidate: Candidate, runner: Runner | None) -> tuple[Stage | BlockStage, Any]:
-        kind: Any = Stage if isinstance(candidate.workload, Workload) else BlockStage
-        stage = kind(candidate.workload, self.device)
-        return stage, stage.whole(runner, hooks=not self.guest)
+    def _staged(self, candidate: Candidate, runner: Runner | None) -> tuple[Stage, Forward]:
+        stage = Stage(candidate.workload, self.device, hooks=not self.guest)
+        return stage, stage.whole(runner)
 
     def host(self, candidate: Candidate, runner: Runner | None) -> tuple[float, float]:
         """A series' ``host_us`` and ``fixed_us`` alone."""
@@ -144,7 +142,7 @@ class Benchmarker:
         forwards = [
             stage.plan(spans, [runners.get(candidate_of(workload, span)) for span in spans])
             if spans
-            else stage.eager()
+            else stage.whole(None)
             for spans in plans
         ]
         with stage.active():

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlpfuse.autotune import shapes
 from mlpfuse.ir.activations import Activation
-from mlpfuse.ir.graph import KINDS, Block, Op
+from mlpfuse.ir.graph import KINDS, Graph, Op
 
 
 class Sketch:
@@ -41,12 +41,12 @@ class Sketch:
         gives = "wide" if kind == "layer_norm" else "first"
         return self.op(kind, x, params=KINDS[kind][1], number=eps, gives=gives)
 
-    def block(self, *, channels_first: bool = False) -> Block:
-        block = Block(tuple(self.ops), (), channels_first)
+    def block(self, *, channels_first: bool = False) -> Graph:
+        block = Graph(tuple(self.ops), (), channels_first)
         return replace(block, outputs=tuple(at for at, users in enumerate(block.users) if not users))
 
 
-def encoder_layer(width: int, hidden: int, activation: str = "gelu", rate: float = 0.0) -> Block:
+def encoder_layer(width: int, hidden: int, activation: str = "gelu", rate: float = 0.0) -> Graph:
     """What follows attention: a projection and a feed-forward block, each with its residual and LayerNorm."""
     sketch = Sketch(width, width)
 
@@ -59,7 +59,7 @@ def encoder_layer(width: int, hidden: int, activation: str = "gelu", rate: float
     return sketch.block()
 
 
-def gated(width: int, hidden: int, activation: str = "silu", *, wrapped: bool = False) -> Block:
+def gated(width: int, hidden: int, activation: str = "silu", *, wrapped: bool = False) -> Graph:
     """``wrapped`` adds an RMSNorm before and a residual after."""
     sketch = Sketch(width)
     x = sketch.norm(0, "rms_norm") if wrapped else 0
@@ -70,7 +70,7 @@ def gated(width: int, hidden: int, activation: str = "silu", *, wrapped: bool = 
     return sketch.block()
 
 
-def message(width: int, hidden: int, activation: str = "relu", sources: int = 3) -> Block:
+def message(width: int, hidden: int, activation: str = "relu", sources: int = 3) -> Graph:
     """A graph network's update: join, three layers, LayerNorm, residual."""
     sketch = Sketch(*[width] * sources)
     y = sketch.layers(sketch.op("concat", *range(sources)), (hidden, hidden, width), activation)
@@ -78,7 +78,7 @@ def message(width: int, hidden: int, activation: str = "relu", sources: int = 3)
     return sketch.block()
 
 
-def radiance(n_in: int, width: int, activation: str = "relu", before: int = 5, after: int = 3) -> Block:
+def radiance(n_in: int, width: int, activation: str = "relu", before: int = 5, after: int = 3) -> Graph:
     """A field whose input rejoins half way, with a density head and a colour head."""
     sketch, x = Sketch(n_in, 27), 0
     for depth in range(before + after):
@@ -88,7 +88,7 @@ def radiance(n_in: int, width: int, activation: str = "relu", before: int = 5, a
     return sketch.block()
 
 
-def normalised(widths: Sequence[int], activation: str, kind: str, *, channels_first: bool = False) -> Block:
+def normalised(widths: Sequence[int], activation: str, kind: str, *, channels_first: bool = False) -> Graph:
     """A norm, or dropout, between each layer and its activation."""
     sketch, x = Sketch(widths[0]), 0
     for width in widths[1:-1]:
@@ -103,12 +103,12 @@ def normalised(widths: Sequence[int], activation: str, kind: str, *, channels_fi
 COMMON = (encoder_layer(128, 512), gated(128, 344), message(128, 128), radiance(63, 256))
 
 
-def draw_block(random: Random, style: int) -> Block:
+def draw_block(random: Random, style: int) -> Graph:
     share, activation = random.choice((0.3, 0.9, 0.9)), shapes.draw_activation(random)
     width, other = (shapes.draw_width(random, 24, 256, share) for _ in range(2))
     hidden = width * random.choice((2, 3, 4))
     widths = [shapes.draw_width(random, 3, 256, share), *[width] * random.choice((1, 2, 3)), other]
-    styles: list[Callable[[], Block]] = [
+    styles: list[Callable[[], Graph]] = [
         lambda: encoder_layer(width, hidden, activation, random.choice((0.0, 0.1))),
         lambda: gated(width, hidden, activation, wrapped=random.random() < 0.5),
         lambda: normalised(widths, activation, "layer_norm"),

@@ -12,7 +12,7 @@ from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.workload import BlockWorkload, Workload
+from mlpfuse.ir.workload import Workload
 
 if TYPE_CHECKING:
     from mlpfuse.backends.protocol import Backend
@@ -122,15 +122,15 @@ def _workloads(quick: bool) -> Iterator[tuple[Workload, bool]]:
             yield from ((workload, True) for workload in later[index])
 
 
-def _blocks(quick: bool) -> Iterator[BlockWorkload]:
+def _blocks(quick: bool) -> Iterator[Workload]:
     for block in block_shapes.COMMON:
-        yield BlockWorkload.of(block)
-        yield BlockWorkload.of(block, "fp16-autocast", training=True)
+        yield Workload.of(block)
+        yield Workload.of(block, "fp16-autocast", training=True)
     random = Random("grid of blocks")
     for style in range(_QUICK_BLOCKS if quick else _BLOCKS):
         for training in (False, True):
             mode = ("fp32", "tf32")[style % 2] if style % 3 == 2 else random.choice(_HALF_MODES[training])
-            yield BlockWorkload.of(block_shapes.draw_block(random, style), mode, training=training)
+            yield Workload.of(block_shapes.draw_block(random, style), mode, training=training)
 
 
 def candidates(gpu: Gpu, backends: Mapping[str, Backend], *, quick: bool = False) -> list[Candidate]:
@@ -143,6 +143,6 @@ def candidates(gpu: Gpu, backends: Mapping[str, Backend], *, quick: bool = False
             tcnn_left[workload.training] -= any(way.backend == "tcnn" for way in ways)
             found += [way for way in ways if way.backend != "tcnn" or tcnn_left[workload.training] >= 0]
     for block in _blocks(quick):
-        if ways := SearchSpace(block, gpu, backends).candidates(0, len(block.chain.layers)):
+        if ways := SearchSpace(block, gpu, backends).candidates(0, len(block.graph.layers)):
             found += [Candidate(block, "torch"), *ways]
     return found

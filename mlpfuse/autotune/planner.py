@@ -31,7 +31,7 @@ from mlpfuse.cost.plan import (
 )
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
-from mlpfuse.ir.workload import AnyWorkload, BlockWorkload
+from mlpfuse.ir.workload import Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, Options
 from mlpfuse.warn import warn_once
 
@@ -67,16 +67,16 @@ class Planner:
         self._borrowed = borrowed and Estimator(borrowed, usable)
         self._note = "; ".join(one.note for one in (table, borrowed) if one and one.note)
         self._aside = {entry.backend for entry in table.aside if entry.why}
-        self._spaces: dict[AnyWorkload, SearchSpace] = {}
-        self._prices: dict[AnyWorkload, Prices] = {}
-        self._untimable: dict[AnyWorkload, str] = {}
+        self._spaces: dict[Workload, SearchSpace] = {}
+        self._prices: dict[Workload, Prices] = {}
+        self._untimable: dict[Workload, str] = {}
 
-    def space(self, workload: AnyWorkload) -> SearchSpace:
+    def space(self, workload: Workload) -> SearchSpace:
         if workload not in self._spaces:
             self._spaces[workload] = SearchSpace(workload, self.gpu, self.backends)
         return self._spaces[workload]
 
-    def prices(self, workload: AnyWorkload) -> Prices:
+    def prices(self, workload: Workload) -> Prices:
         known = self._prices  # Replaced when a timing ends, and that must not inherit older prices.
         if workload not in known:
             estimator = self._borrowed if self._borrowed and not self._timed(workload) else self.estimator
@@ -85,10 +85,11 @@ class Planner:
 
     def decide(
         self,
-        workload: AnyWorkload,
+        workload: Workload,
         rows: int,
         *,
         device_only: bool = False,
+        compiled: bool = False,
         may_measure: bool = False,
         exclude: Excluded = frozenset(),
     ) -> Decision:
@@ -116,7 +117,7 @@ class Planner:
     def _noted(self, decision: Decision) -> Decision:
         return replace(decision, reason=f"{decision.reason}; {self._note}") if self._note else decision
 
-    def _lost_a_rival(self, workload: AnyWorkload, decision: Decision) -> bool:
+    def _lost_a_rival(self, workload: Workload, decision: Decision) -> bool:
         """Whether a way to run the whole chain went unpriced, where its backend has entries set aside."""
         if not self._aside or decision.fused_us is None:
             return False
@@ -124,16 +125,16 @@ class Planner:
         ways = [way for way in space.candidates(0, space.depth) if way.backend in self._aside]
         return not all(self.estimator.estimates([way for way in ways if way not in failures]))
 
-    def _obstacles(self, workload: AnyWorkload) -> str:
+    def _obstacles(self, workload: Workload) -> str:
         return reasons.causes({**self.space(workload).refusals(), **self.absent})
 
     def _judge(
-        self, workload: AnyWorkload, rows: int, device_only: bool, exclude: Excluded
+        self, workload: Workload, rows: int, device_only: bool, exclude: Excluded
     ) -> tuple[Decision, bool]:
         """The decision, and whether timing the chain might change it."""
-        if len(workload.chain.layers) < 2:
+        if len(workload.graph.layers) < 2:
             return Decision((), "a single layer has nothing to be fused with"), False
-        if isinstance(workload, BlockWorkload) and is_too_heavy(workload):
+        if not workload.is_chain and is_too_heavy(workload):
             return Decision((), "a block this large is fused only in fp16 or bf16, or under autocast"), False
         prices = self.prices(workload)
         eager = prices.eager(rows)
@@ -163,12 +164,10 @@ class Planner:
         guessed = borrowed or not (fused.measured and eager.measured)
         return Decision((), notes, *times), guessed and hope > max(_WORTH_TIMING_US, 0.1 * times[0])
 
-    def _rival(self, workload: AnyWorkload, eager: Plan, rows: int, device_only: bool) -> float:
+    def _rival(self, workload: Workload, eager: Plan, rows: int, device_only: bool) -> float:
         """A block's time with only its chains fused; infinite where none would be."""
         pairs = []
-        for inner in (
-            map(workload.inner, workload.chain.chains) if isinstance(workload, BlockWorkload) else ()
-        ):
+        for inner in map(workload.on, workload.graph.chains) if not workload.is_chain else ():
             prices = self.prices(inner)
             before, after = prices.eager(rows), prices.best(rows, device_only)
             if before and after and gains(after, before, device_only):
@@ -195,10 +194,10 @@ class Planner:
         allow = "" if self.options.measure or self.device is None else ", or pass measure=True"
         return f"{lack} for {self.gpu.name}; run `mlpfuse profile`{allow}"
 
-    def _timed(self, workload: AnyWorkload) -> bool:
+    def _timed(self, workload: Workload) -> bool:
         return all(Candidate(workload, name) in self.estimator.table.timed for name in self.backends)
 
-    def _can_time(self, workload: AnyWorkload) -> bool:
+    def _can_time(self, workload: Workload) -> bool:
         allowed = self.options.measure and self.device is not None
         return allowed and workload not in self._untimable and not self._timed(workload)
 
@@ -213,7 +212,7 @@ class Planner:
         self.estimator.add(news)
         self._prices = {}
 
-    def _time(self, workload: AnyWorkload) -> None:
+    def _time(self, workload: Workload) -> None:
         from mlpfuse.autotune.benchmarker import summary
         from mlpfuse.autotune.local import time_candidates, worth_timing
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from random import Random
-from typing import Any
 
 from mlpfuse.ir.activations import ACTIVATIONS
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.workload import BlockWorkload, Workload
+from mlpfuse.ir.workload import Workload
 
 NARROWEST, WIDEST = 3, 4096
 
@@ -54,8 +53,8 @@ def draw_workload(random: Random, chain: Chain, mode: str, training: bool) -> Wo
     return with_fp32_input(workload) if "autocast" in mode and random.random() < 0.4 else workload
 
 
-def with_fp32_input(workload: Any) -> Any:
+def with_fp32_input(workload: Workload) -> Workload:
     """A chain in training casts its input before any kernel sees it, so there the workload stays the same."""
-    if isinstance(workload, BlockWorkload):
-        return replace(workload, input_dtypes=(workload.param_dtype,) * workload.chain.input_count)
-    return workload if workload.training else replace(workload, input_dtype=workload.param_dtype)
+    if workload.is_chain and workload.training:
+        return workload
+    return replace(workload, input_dtypes=(workload.param_dtype,) * workload.graph.input_count)

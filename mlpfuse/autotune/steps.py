@@ -3,38 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from mlpfuse.autotune.timer import Step
-from mlpfuse.backends import autograd
+from mlpfuse.backends import check
+from mlpfuse.backends.autograd import Fused
+from mlpfuse.backends.protocol import Runner
 from mlpfuse.cost.decision import Span
+from mlpfuse.ir import reference
 from mlpfuse.ir.activations import IDENTITY, Activation, activate
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.reference import DTYPES, layer_params, matmul_precision
-from mlpfuse.ir.workload import BYTES, AnyWorkload, Workload, storage
+from mlpfuse.ir.reference import DTYPES, matmul_precision
+from mlpfuse.ir.workload import BYTES, Workload, storage
 
-if TYPE_CHECKING:
-    from mlpfuse.backends.protocol import Runner
-
-#: What the dispatcher and the guards add to each call of a fused chain.
+#: What the dispatcher and the guards add to each call of a fused graph.
 DISPATCHER_US = 8.0
+#: Convolutions are timed on planes of this many positions, or on one smaller plane.
+PLANE = 4096
 
-Forward = Callable[[Tensor], Tensor]
+Forward = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # From the inputs to the outputs.
 
 
-def rows_that_fit(workload: AnyWorkload, budget: int) -> int:
+def rows_that_fit(workload: Workload, budget: int) -> int:
     """The most rows for which even eager PyTorch should stay within ``budget`` bytes."""
-    widths = workload.chain.widths if isinstance(workload, Workload) else workload.chain.sizes
-    held = 2 * sum(widths) + 3 * max(widths) if workload.training else 2 * widths[0] + 3 * max(widths)
-    held = (
-        held if isinstance(workload, Workload) else held + sum(widths)
-    )  # Its torch form frees nothing early.
-    weights = sum(layer.n_in * layer.n_out for layer in workload.chain.layers)
+    graph = workload.graph
+    held = 3 * max(graph.sizes) + (sum(graph.sizes) if workload.training else 0)
+    held += 2 * sum(graph.sizes[: graph.input_count]) + sum(graph.sizes) * (not workload.is_chain)
+    weights = sum(layer.n_in * layer.n_out for layer in graph.layers)
     return (budget - weights * (16 if workload.training else 8)) // (held * BYTES[workload.baseline])
 
 
@@ -47,50 +47,30 @@ class _Activate(nn.Module):
         return activate(z, self.activation)
 
 
-def _modules(chain: Chain, params: Sequence[Tensor]) -> nn.Sequential:
-    """Real modules, since calling them is part of what PyTorch costs."""
-    modules: list[nn.Module] = []
-    for layer, (weight, bias) in zip(chain.layers, layer_params(chain, params), strict=True):
+def _modules(chain: Chain, params: Sequence[Tensor], hooks: bool) -> Forward:
+    """Real modules, since calling them is part of what PyTorch costs.
+
+    Global module hooks reach every thread, and must not see a timing. Skipping them errs in PyTorch's favour.
+    """
+    modules, given = nn.Sequential(), iter(params)
+    for layer in chain.layers:
         linear = nn.Linear(layer.n_in, layer.n_out, layer.bias, device="meta")  # Draws no random numbers.
-        linear.weight, linear.bias = weight, bias  # type: ignore[assignment]
-        modules += [linear] if layer.activation == IDENTITY else [linear, _Activate(layer.activation)]
-    return nn.Sequential(*modules)
+        linear.weight, linear.bias = next(given), next(given) if layer.bias else None  # type: ignore[assignment]
+        modules.extend([linear] if layer.activation == IDENTITY else [linear, _Activate(layer.activation)])
+    if hooks:
+        return lambda inputs: (modules(*inputs),)
+    return lambda inputs: (functools.reduce(lambda x, module: module.forward(x), modules, *inputs),)
 
 
-def _without_hooks(modules: nn.Sequential) -> Forward:
-    """Global module hooks reach every thread, and must not see a timing. This errs in PyTorch's favour."""
-
-    def forward(x: Tensor) -> Tensor:
-        for module in modules:
-            x = module.forward(x)
-        return x
-
-    return forward
-
-
-def _fused(runner: Runner, params: Sequence[Tensor]) -> Forward:
-    return lambda x: autograd.call(runner, x, params)
-
-
-def pause_for_dispatcher() -> None:
-    until = time.perf_counter() + DISPATCHER_US * 1e-6
-    while time.perf_counter() < until:
-        pass
-
-
-class BaseStage:
+class Stage:
     """Parameters and inputs for one workload, drawn from a generator of its own."""
 
-    def __init__(self, workload: AnyWorkload, device: torch.device) -> None:
-        self.workload, self.device = workload, device
+    def __init__(self, workload: Workload, device: torch.device, hooks: bool = True) -> None:
+        self.workload, self.device, self._hooks = workload, device, hooks
         self._generator = torch.Generator(device).manual_seed(0)
-
-    def _in_its_mode(self, forward: Forward) -> Forward:
-        return forward
-
-    def _random(self, shape: tuple[int, ...], dtype: str, bound: float) -> Tensor:
-        values = torch.empty(shape, dtype=DTYPES[dtype], device=self.device)
-        return values.uniform_(-bound, bound, generator=self._generator)
+        drawn = zip(check.sample(workload, 1, device), workload.graph.trainable, strict=True)
+        self.params = [nn.Parameter(*one) for one in drawn][workload.graph.input_count :]
+        self._rows, self._inputs, self._grads = 0, list[Tensor](), list[Tensor]()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -103,91 +83,75 @@ class BaseStage:
         ):
             yield
 
-    def empty_step(self) -> Step:
-        """Autocast and the autograd engine alone: a call pays for them once, however many spans it has."""
-        x = self._random((1, 1), "fp32", 1).requires_grad_(self.workload.training)
-        return self._step(lambda x: x.view(1, 1), x, torch.ones_like(x), (x,))
-
-    def _step(self, forward: Forward, x: Tensor, grad: Tensor, leaves: tuple[Tensor, ...]) -> Step:
-        forward = self._in_its_mode(forward)
-        if not self.workload.training:
-            return lambda: forward(x)
-        grads = {grad.dtype: grad}
-
-        def step() -> object:
-            y = forward(x)
-            if y.dtype not in grads:
-                grads[y.dtype] = grad.to(y.dtype)
-            return torch.autograd.grad(y, leaves, grads[y.dtype])
-
-        return step
-
-
-class Stage(BaseStage):
-    workload: Workload
-
-    def __init__(self, workload: Workload, device: torch.device) -> None:
-        super().__init__(workload, device)
-        self._inputs: tuple[Tensor, Tensor] | None = None
-        self.params: list[Tensor] = []
-        for layer in workload.chain.layers:
-            for shape in [(layer.n_out, layer.n_in), (layer.n_out,)][: 1 + layer.bias]:
-                values = self._random(shape, workload.param_dtype, layer.n_in**-0.5)
-                self.params.append(nn.Parameter(values))
-
-    def _in_its_mode(self, forward: Forward) -> Forward:
-        workload, dtype = self.workload, storage(self.workload.baseline)
-        casts = dtype != "fp32" and not workload.input_dtype == workload.param_dtype == dtype
-        return _under_autocast(forward, self.device, DTYPES[dtype]) if casts else forward
-
-    def whole(self, runner: Runner | None, hooks: bool) -> Forward:
-        return (
-            self.plan([Span(0, len(self.workload.chain.layers), "")], [runner])
-            if runner
-            else self.eager(hooks)
-        )
-
-    def eager(self, hooks: bool = True) -> Forward:
-        modules = _modules(self.workload.chain, self.params)
-        return modules if hooks else _without_hooks(modules)
+    def whole(self, runner: Runner | None) -> Forward:
+        """In PyTorch where there is no runner."""
+        if runner is None:
+            return self._part(self.workload, self.params, None)
+        return self.plan([Span(0, len(self.workload.graph.layers), "")], [runner])
 
     def plan(self, spans: Sequence[Span], runners: Sequence[Runner | None]) -> Forward:
         """The spans in turn, after a pause that stands for the dispatcher. PyTorch's have no runner."""
-        chain, parts = self.workload.chain, []
+        parts, params = [], iter(self.params)
         for span, runner in zip(spans, runners, strict=True):
-            params = tuple(self.params[chain.param_index(span.start) : chain.param_index(span.stop)])
-            parts.append(
-                _fused(runner, params) if runner else _modules(chain.span(span.start, span.stop), params)
-            )
+            workload = self.workload.span(span.start, span.stop)
+            parts.append(self._part(workload, [next(params) for _ in workload.graph.param_names], runner))
         between = DTYPES[storage(self.workload.baseline)]
 
-        def forward(x: Tensor) -> Tensor:
-            pause_for_dispatcher()
-            x = parts[0](x)
+        def forward(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            until = time.perf_counter() + DISPATCHER_US * 1e-6
+            while time.perf_counter() < until:
+                pass
+            values = parts[0](inputs)
             for part in parts[1:]:
-                x = part(x if x.dtype is between else x.to(between))  # Autocast widens some activations.
-            return x
+                values = part([values[0].to(between)])  # Autocast widens some activations.
+            return values
 
         return forward
 
+    def _part(self, workload: Workload, params: Sequence[Tensor], runner: Runner | None) -> Forward:
+        if runner is None and workload.is_chain:
+            return _modules(workload.chain, params, self._hooks)
+        run: Forward = Fused(runner) if runner else functools.partial(reference.run, workload)
+        return lambda inputs: run((*inputs, *params))
+
+    def _random(self, at: int, rows: int, bound: float) -> Tensor:
+        graph = self.workload.graph
+        width, dtype = graph.sizes[at], DTYPES[self.workload.dtypes[at]]
+        shape = (max(1, rows // PLANE), width, min(rows, PLANE)) if graph.channels_first else (rows, width)
+        return torch.empty(shape, dtype=dtype, device=self.device).uniform_(
+            -bound, bound, generator=self._generator
+        )
+
     def step(self, forward: Forward, rows: int) -> Step:
-        workload, widths = self.workload, self.workload.chain.widths
-        if self._inputs is None or len(self._inputs[0]) != rows:
-            self._inputs = None  # Frees the last size first.
-            x = self._random((rows, widths[0]), workload.input_dtype, 1.7).requires_grad_(workload.training)
-            self._inputs = (
-                x,
-                self._random((rows * workload.training, widths[-1]), workload.output_dtype, 0.01),
-            )
-        x, grad = self._inputs
-        return self._step(forward, x, grad, (x, *self.params))
+        graph, training = self.workload.graph, self.workload.training
+        if rows != self._rows:
+            self._rows, self._inputs, self._grads = rows, [], []  # Frees the last size first.
+            self._inputs = [
+                self._random(at, rows, 1.7).requires_grad_(training) for at in range(graph.input_count)
+            ]
+            self._grads = [self._random(at, rows, 0.01) for at in graph.outputs * training]
+        return self._step(forward, self._inputs, self._grads, self.params)
 
+    def empty_step(self) -> Step:
+        """Autocast and the autograd engine alone: a call pays for them once, however many spans it has."""
+        x = torch.zeros(1, 1, device=self.device, requires_grad=self.workload.training)
+        return self._step(lambda inputs: (inputs[0].view(1, 1),), [x], [torch.ones_like(x)], [])
 
-def _under_autocast(forward: Forward, device: torch.device, dtype: torch.dtype) -> Forward:
-    context = torch.autocast(device.type, dtype, cache_enabled=False)  # Each step casts its weights anew.
+    def _step(
+        self, forward: Forward, inputs: Sequence[Tensor], grads: Sequence[Tensor], params: Sequence[Tensor]
+    ) -> Step:
+        workload, dtype = self.workload, storage(self.workload.baseline)
+        if workload.is_chain and dtype != "fp32" and {workload.input_dtype, workload.param_dtype} != {dtype}:
+            # Each step casts its weights anew.
+            forward = torch.autocast(self.device.type, DTYPES[dtype], cache_enabled=False)(forward)
+        if not workload.training:
+            return lambda: forward(inputs)
+        leaves, cast = [one for one in (*inputs, *params) if one.requires_grad], {grads[0].dtype: grads}
 
-    def cast_forward(x: Tensor) -> Tensor:
-        with context:
-            return forward(x)
+        def step() -> object:
+            outputs = forward(inputs)
+            if outputs[0].dtype not in cast:  # The original's last activation may be widened.
+                cast[outputs[0].dtype] = [grads[0].to(outputs[0].dtype)]
+            return torch.autograd.grad(outputs, leaves, cast[outputs[0].dtype])
 
-    return cast_forward
+        return step

@@ -10,15 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlpfuse import private
 from mlpfuse.backends.protocol import Runner
-from mlpfuse.ir.reference import DTYPES, run_workload
-from mlpfuse.ir.workload import AnyWorkload, Workload, storage
-from mlpfuse.private import has_storage, interception, versions
-
-STALE_WEIGHT = (
-    "mlpfuse: a weight or an input was changed in place between a fused forward and a backward that needs it "
-    "again (create_graph, batched gradients or an unused output); make the change after the backward"
-)
+from mlpfuse.ir import reference
+from mlpfuse.ir.graph import DROPOUTS
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.saving import saved_by_torch
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -29,87 +26,145 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def range_scale(workload: AnyWorkload, grads: Sequence[Tensor]) -> Tensor | None:
-    """A power of two that brings gradients into fp16's range, for a model that has more and so no scaler."""
-    if workload.precision != "fp16" or workload.baseline == "fp16":
-        return None
-    size = functools.reduce(
-        torch.maximum, (torch.linalg.vector_norm(grad, math.inf).float() for grad in grads)
-    )
-    return torch.exp2(-size.nan_to_num(1.0, 1.0).clamp(min=1e-30).log2().ceil())
+class Fused:
+    """A runner as a function of the inputs and parameters, which autograd takes for the original ops.
+
+    ``on_unfused`` hears of each backward that has to go through torch ops.
+    """
+
+    def __init__(self, runner: Runner, on_unfused: Callable[[], None] | None = None) -> None:
+        self.runner, self.workload, self.on_unfused = runner, runner.workload, on_unfused
+        workload, graph = runner.workload, runner.workload.graph
+        self._count, self._has_masks = graph.input_count, bool(graph.where(*DROPOUTS))
+        checked, self.keeps_output = saved_by_torch(workload, runner.needs)
+        #: Saved so that a change in place raises where PyTorch's would. The first are also read.
+        self.kept = (*runner.reads, *sorted(checked.difference(runner.reads)))
+        self.unkept_inputs = tuple(at for at in range(self._count) if at not in self.kept)
+        # The caller may change in place an input that PyTorch would not have saved.
+        self._inputs = [
+            (at, DTYPES[dtype], at in runner.reads and at not in checked)
+            for at, dtype in enumerate(workload.input_dtypes)
+        ]
+        # Such a model has more range than fp16, and so no scaler of its own.
+        self._scales = workload.precision == "fp16" and workload.baseline != "fp16"
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """In inference the inputs must lie as the runner's layout says."""
+        if self._has_masks:
+            tensors = (*tensors, *reference.draw_masks(self.workload, tensors[0]))
+        if not self.workload.training:
+            return self.forward(tensors)[0]
+        tensors = list(tensors)
+        for at, dtype, copies in self._inputs:
+            if copies or tensors[at].dtype is not dtype:
+                tensors[at] = tensors[at].to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return _apply(self, *tensors)
+
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        return self.runner.forward(tensors)
+
+    def backward(
+        self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """The runner's backward, on output gradients of any layout and scale."""
+        if not self._scales:
+            return self.runner.backward([*map(dense, grads)], read, saved)
+        sizes = (torch.linalg.vector_norm(grad, math.inf).float() for grad in grads)
+        size = functools.reduce(torch.maximum, sizes).nan_to_num(1.0, 1.0).clamp(min=1e-30)
+        scale = torch.exp2(-size.log2().ceil())
+        found = self.runner.backward([dense(grad * scale) for grad in grads], read, saved)
+        return [None if one is None else one.div_(scale) for one in found]
+
+    def can_launch(self, grads: Sequence[Tensor]) -> bool:
+        """Not where the gradients are batched, or a mode is watching the ops."""
+        return all(map(private.has_storage, grads)) and not private.interception()
+
+    def restored(self, at: int | None, tensor: Tensor) -> Tensor:
+        """A saved tensor as it lay, since hooks may hand it back in another layout. A buffer has no place."""
+        if at is None or not self._count <= at < len(self.runner.needs):
+            return dense(tensor)
+        strides = self.runner.layout.param_strides
+        if strides is None or tensor.stride()[:2] == strides[at - self._count]:
+            return tensor if strides else dense(tensor)
+        return _with_strides(tensor, strides[at - self._count])
+
+    def through_torch(
+        self, grads: Sequence[Tensor | None], tensors: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """Gradients that can be differentiated and batched, at the values that the forward saw."""
+        if self.on_unfused:
+            self.on_unfused()
+        differentiable, needs = torch.is_grad_enabled(), self.runner.needs
+        params, values = self.runner.recall(tensors[0], saved)
+        with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+            # Without aliases, a tied weight or an input made from a weight would be counted twice.
+            aliases = [_at_value(tensor.view_as(tensor), params.get(at)) for at, tensor in enumerate(tensors)]
+            outputs = reference.run(self.workload, aliases, lambda at, y: _at_value(y, values.get(at)))
+        used = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None]
+        wanted = [alias for alias, needed in zip(aliases, needs, strict=False) if needed]
+        ends, given = zip(*used, strict=True)
+        found = iter(torch.autograd.grad(ends, wanted, given, create_graph=differentiable, allow_unused=True))
+        return [next(found) if needed else None for needed in needs]
 
 
-def gradients(
-    runner: Runner, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
-) -> list[Tensor | None]:
-    """The runner's backward, on an output gradient of any layout and scale."""
-    scale = range_scale(runner.workload, [grad])
-    if scale is None:
-        return runner.backward(dense(grad), x, params, saved)
-    grads = runner.backward(dense(grad * scale), x, params, saved)
-    return [None if one is None else one.div_(scale) for one in grads]
+def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Only vectors are read where they lie, and an expanded one has a single value."""
+    (stride,) = strides
+    return dense(tensor).repeat_interleave(max(stride, 1)).as_strided(tensor.shape, strides)
 
 
-def gradients_by_torch(
-    workload: Workload, grad: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool]
-) -> list[Tensor | None]:
-    """Gradients of the input and parameters through torch ops, which can be differentiated and batched."""
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Without aliases, a tied weight or an input made from a weight would be counted twice.
-        aliases = [tensor.view_as(tensor) for tensor in inputs]
-        y = run_workload(workload, aliases[0], aliases[1:])
-    wanted = [alias for alias, needed in zip(aliases, needs, strict=True) if needed]
-    found = iter(torch.autograd.grad(y, wanted, grad, create_graph=differentiable))
-    return [next(found) if needed else None for needed in needs]
+def _at_value(tensor: Tensor, value: Tensor | None) -> Tensor:
+    """With the tensor's place in autograd's graph, and this value."""
+    if value is None:
+        return tensor
+    copy = tensor.clone()
+    copy.detach().copy_(value.view(copy.shape) if value.dim() < copy.dim() else value)
+    return copy
 
 
-class _Fused(torch.autograd.Function):
+def _like_parameter(grad: Tensor | None, param: Tensor) -> Tensor | None:
+    """A convolution's weight has further dimensions of size 1, whose strides tell its memory format."""
+    if grad is None or grad.dim() == param.dim():
+        return grad
+    return grad.as_strided(param.shape, param.stride()) if param.is_contiguous() else grad.view(param.shape)
+
+
+class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, job: tuple[Runner, Callable[[], None] | None], x: Tensor, *params: Tensor
-    ) -> Tensor:
-        runner = job[0]
-        y, saved = runner.forward_saving(x, params)
-        ctx.job, ctx.count = job, len(saved)
-        if getattr(runner, "saves_params", False) and runner.workload.param_dtype != storage(
-            runner.workload.baseline
-        ):
-            # Autocast saves copies of the weights too, and so lets an optimizer step before the backward.
-            ctx.params, ctx.versions = params, versions(params)
-            params = ()
-        ctx.save_for_backward(x, *saved, *params)
-        return y
+    def forward(ctx: Any, fused: Fused, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = fused.forward(tensors)
+        # Only a backward through torch ops needs the rest, for their places in the graph.
+        kept, ctx.loose, ctx.hooked = fused.kept, tensors, private.hooks_on_saved_tensors()
+        if ctx.hooked:  # A checkpoint must be able to free the inputs.
+            kept += tuple(at for at in fused.unkept_inputs if not tensors[at].is_inference())
+            ctx.loose = [None if at in kept else tensor for at, tensor in enumerate(tensors)]
+        ctx.fused, ctx.kept = fused, kept
+        ctx.save_for_backward(*map(tensors.__getitem__, kept), *saved, *outputs * fused.keeps_output)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,) = grads
-        runner, on_unfused = ctx.job
-        x, *rest = ctx.saved_tensors
-        saved, params = rest[: ctx.count], rest[ctx.count :] or ctx.params
-        if torch.is_grad_enabled() or not has_storage(grad) or interception():
-            if len(rest) == ctx.count and versions(params) != ctx.versions:
-                raise RuntimeError(STALE_WEIGHT)
-            if on_unfused:
-                on_unfused()
-            return None, *gradients_by_torch(runner.workload, grad, (x, *params), ctx.needs_input_grad[1:])
-        # Hooks on saved tensors may hand them back in another layout.
-        return None, *gradients(runner, grad, dense(x), params, [dense(one) for one in saved])
+        fused, kept, held, tensors = ctx.fused, ctx.kept, ctx.saved_tensors, list(ctx.loose)
+        runner = fused.runner
+        read, saved = held[: len(runner.reads)], held[len(kept) : len(kept) + len(runner.saves)]
+        if not private.keeps_graph():
+            ctx.loose = None
+        if ctx.hooked:
+            for at, tensor in zip(kept, held, strict=False):
+                tensors[at] = tensor
+            read = [*map(fused.restored, runner.reads, read)]
+            saved = [fused.restored(None, one) for one in saved]
+        if all(grad is None for grad in grads):
+            return (None,) * (1 + len(tensors))
+        if torch.is_grad_enabled() or not fused.can_launch(grads):
+            found = fused.through_torch(grads, tensors, saved)
+        else:
+            found = fused.backward(grads, read, saved)
+            if tensors[runner.workload.graph.first_weight].dim() > 2:
+                found = [*map(_like_parameter, found, tensors)]
+        return None, *found, *[None] * (len(tensors) - len(found))
 
 
 #: Without the wrapper in Python, whose work the dispatcher has done.
-_apply = super(torch.autograd.Function, _Fused).apply
-
-
-def call(
-    runner: Runner, x: Tensor, params: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
-) -> Tensor:
-    """Run the chain. ``on_unfused`` hears of each backward that has to go through torch ops."""
-    workload = runner.workload
-    if not workload.training:
-        return runner.forward(x, params)
-    # Where PyTorch would not keep the caller's own tensor for the backward, the caller may change it.
-    dtype = DTYPES[workload.input_dtype]
-    if x.dtype != dtype or not params[0].requires_grad:
-        x = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    return _apply((runner, on_unfused), dense(x), *params)
+_apply = super(torch.autograd.Function, _Function).apply

@@ -25,8 +25,8 @@ class Gradients:
     """Kernels write them as contiguous, whatever the strides of the parameters."""
 
     def __init__(self, workload: Workload, layout: Layout, device: torch.device) -> None:
-        self._needs_input, *self._needs = layout.needed(workload.chain)
-        shapes = zip(workload.chain.param_shapes, self._needs, strict=True)
+        self._needs_input, *self._needs = layout.needed(workload)
+        shapes = zip(workload.graph.param_shapes, self._needs, strict=True)
         dtype = DTYPES[workload.param_dtype]
         self._forms = [(shape, (*shape[1:], 1), dtype) for shape, needed in shapes if needed]
         self._empty = allocator(device)

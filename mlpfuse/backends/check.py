@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlpfuse.backends.autograd import gradients
+from mlpfuse.backends.autograd import Fused
 from mlpfuse.backends.protocol import Backend, Runner
-from mlpfuse.ir.activations import Activation, activate
-from mlpfuse.ir.reference import DTYPES, layer_params, matmul_precision
-from mlpfuse.ir.workload import PLAIN, Layout, Workload, storage
+from mlpfuse.ir.activations import Activation
+from mlpfuse.ir.graph import DROPOUTS
+from mlpfuse.ir.reference import DTYPES, evaluate, matmul_precision
+from mlpfuse.ir.workload import Layout, Workload
 
 #: Within this many standard deviations of a kink, rounding may put a value on its other side.
 KINK_MARGIN = {"fp16": 3e-3, "tf32": 3e-3, "bf16": 2.4e-2, "fp32": 1e-5}
+_PLANES = 2
 
 
 class WrongNumbers(RuntimeError):
@@ -28,7 +29,7 @@ class WrongNumbers(RuntimeError):
 
 @dataclass(frozen=True)
 class Errors:
-    """Relative L2 errors against float64. That of gradients is the worst of the input's and each layer's."""
+    """Relative L2 errors against float64. That of gradients is the worst of each input's and each op's."""
 
     output: float
     torch_output: float
@@ -41,21 +42,46 @@ def steepness(activation: Activation) -> float:
     return max(1.0, abs(activation.param)) if activation.kind == "sin" else 1.0
 
 
-def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -> tuple[Tensor, list[Tensor]]:
-    """An input and parameters as ``nn.Linear`` starts them, drawn without touching torch's generators."""
-    generator = torch.Generator(device).manual_seed(seed)
-    params = []
-    for layer in workload.chain.layers:
-        bound = 1 / math.sqrt(layer.n_in) / steepness(layer.activation)
-        for shape in [(layer.n_out, layer.n_in), (layer.n_out,)][: 1 + layer.bias]:
-            param = torch.empty(shape, device=device, dtype=DTYPES[workload.param_dtype])
-            params.append(param.uniform_(-bound, bound, generator=generator))
-    shape = (rows, workload.chain.widths[0])
-    return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[workload.input_dtype]), params
+def has_kink(activation: Activation) -> bool:
+    return activation.kind in ("relu", "leaky_relu") or (activation.kind == "elu" and activation.param != 1)
+
+
+def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -> list[Tensor]:
+    """Inputs as matrices, layers as ``nn.Linear`` starts them, and norms as training might leave them.
+
+    Torch's own generators are not touched.
+    """
+    graph, params, generator = workload.graph, [], torch.Generator(device).manual_seed(seed)
+    for (at, role), shape in zip(graph.param_names, graph.param_shapes, strict=True):
+        centre, bound = float(role in ("weight", "var")), 0.5
+        if graph.ops[at].kind == "linear":
+            steepest = max(steepness(graph.ops[user].activation) for user in (at, *graph.users[at]))
+            centre, bound = 0.0, 1 / math.sqrt(graph.sizes[graph.ops[at].args[0]]) / steepest
+        param = torch.empty(shape, device=device, dtype=DTYPES[workload.param_dtype])
+        params.append(param.uniform_(centre - bound, centre + bound, generator=generator))
+    return [*(_normal(workload, at, rows, generator) for at in range(graph.input_count)), *params]
+
+
+def _normal(workload: Workload, at: int, rows: int, generator: torch.Generator, mean: float = 0.0) -> Tensor:
+    shape, dtype = (rows, workload.graph.sizes[at]), DTYPES[workload.dtypes[at]]
+    return torch.empty(shape, device=generator.device, dtype=dtype).normal_(mean, 1.0, generator=generator)
+
+
+def laid_out(tensors: Sequence[Tensor], layout: Layout) -> list[Tensor]:
+    """Inputs and parameters with the strides of this layout."""
+    x, *rest = tensors
+    if layout.input != "dense":
+        x = F.pad(x, (0, -x.shape[1] % 8 + 8))[:, : x.shape[1]]
+    for at, strides in enumerate(layout.param_strides or (), len(rest) - len(layout.param_strides or ())):
+        param = rest[at]
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(param.shape, strides, strict=True))
+        # Repeating the values fills any strides, those of an expanded tensor too.
+        rest[at] = param.flatten().repeat(-(-extent // param.numel())).as_strided(param.shape, strides)
+    return [x, *rest]
 
 
 class _Tf32Linear(torch.autograd.Function):
-    """A product of operands rounded to TF32. cuBLAS skips that on some shapes, and a CPU on all."""
+    """A matmul of operands rounded to TF32. cuBLAS skips that on some shapes, and a CPU on all."""
 
     @staticmethod
     def _round(tensor: Tensor) -> Tensor:
@@ -73,97 +99,81 @@ class _Tf32Linear(torch.autograd.Function):
         return grad @ weight, grad.T @ x
 
 
-def linear_in(precision: str) -> Callable[..., Tensor]:
+def _linear_in(precision: str) -> Callable[..., Tensor]:
     if precision != "tf32":
         return F.linear
     return lambda x, weight, bias: _Tf32Linear.apply(x, weight) + (0 if bias is None else bias)
 
 
-def kink_distance(z: Tensor) -> Tensor:
-    """For each row, how near a value comes to zero, in standard deviations."""
-    size = z.detach().abs()
-    return torch.where(size > 0, size / size.square().mean().sqrt(), math.inf).amin(1)
+def _references(
+    workload: Workload, exact: Sequence[Tensor], rounded: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    """The outputs in float64, those in the workload's precision, and which rows are clear of kinks."""
+    graph = replace(workload.graph, channels_first=False)
+    clear = torch.ones(len(exact[0]), 1, dtype=torch.bool, device=exact[0].device)
+
+    def watch(at: int, z: Tensor) -> Tensor:
+        if any(has_kink(graph.ops[user].activation) for user in graph.users[at]):
+            size = z.detach().abs()
+            near = (size > 0) & (size <= KINK_MARGIN[workload.precision] * size.square().mean().sqrt())
+            clear.logical_and_(~near.any(1, keepdim=True))
+        return z
+
+    dtypes = [DTYPES[dtype] for dtype in replace(workload, baseline=workload.precision).dtypes]
+    return (
+        evaluate(graph, exact, [torch.float64] * len(dtypes), watch=watch),
+        evaluate(graph, rounded, dtypes, _linear_in(workload.precision)),
+        clear,
+    )
 
 
-def off_kinks(grad: Tensor, nearest: Tensor, precision: str) -> Tensor:
-    """Rows that sit on a kink get no gradient. With so many kinks that too few remain, errors average out."""
-    clear = nearest > KINK_MARGIN[precision]
-    return grad * clear[:, None] if clear.float().mean() > 0.1 else grad
+def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Tensor] = ()) -> Tensor:
+    """Rows: the outputs, then the gradients of each input and op. Columns: ours, PyTorch's, the true norm's.
 
-
-def squares_of(ours: Tensor, theirs: Tensor, exact: Tensor) -> Tensor:
-    exact = exact.detach()
-    parts = (ours.double() - exact, theirs.detach().to(ours.dtype).double() - exact, exact)
-    return torch.stack([part.square().sum() for part in parts])
-
-
-def has_kink(activation: Activation) -> bool:
-    return activation.kind in ("relu", "leaky_relu") or (activation.kind == "elu" and activation.param != 1)
-
-
-def _reference(workload: Workload, inputs: Sequence[Tensor], precision: str) -> tuple[Tensor, Tensor]:
-    """The output in torch ops, and how near each row comes to a kink."""
-    dtype = DTYPES.get(precision, torch.float32 if precision == "tf32" else torch.float64)
-    h, *params = (tensor.to(dtype) for tensor in inputs)
-    nearest = torch.full(h.shape[:1], math.inf, device=h.device, dtype=dtype)
-    for layer, (weight, bias) in zip(
-        workload.chain.layers, layer_params(workload.chain, params), strict=True
-    ):
-        z = linear_in(precision)(h, weight, bias)
-        if precision == "fp64" and has_kink(layer.activation):
-            nearest = torch.minimum(nearest, kink_distance(z))
-        h = activate(z, layer.activation)
-    return h, nearest
-
-
-def laid_out(x: Tensor, params: Sequence[Tensor], layout: Layout) -> tuple[Tensor, list[Tensor]]:
-    if layout.input != "dense":
-        x = F.pad(x, (0, -x.shape[1] % 8 + 8))[:, : x.shape[1]]
-    return x, with_strides(params, layout)
-
-
-def with_strides(params: Sequence[Tensor], layout: Layout) -> list[Tensor]:
-    if not layout.param_strides:
-        return list(params)
-    strided = []
-    for param, strides in zip(params, layout.param_strides, strict=True):
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(param.shape, strides, strict=True))
-        # Repeating the values fills any strides, those of an expanded tensor too.
-        strided.append(param.flatten().repeat(-(-extent // param.numel())).as_strided(param.shape, strides))
-    return strided
-
-
-def squared_errors(runner: Runner, x: Tensor, params: Sequence[Tensor], grad: Tensor | None = None) -> Tensor:
-    """Rows: the output, the input's gradient, then each layer's. Columns: ours, PyTorch's, the true norm's.
-
-    ``grad`` is the output's gradient, in training.
+    Inputs, masks and the outputs' ``grads`` are matrices, also where the runner takes channels first.
     """
-    workload = runner.workload
-    inputs = [x, *params]
-    exact_inputs = [tensor.detach().double().requires_grad_(grad is not None) for tensor in inputs]
-    torch_inputs = [tensor.detach().requires_grad_(grad is not None) for tensor in inputs]
-    squares = torch.zeros(2 + len(workload.chain.layers), 3, dtype=torch.float64, device=x.device)
+    workload, graph, count = runner.workload, runner.workload.graph, len(runner.needs)
+    squares = torch.zeros(1 + len(graph.ops), 3, dtype=torch.float64, device=tensors[0].device)
 
     def add(row: int, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
-        squares[row] += squares_of(ours, theirs, exact)
+        ours, exact = ours.mT.flatten(0, 1) if ours.dim() == 3 else ours, exact.detach()
+        parts = (ours.double() - exact, theirs.detach().to(ours.dtype).double() - exact, exact)
+        squares[row] += torch.stack([part.square().sum() for part in parts])
 
+    def arranged(matrix: Tensor) -> Tensor:
+        return matrix.unflatten(0, (_PLANES, -1)).mT.contiguous() if graph.channels_first else matrix
+
+    def leaves(cast: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        pairs = zip(tensors, runner.needs, strict=False)
+        return [
+            *(cast(one.detach()).requires_grad_(need and bool(grads)) for one, need in pairs),
+            *tensors[count:],
+        ]
+
+    given = [one if graph.input_count <= at < count else arranged(one) for at, one in enumerate(tensors)]
+    outputs, saved = runner.forward(given)
+    exact_leaves, torch_leaves = leaves(Tensor.double), leaves(Tensor.clone)
     with torch.enable_grad(), matmul_precision("fp32" if workload.baseline == "fp32" else "fp16"):
-        exact, nearest = _reference(workload, exact_inputs, "fp64")
-        theirs, _ = _reference(workload, torch_inputs, workload.precision)
-        if grad is None:
-            add(0, runner.forward(x, params), theirs, exact)
+        exact, theirs, clear = _references(workload, exact_leaves, torch_leaves)
+        for parts in zip(outputs, theirs, exact, strict=True):
+            add(0, *parts)
+        if not grads:
             return squares
-        grad = off_kinks(grad, nearest, workload.precision)
-        exact_grads = torch.autograd.grad(exact, exact_inputs, grad.double())
-        torch_grads = torch.autograd.grad(theirs, torch_inputs, grad.to(DTYPES[storage(workload.precision)]))
-    with torch.no_grad():
-        y, saved = runner.forward_saving(x, params)
-        our_grads = gradients(runner, grad, x, params, saved)
-    add(0, y, theirs, exact.detach())
-    owners = [1] + [2 + at for at, layer in enumerate(workload.chain.layers) for _ in range(1 + layer.bias)]
-    for row, ours, torch_grad, exact_grad in zip(owners, our_grads, torch_grads, exact_grads, strict=True):
-        if ours is not None:
-            add(row, ours, torch_grad, exact_grad)
+        # Rows that sit on a kink get no gradient. With so many kinks that too few remain, errors average out.
+        grads = [grad * clear for grad in grads] if clear.float().mean() > 0.1 else grads
+        references = [
+            torch.autograd.grad(
+                ends,
+                [leaf for leaf in own if leaf.requires_grad],
+                [grad.to(end.dtype) for grad, end in zip(grads, ends, strict=True)],
+            )
+            for ends, own in ((theirs, torch_leaves), (exact, exact_leaves))
+        ]
+    ours = Fused(runner).backward([*map(arranged, grads)], [given[at] for at in runner.reads], saved)
+    owners = [*range(graph.input_count), *(at for at, _ in graph.param_names)]
+    found = [(1 + owner, one) for owner, one in zip(owners, ours, strict=True) if one is not None]
+    for (row, one), *others in zip(found, *references, strict=True):
+        add(row, one, *others)
     return squares
 
 
@@ -173,28 +183,27 @@ def relative(squares: Tensor, training: bool) -> Errors:
     return Errors(*ratios[0].tolist(), *(ratios[1:].amax(0).tolist() if training else ()))
 
 
-def errors(runner: Runner, device: torch.device, layout: Layout = PLAIN, rows: int | None = None) -> Errors:
-    """The runner's errors on random data."""
-    workload = runner.workload
-    rows = rows or (1000 if device.type == "cuda" else 60)
-    # The error of a handful of numbers is a matter of luck, so the smallest layers get several draws.
-    smallest = min(layer.n_in * layer.n_out for layer in workload.chain.layers)
+def errors(runner: Runner, device: torch.device, rows: int | None = None) -> Errors:
+    """The runner's errors on random data. With channels first, the rows are a multiple of 16."""
+    workload, graph = runner.workload, runner.workload.graph
+    rows = rows or (1008 if device.type == "cuda" else 48 if graph.channels_first else 60)
+    layout = replace(runner.layout, input="dense") if graph.channels_first else runner.layout
+    # The error of a handful of numbers is a matter of luck, so the smallest get several draws.
+    sizes = [2 * graph.sizes[at] for at, op in enumerate(graph.ops) if op.params and op.kind != "linear"]
+    smallest = min([*sizes, *(layer.n_in * layer.n_out for layer in graph.layers)])
     total = torch.zeros((), dtype=torch.float64, device=device)
     with torch.autocast(device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
         for seed in range(8 if smallest < 32 else 1):
-            x, params = laid_out(*sample(workload, rows, device, seed), layout)
-            grad = None
-            if workload.training:
-                grad = torch.empty(
-                    rows, workload.chain.widths[-1], device=device, dtype=DTYPES[workload.output_dtype]
-                )
-                # With a mean of zero, sums over the rows could cancel, and leave an error that is all luck.
-                grad.normal_(0.25, 1.0, generator=torch.Generator(device).manual_seed(seed + 100))
-            total = total + squared_errors(runner, x, params, grad)
+            generator = torch.Generator(device).manual_seed(seed + 100)
+            # With a mean of zero, sums over the rows could cancel, and leave an error that is all luck.
+            grads = [_normal(workload, at, rows, generator, 0.25) for at in graph.outputs * workload.training]
+            masks = [_normal(workload, at, rows, generator) > -1 for at in graph.where(*DROPOUTS)]
+            tensors = laid_out(sample(workload, rows, device, seed), layout)
+            total = total + squared_errors(runner, [*tensors, *masks], grads)
     return relative(total, workload.training)
 
 
-def enforce(backend: Backend, workload: Any, found: Errors) -> None:
+def enforce(backend: Backend, workload: Workload, found: Errors) -> None:
     """Raise ``WrongNumbers`` where an error is over the backend's limit."""
     pairs = {"output": (found.output, found.torch_output), "gradient": (found.gradient, found.torch_gradient)}
     for what, (ours, theirs) in pairs.items():
@@ -207,12 +216,8 @@ def enforce(backend: Backend, workload: Any, found: Errors) -> None:
             )
 
 
-def verify(backend: Backend, runner: Any, device: torch.device, layout: Layout = PLAIN) -> Errors:
-    """For the runner of a chain or of a block."""
-    from mlpfuse.backends.blocks import check as of_blocks  # It builds on this module.
-
-    measure = errors if isinstance(runner.workload, Workload) else of_blocks.errors
-    with getattr(runner, "crowded", contextlib.nullcontext)():
-        found = measure(runner, device, layout)
+def verify(backend: Backend, runner: Runner, device: torch.device) -> Errors:
+    with runner.crowded():
+        found = errors(runner, device)
     enforce(backend, runner.workload, found)
     return found

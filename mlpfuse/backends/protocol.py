@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,41 +19,60 @@ def contract_limit(torch_error: float) -> float:
     return 2 * torch_error + 1e-6
 
 
-class Runner(Protocol):
-    """One workload, ready to launch. Autograd does not see inside these calls.
+class Saved(NamedTuple):
+    """A buffer that a forward fills for the backward."""
 
-    ``x`` has any leading dimensions and at least one row. Results are new contiguous tensors, never views.
-    Parameters are read at every call. Several threads may call one runner.
+    size: int
+    dtype: torch.dtype
+    per_row: bool = False  # It has ``size`` columns for each row. Otherwise it is flat.
 
-    A runner may set ``capturable = False`` where it is unsafe in a CUDA graph, and ``saves_params = True``
-    where ``saved`` holds a copy of the parameters that ``backward`` reads in their place. It may have a
-    context manager ``crowded()``, within which its numbers are checked.
+
+class Recalled(NamedTuple):
+    """What a forward saw, whatever has been changed in place since."""
+
+    params: dict[int, Tensor]  # By their place among the tensors.
+    values: dict[int, Tensor]  # By the op whose result each stands for.
+
+
+class Runner(ABC):
+    """One workload, ready to launch. Autograd does not see inside these calls, and any thread may make them.
+
+    ``tensors`` are the inputs, the parameters and then the masks of dropouts. Inputs have any leading
+    dimensions and at least one row. Parameters are read at every call. Results are new and contiguous.
     """
 
-    workload: Workload
+    reads: tuple[int, ...] = (0,)  # The tensors that the backward reads.
+    saves: tuple[Saved, ...] = ()
+    capturable = True  # It is safe in a CUDA graph.
 
-    def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor: ...
+    def __init__(self, workload: Workload, layout: Layout) -> None:
+        self.workload, self.layout, self.needs = workload, layout, layout.needed(workload)
 
-    def forward_saving(self, x: Tensor, params: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        """The output, and whatever ``backward`` needs besides the input and the parameters."""
+    @abstractmethod
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """The outputs, and the buffers of ``saves``."""
 
+    @abstractmethod
     def backward(
-        self, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
+        self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """Gradients of the input and each parameter, in their dtypes; None for those not needed.
+        """The gradient of each input and parameter, or None where it is not needed. All given is dense."""
 
-        ``grad`` and ``x`` are dense. With ``saved=None`` the runner computes again what it would have saved.
-        """
+    @abstractmethod
+    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
+        """With the tensors of ``reads``, enough for torch ops to find the gradients. ``like`` is an input."""
+
+    def crowded(self) -> AbstractContextManager[None]:
+        """Within this, a small batch runs the loops that otherwise only a large one would."""
+        return nullcontext()
 
 
 class Backend(Protocol):
-    """A way to run chains. All but ``missing``, ``version`` and ``prepare`` work without a GPU.
-
-    With ``runs_blocks = True`` it is asked about a ``BlockWorkload`` too, and prepares a ``BlockRunner``.
-    """
+    """A way to run graphs. All but ``missing``, ``version`` and ``prepare`` work without a GPU."""
 
     name: str
     revision: int  # Raised by a change that alters speed, so that older timings are seen to be stale.
+    runs_blocks: bool  # Otherwise it is asked about chains alone.
 
     def missing(self) -> str | None:
         """Why this machine cannot use the backend, with the remedy; None if it can."""

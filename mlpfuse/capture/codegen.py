@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import itertools
 import linecache
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -91,22 +91,6 @@ def with_constants(run: Any, new: dict[int, Any]) -> Run:
     values = (cell.cell_contents for cell in run.__closure__)
     cells = tuple(CellType(new.get(id(value), value)) for value in values)
     return FunctionType(run.__code__, run.__globals__, closure=cells)
-
-
-def _note_decision(dispatcher: Any, *tensors: Any) -> None:
-    """A compiled graph tells the dispatcher nothing, so leave it the decision for the report now."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_predict)
-
-
-def _predict(context: Any) -> None:
-    with contextlib.suppress(Exception):
-        dispatcher, (x, *params) = (
-            private.compile_time_value(context, name) for name in ("dispatcher", "tensors")
-        )
-        training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *params))
-        dispatcher.last = dispatcher.predict(x, params, training=training)
 
 
 class _Writer:
@@ -211,7 +195,15 @@ class _Body:
     ) -> None:
         self.writer, self.nodes = writer, list(graph.nodes)
         self.starts = {route.chain.nodes[0]: route for route in routes}
-        self.blocks = {route.match.nodes[0]: route for route in blocks}
+        place = {node: index for index, node in enumerate(self.nodes)}
+        # A block inside another has moved its nodes, and may begin where that one does.
+        blocks = [
+            BlockRoute(replace(match, nodes=tuple(sorted(match.nodes, key=place.__getitem__))), dispatcher)
+            for match, dispatcher in blocks
+        ]
+        self.blocks: dict[Node, list[BlockRoute]] = defaultdict(list)
+        for route in reversed(blocks):
+            self.blocks[route.match.nodes[0]].append(route)
         # A dispatcher declines weights of the wrong shape. If nothing has run before it, the test can wait.
         first = next(node for node in self.nodes if "known" not in node.meta)
         self.deferred = self.starts[first].shapes if first in self.starts and not writer.portable else []
@@ -229,8 +221,8 @@ class _Body:
             if node in done:
                 continue
             self.writer.stack = node.meta.get("stack", ())
-            if node in self.blocks:
-                match, dispatcher = self.blocks.pop(node)
+            if self.blocks.get(node):
+                match, dispatcher = self.blocks[node].pop()
                 self._block(match, dispatcher)
                 done.update(match.nodes)
             elif node in self.starts:
@@ -246,10 +238,6 @@ class _Body:
         writer = self.writer
         tensors = [self.names[node] for node in inputs]
         tensors += [self.names[node] + ".t()" * transposed for node, transposed in params]
-        if writer.portable:
-            writer.line(
-                f"{writer.constant(_note_decision)}({', '.join([writer.constant(dispatcher), *tensors])})"
-            )
         return f"{writer.constant(dispatcher)}({', '.join(tensors)})"
 
     def _release_inputs(self, nodes: Sequence[Node]) -> None:
@@ -257,7 +245,7 @@ class _Body:
         self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in nodes)
 
     def _block(self, match: BlockMatch, dispatcher: Any) -> None:
-        """Where the dispatcher declines, the chains inside still get their turn."""
+        """Where the dispatcher declines, the blocks and chains inside still get their turn."""
         writer = self.writer
         writer.line(f"fused = {self._dispatcher_call(dispatcher, match.inputs, match.params)}")
         writer.line("if fused is None:")
@@ -287,8 +275,8 @@ class _Body:
         for node in chain.nodes:
             self._statement(node)
         writer.indent -= 1
-        if chain.shape is not None:
-            writer.line(f"else: {result} = {result}.view({self.names[chain.shape]}.shape)")
+        view = "" if chain.shape is None else f".view({self.names[chain.shape]}.shape)"
+        writer.line(f"else: {result} = {result}[0]{view}")
         self._release_inputs(chain.nodes)
 
     def _statement(self, node: Node) -> None:

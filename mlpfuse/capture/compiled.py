@@ -15,6 +15,7 @@ from mlpfuse.capture.instance import Method
 from mlpfuse.capture.state import State, disabled
 from mlpfuse.capture.tracer.object_proxy import is_constant
 from mlpfuse.capture.tracer.trace import Call
+from mlpfuse.private import compile_time_value, constant_for_dynamo
 
 
 class _Variants:
@@ -50,8 +51,7 @@ def _prepare(context: Any) -> None:
         return
     try:
         module, method, state, args, kwargs = (
-            private.compile_time_value(context, name)
-            for name in ("module", "method", "state", "args", "kwargs")
+            compile_time_value(context, name) for name in ("module", "method", "state", "args", "kwargs")
         )
     except Exception:
         return  # An argument that exists only inside Dynamo: the original is always right.
@@ -74,7 +74,7 @@ def _identity(value: Any) -> Any:
     return (type(value), value) if is_constant(value) or type(value) is frozenset else id(value)
 
 
-@private.constant_for_dynamo
+@constant_for_dynamo
 def _prepared(method: str) -> str:
     """The argument keeps Dynamo from dropping that local, and makes it guard on the name."""
     return _handover.attribute

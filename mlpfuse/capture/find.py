@@ -24,8 +24,7 @@ from mlpfuse.capture.state import is_skipped
 from mlpfuse.capture.tracer.builder import join
 from mlpfuse.capture.variant import Found, Policy
 from mlpfuse.cost.decision import Decision
-from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.graph import Block
+from mlpfuse.ir.graph import Graph
 from mlpfuse.match.blocks.match import AnyMatch
 from mlpfuse.options import Options
 from mlpfuse.private import interception, transforms_active
@@ -46,18 +45,16 @@ class _Probe:
         self.dispatcher, self.policy = dispatcher, policy
         self.calls: Counter[str] = Counter()
         self.last: Decision | None = None
-        self.chain: Chain | Block = dispatcher.chain
+        self.graph: Graph = dispatcher.graph
 
-    def __call__(self, x: Tensor, *params: Tensor) -> None:
-        if not all(isinstance(tensor, Tensor) for tensor in (x, *params)):
+    def __call__(self, *tensors: Tensor) -> None:
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
             return
-        if isinstance(self.chain, Block):  # Only a call tells the widths of its inputs.
-            self.chain = self.dispatcher.sized((x, *params)) or self.chain
+        self.graph = self.dispatcher.sized(tensors)  # Only a call tells the widths of the inputs.
         if transforms_active():
             self.last = Decision((), interception() or "")
         elif self.policy.predicts:
-            training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *params))
-            self.last = self.dispatcher.predict(x, params, self.policy.gpu, training=training)
+            self.last = self.dispatcher.predict(tensors, self.policy.gpu)
 
 
 @dataclass(frozen=True)
@@ -66,14 +63,14 @@ class _Rehearsal(Policy):
     gpu: str | None = None
     predicts: bool = True
 
-    def reason_to_leave(self, chain: Chain | Block, device: str) -> None:
+    def reason_to_leave(self, graph: Graph, device: str) -> None:
         return None  # The dispatcher's own reason is the fuller one.
 
     def is_hopeless(self, module: nn.Module) -> bool:
         return False
 
-    def dispatcher(self, match: AnyMatch, device: str) -> _Probe:
-        return _Probe(super().dispatcher(match, "cuda" if self.gpu else device), self)
+    def dispatcher(self, match: AnyMatch) -> _Probe:
+        return _Probe(super().dispatcher(match), self)
 
 
 def predictions(
@@ -87,10 +84,10 @@ def predictions(
     return _rehearse(model, args, kwargs, _Rehearsal(options, gpu), report)
 
 
-def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Chain | Block]:
+def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Graph]:
     """The distinct chains and blocks that this call runs."""
 
-    def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Chain | Block]:
+    def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Graph]:
         call()
         probes = (
             found.dispatcher
@@ -99,7 +96,7 @@ def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = No
             for found in variant.found
             if found.dispatcher
         )
-        return list(dict.fromkeys(probe.chain for probe in probes))
+        return list(dict.fromkeys(probe.graph for probe in probes))
 
     return _rehearse(model, args, kwargs, _Rehearsal(Options(), predicts=False), chains)
 
@@ -109,12 +106,15 @@ def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
     met = [(owner, one) for owner, state in install.states(model) for one in state.built if one.tally.moment]
     findings = [(owner, variant.tally, found) for owner, variant in met for found in variant.found]
     latest: dict[Any, ChainReport] = {}
+    speakers: dict[Any, object] = {}
     counters: dict[Any, dict[int, Counter[str]]] = defaultdict(dict)
     for owner, tally, found in sorted(findings, key=lambda finding: finding[1].moment):
         entry = _entry(owner, found)
         key = entry.layers, entry.extras
-        latest.pop(key, None)  # Entries that begin in one module are listed in the order that they last ran.
-        latest[key] = entry
+        # A block inside another may go by the same names.
+        if speakers.get(key) is not tally or (latest[key].backend == "torch" and entry.backend != "torch"):
+            latest.pop(key, None)  # Entries of one module are listed in the order that they last ran.
+            latest[key], speakers[key] = entry, tally
         calls = found.dispatcher.calls if found.dispatcher else Counter(torch=tally.calls * tally.counts)
         counters[key][id(found.dispatcher or found)] = calls  # Variants share their dispatchers.
     if counted:
@@ -124,18 +124,19 @@ def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
 
 
 def _without_overlaps(entries: list[ChainReport]) -> list[ChainReport]:
-    """A block that runs fused speaks for the chains inside it, and they speak for one that does not."""
+    """A block that runs fused speaks for what is inside it. Otherwise chains and fused blocks do."""
 
     def is_fused(entry: ChainReport) -> bool:
         return bool(entry.calls.keys() - {"torch"} if entry.calls else entry.backend != "torch")
 
     hidden = set()
     for block in (entry for entry in entries if entry.extras):
-        inside = [one for one in entries if not one.extras and set(one.layers) <= set(block.layers)]
-        if is_fused(block):
-            hidden |= {id(one) for one in inside if not (one.calls and is_fused(one))}
-        elif inside:
+        within = (one for one in entries if one is not block and set(one.layers) <= set(block.layers))
+        inside = [one for one in within if set(one.extras) <= set(block.extras)]
+        if not is_fused(block) and any(is_fused(one) or not one.extras for one in inside):
             hidden.add(id(block))
+        else:
+            hidden |= {id(one) for one in inside if not (one.calls and is_fused(one))}
     return [entry for entry in entries if id(entry) not in hidden]
 
 

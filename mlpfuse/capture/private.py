@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.modules import module as _base
 
 from mlpfuse.capture.tracer import bytecode
+from mlpfuse.private import compile_time_variable
 
 #: A module's call is more than its forward once one of these has an entry.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -64,24 +65,13 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """What ``torch.compiler.assume_constant_result`` does, which would import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def compile_time_value(context: Any, name: str) -> Any:
-    """A local variable of the frame that Dynamo is tracing, with fake tensors for tensors."""
-    return _value_of(_variable(context, name))
-
-
 def treat_as_bound(context: Any, name: str, method_type: type) -> None:
     """Undo the two marks that an instance's own method leaves on how Dynamo sees the module.
 
     It names the module by the way through the method, which ``torch.export`` would keep. And it ties the
     graph to that very method, and so to one instance, although it also guards on all that it reads from it.
     """
-    module = _variable(context, name).realize()
+    module = compile_time_variable(context, name).realize()
     module.set_nn_module_stack_source(module.source)
     source = torch._dynamo.source.AttrSource(module.source, "forward")
     guards = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.guards
@@ -91,34 +81,12 @@ def treat_as_bound(context: Any, name: str, method_type: type) -> None:
             guards.inner.discard(guard)
 
 
-def _variable(context: Any, name: str) -> Any:
-    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
-
-
-def _value_of(variable: Any) -> Any:
-    variable = variable.realize()
-    kind = variable.python_type()
-    if hasattr(variable, "proxy") and "example_value" in variable.proxy.node.meta:
-        return variable.proxy.node.meta["example_value"]
-    if kind in (tuple, list):
-        return kind(map(_value_of, variable.items))
-    if kind is dict:
-        return {key.vt.as_python_constant(): _value_of(value) for key, value in variable.items.items()}
-    return variable.value if hasattr(variable, "value") else variable.as_python_constant()
-
-
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
     torch._dynamo.register_backend(backend, name)
 
 
 def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
-
-
-def is_plain_fake(value: Any) -> bool:
-    """Whether a value of Dynamo's stands for an ordinary dense tensor."""
-    fake = type(value) is torch._subclasses.FakeTensor
-    return fake and value.layout == torch.strided and not value.is_nested
 
 
 def float_hint(value: Any) -> float | None:

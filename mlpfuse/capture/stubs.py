@@ -17,6 +17,7 @@ from mlpfuse.capture import compiled, instance, private, tracebacks
 from mlpfuse.capture.codegen import MISS, ORIGINAL
 from mlpfuse.capture.instance import Method, Owner
 from mlpfuse.capture.state import State
+from mlpfuse.private import constant_for_dynamo
 
 _relaying: set[tuple[Owner, str, int]] = set()
 
@@ -60,7 +61,7 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
     return result
 
 
-@private.constant_for_dynamo
+@constant_for_dynamo
 def _is_function(kind: type, name: str) -> bool:
     return inspect.isfunction(inspect.getattr_static(kind, name, None))
 

@@ -18,13 +18,12 @@ from mlpfuse.capture.tracer.builder import History
 from mlpfuse.capture.tracer.metadata import Known
 from mlpfuse.capture.tracer.trace import Call, Trace, trace
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.graph import Block
+from mlpfuse.ir.graph import Graph
 from mlpfuse.match import dense
 from mlpfuse.match.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
 from mlpfuse.match.chains import find_chains
 from mlpfuse.match.rewrite import Isolated, isolate
 from mlpfuse.options import Options
-from mlpfuse.runtime import block_dispatcher as block_routing
 from mlpfuse.runtime import dispatcher as routing
 
 # The original is right whatever has changed, so its guards serve only to notice a new chance to fuse.
@@ -43,9 +42,9 @@ class Policy:
     options: Options
     rehearses: ClassVar[bool] = False  # Whether the call is made only to be reported on.
 
-    def reason_to_leave(self, chain: Chain | Block, device: str) -> str | None:
+    def reason_to_leave(self, graph: Graph, device: str) -> str | None:
         """Why no call with the weights on this kind of device could be fused."""
-        if isinstance(chain, Chain) and routing.never_gains(chain, self.options):
+        if graph.chain and routing.never_gains(graph, self.options):
             return _TOO_WIDE
         if device != "cuda" and not self.options.force:
             return f"the weights are on {device}; fused kernels need a CUDA device"
@@ -59,11 +58,8 @@ class Policy:
         sides = sorted(max(min(tensor.shape[:2]), 1) for tensor in tensors if dense.is_matrix(tensor.shape))
         return len(sides) > 1 and routing.never_gains(Chain.of([sides[0], sides[1], sides[1]]), self.options)
 
-    def dispatcher(self, match: AnyMatch, device: str) -> Any:
-        if isinstance(match, BlockMatch):
-            return block_routing.BlockDispatcher(match.chain, self.options, match.ranks)
-        # Only CUDA's autocast runs activations in fp32.
-        return routing.Dispatcher(match.chain, self.options, widens=match.widens and device == "cuda")
+    def dispatcher(self, match: AnyMatch) -> Any:
+        return routing.Dispatcher(match.graph, self.options, match.ranks)
 
 
 class Found(NamedTuple):
@@ -113,8 +109,8 @@ def build_variant(
         isolated: dict[AnyMatch, Isolated] = {chain: isolate(traced.graph, chain) for chain in chains}
         blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
         broken = outside(broken, blocks)
-        matches: list[AnyMatch] = [*chains, *blocks]
-        reasons = {match: policy.reason_to_leave(match.chain, _device(match)) for match in matches}
+        matches: list[AnyMatch] = [*chains, *(one for block in blocks for one in block.family())]
+        reasons = {match: policy.reason_to_leave(match.graph, _device(match)) for match in matches}
         own = [match for match in matches if _is_own(match, traced)]
         tally = codegen.Tally()
         if traced.failure or all(reasons[match] for match in own):
@@ -143,13 +139,8 @@ def build_variant(
                 _device_guard(match, traced)
                 found.append(_found(match, None, sentence(None, why)))
                 continue
-            if isinstance(match, BlockMatch):
-                key: Any = (match.names, match.chain, match.ranks)
-            else:
-                key = (match.names, match.chain, match.widens and _device(match))
-                if match.widens:
-                    _device_guard(match, traced)
-            dispatcher = dispatchers[key] = dispatchers.get(key) or policy.dispatcher(match, _device(match))
+            key = (match.names, match.graph, match.ranks)
+            dispatcher = dispatchers[key] = dispatchers.get(key) or policy.dispatcher(match)
             if isinstance(match, BlockMatch):
                 block_routes.append(codegen.BlockRoute(gather(match), dispatcher))
             else:
@@ -161,8 +152,7 @@ def build_variant(
 
 
 def _found(match: AnyMatch, dispatcher: Any, reason: Callable[[Namer], str] | None) -> Found:
-    extras = match.chain.extras if isinstance(match, BlockMatch) else ()
-    return Found(match.names, match.chain.widths, dispatcher, reason, extras)
+    return Found(match.names, match.graph.widths, dispatcher, reason, match.graph.extras)
 
 
 def _is_own(match: AnyMatch, traced: Trace) -> bool:

@@ -17,15 +17,14 @@ from mlpfuse.cli import terminal
 from mlpfuse.cost import gpus, notation, store
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate, Series
-from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.workload import MODES, AnyWorkload, BlockWorkload, Workload
+from mlpfuse.ir.workload import MODES, Workload
 from mlpfuse.options import FUSED_BACKENDS
 
 QUICK_SECONDS = 100.0
 _FAILURES_SHOWN = 10
 
 
-def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[AnyWorkload]:
+def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[Workload]:
     from mlpfuse.capture.find import workloads
     from mlpfuse.cli.factory import DTYPES, load_example
 
@@ -34,8 +33,6 @@ def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[Any
     modes = modes or [mode for mode in ("fp16", "bf16", "fp32") if DTYPES[mode] in dtypes]
     found = [
         Workload.of(chain, mode, training=training)
-        if isinstance(chain, Chain)
-        else BlockWorkload.of(chain, mode, training=training)
         for chain in workloads(model, args)
         for mode in modes
         for training in (False, True)

@@ -6,14 +6,14 @@ from typing import Any, get_args
 
 from mlpfuse.cost.notation import MAX_WIDTH, activation_text, parse_activation
 from mlpfuse.ir.activations import IDENTITY
-from mlpfuse.ir.graph import KINDS, Block, Op
-from mlpfuse.ir.workload import MODES, BlockWorkload, DType, Precision
+from mlpfuse.ir.graph import KINDS, Graph, Op
+from mlpfuse.ir.workload import MODES, DType, Precision, Workload
 
 MAX_OPS = 256
 _GIVES = ("first", "wide", *get_args(DType))
 
 
-def block_text(block: Block) -> str:
+def block_text(block: Graph) -> str:
     """For example ``input width=8; linear 0 width=8 params=weight; add 0 1``. Numbers name earlier ops."""
     return "; ".join(["planar"] * block.channels_first + list(map(_op_text, block.ops)))
 
@@ -46,31 +46,31 @@ def _parse_op(text: str) -> Op:
     return op
 
 
-def parse_block(text: str) -> Block:
+def parse_block(text: str) -> Graph:
     parts = text.split(";")
     if len(parts) > MAX_OPS:
         raise ValueError(f"a block has at most {MAX_OPS} ops")
     channels_first = parts[0].strip() == "planar"
     ops = tuple(map(_parse_op, parts[channels_first:]))
     used = {arg for op in ops for arg in op.args}
-    block = Block(ops, tuple(at for at in range(len(ops)) if at not in used), channels_first)
+    block = Graph(ops, tuple(at for at in range(len(ops)) if at not in used), channels_first)
     if flaw := block.flaw():
         raise ValueError(flaw)
     return block
 
 
-def mode_text(workload: BlockWorkload) -> str:
+def mode_text(workload: Workload) -> str:
     """One of ``MODES`` where that says it all, else the formats joined by slashes."""
     for mode in MODES:
-        if workload == BlockWorkload.of(workload.chain, mode, training=workload.training):
+        if workload == Workload.of(workload.graph, mode, training=workload.training):
             return mode
     formats = [workload.precision, workload.baseline, ",".join(workload.input_dtypes), workload.param_dtype]
-    return "/".join(formats + ["autocast"] * workload.autocast)
+    return "/".join(formats)
 
 
-def parse_workload(block: Block, mode: str, training: bool) -> BlockWorkload:
+def parse_workload(block: Graph, mode: str, training: bool) -> Workload:
     if mode in MODES:
-        return BlockWorkload.of(block, mode, training=training)
+        return Workload.of(block, mode, training=training)
     formats: list[Any] = mode.removesuffix("/autocast").split("/")
     inputs = tuple(formats[2].split(",")) if len(formats) == 4 else ()
     known = {*formats[:2]} <= {*get_args(Precision)} and {*inputs, formats[-1]} <= {*get_args(DType)}
@@ -78,6 +78,6 @@ def parse_workload(block: Block, mode: str, training: bool) -> BlockWorkload:
         raise ValueError(
             f"expected one of {', '.join(MODES)}, or precision/baseline/inputs/parameters[/autocast]"
         )
-    return BlockWorkload(
-        block, formats[0], formats[1], inputs, formats[3], mode.endswith("/autocast"), training
+    return Workload(
+        block.under(mode.endswith("/autocast")), formats[0], formats[1], inputs, formats[3], training
     )

@@ -11,8 +11,6 @@ from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost import features
 from mlpfuse.cost.fit import Model, Point, Prediction
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
-from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.workload import BlockWorkload
 
 #: With fewer workloads than this, a backend's series answer for their own shapes only.
 FEWEST_WORKLOADS = 6
@@ -108,7 +106,7 @@ class Estimator:
     @staticmethod
     def _group(candidate: Candidate) -> Hashable:
         workload = candidate.workload
-        if isinstance(workload, BlockWorkload):
+        if not workload.is_chain:
             return "block", candidate.backend, workload.training
         if candidate.backend == "torch":
             single = len(workload.chain.layers) == 1
@@ -127,7 +125,7 @@ class Estimator:
 
     def _point(self, candidate: Candidate) -> Point:
         workload = candidate.workload
-        if isinstance(workload, BlockWorkload):
+        if not workload.is_chain:
             fused = candidate.backend != "torch"
             precision = workload.precision if fused else workload.baseline
             return Point(
@@ -147,10 +145,8 @@ class Estimator:
         group = self._group(candidate)
         if group not in self._models:
             series = {key: one for key, one in self._members(group).items() if not one.own}
-            chain = candidate.workload.chain
-            chain_in_torch = (
-                candidate.backend == "torch" and isinstance(chain, Chain) and len(chain.layers) > 1
-            )
+            chain = candidate.workload.graph.chain
+            chain_in_torch = candidate.backend == "torch" and chain and len(chain.layers) > 1
             enough = not chain_in_torch and len({key.workload for key in series}) >= FEWEST_WORKLOADS
             self._models[group] = (
                 Model(list(map(self._point, series)), list(series.values())) if enough else None
@@ -193,8 +189,7 @@ class Estimator:
             guess.device_us,
             [DEVICE_NOISE + standard_error for standard_error in guess.standard_errors],
         )
-        is_chain = isinstance(candidate.workload.chain, Chain)
-        if is_chain and candidate.backend != "torch" and (twin := self._twin(candidate)):
+        if candidate.workload.is_chain and candidate.backend != "torch" and (twin := self._twin(candidate)):
             # The model says only how the ends differ: their bytes, alignment and casts.
             (theirs,), series = model.predict([self._point(twin)]), self.table.series[twin]
             times = [

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.graph import DROPOUTS, ROW_NORMS
-from mlpfuse.ir.workload import BYTES, BlockWorkload, Workload, storage
+from mlpfuse.ir.workload import BYTES, Workload, storage
 
 #: Arithmetic for each element inside a fused kernel, on a scale where 1 is one special function.
 _EFFORT = {"none": 0, "relu": 0, "leaky_relu": 0.2, "softplus": 2, "mish": 2.5, "gelu": 1.5, "sin": 2}
@@ -118,9 +118,9 @@ def of_fused(workload: Workload, padded: Sequence[int], config: str) -> Features
     return Features([1, depth, *work], work, [*map(float, host)], place)
 
 
-def of_block(workload: BlockWorkload, *, fused: bool) -> Features:
+def of_block(workload: Workload, *, fused: bool) -> Features:
     """For the whole block, in PyTorch or in its kernels. Each kind of op counts by its memory traffic."""
-    block, size = workload.chain, BYTES[workload.precision]
+    block, size = workload.graph, BYTES[workload.precision]
     depth, ends = len(block.layers), [*range(block.input_count), *block.outputs]
 
     def traffic(*kinds: str) -> int:

@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 from mlpfuse.ir.activations import IDENTITY, Activation
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.workload import MODES, AnyWorkload, DType, Precision, Workload, storage
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.workload import MODES, DType, Precision, Workload, storage
 
 MAX_WIDTH = 2**31
 
@@ -17,7 +18,6 @@ _MODE_NAMES = {
     (precision, precision, storage(precision), params, storage(precision)): mode
     for mode, (precision, params) in MODES.items()
 }
-_MODE_FORMATS = {mode: formats for formats, mode in _MODE_NAMES.items()}
 
 
 def chain_text(chain: Chain) -> str:
@@ -73,23 +73,21 @@ def mode_text(workload: Workload) -> str:
     return _MODE_NAMES.get(formats) or "/".join(formats)
 
 
-def parse_mode(text: str) -> tuple[Any, ...]:
-    """The five formats of a workload, in the order of its fields."""
-    if text in _MODE_FORMATS:
-        return _MODE_FORMATS[text]
-    formats = text.split("/")
+def parse_workload(chain: Chain, mode: str, training: bool) -> Workload:
+    if mode in MODES:
+        return Workload.of(chain, mode, training=training)
+    formats: list[Any] = mode.split("/")
     allowed = [get_args(Precision)] * 2 + [get_args(DType)] * 3
     if len(formats) != 5 or any(one not in names for one, names in zip(formats, allowed, strict=True)):
         raise ValueError(f"expected one of {', '.join(MODES)}, or precision/baseline/input/parameters/output")
-    return tuple(formats)
+    precision, baseline, x, params, y = formats
+    return Workload(Graph.of(chain), precision, baseline, (x,), params, training).on(chain, x, y)
 
 
-def describe(workload: AnyWorkload) -> str:
+def describe(workload: Workload) -> str:
     """For people: ``32-64-3 relu, fp16, training``."""
-    if isinstance(workload, Workload):
-        kinds = [layer.activation.kind for layer in workload.chain.layers if layer.activation.kind != "none"]
-        mode = mode_text(workload)
-    else:
-        kinds, mode = list(workload.chain.extras), workload.precision + "-autocast" * workload.autocast
-    shape = f"{'-'.join(map(str, workload.chain.widths))} {'/'.join(dict.fromkeys(kinds))}".strip()
+    graph, casts = workload.graph, workload.param_dtype != storage(workload.baseline)
+    kinds = graph.extras or [graph.ops[at].activation.kind for at in graph.where("activate")]
+    mode = mode_text(workload) if workload.is_chain else workload.precision + "-autocast" * casts
+    shape = f"{'-'.join(map(str, graph.widths))} {'/'.join(dict.fromkeys(kinds))}".strip()
     return f"{shape}, {mode}, {'training' if workload.training else 'inference'}"

@@ -14,7 +14,7 @@ from mlpfuse.backends.device import Gpu
 from mlpfuse.cost import block_notation, notation
 from mlpfuse.cost.fields import Fields, count, flag, items, number, text, whole
 from mlpfuse.cost.table import Aside, Candidate, Series, Table, TableError
-from mlpfuse.ir.workload import AnyWorkload, BlockWorkload, Workload
+from mlpfuse.ir.workload import Workload
 from mlpfuse.options import FUSED_BACKENDS
 
 VERSION = 1
@@ -103,11 +103,11 @@ def _parsed(entry: Fields, name: str, parse: Callable[[str], T]) -> T:
 
 def read_workload(entry: Fields) -> Workload:
     chain = _parsed(entry, "chain", notation.parse_chain)
-    precision, baseline, x, params, y = _parsed(entry, "mode", notation.parse_mode)
-    return Workload(chain, precision, baseline, x, params, y, entry.get("training", flag, False))
+    training = entry.get("training", flag, False)
+    return _parsed(entry, "mode", lambda mode: notation.parse_workload(chain, mode, training))
 
 
-def _read_block(entry: Fields) -> BlockWorkload:
+def _read_block(entry: Fields) -> Workload:
     block = _parsed(entry, "block", block_notation.parse_block)
     training = entry.get("training", flag, False)
     return _parsed(entry, "mode", lambda mode: block_notation.parse_workload(block, mode, training))
@@ -199,25 +199,25 @@ def loads(data: bytes, source: str) -> Table:
     return read_table(document(data, source))
 
 
-def workload_fields(workload: AnyWorkload) -> dict[str, object]:
-    if isinstance(workload, Workload):
+def workload_fields(workload: Workload) -> dict[str, object]:
+    if workload.is_chain:
         fields: dict[str, object] = {
             "chain": notation.chain_text(workload.chain),
             "mode": notation.mode_text(workload),
         }
     else:
         fields = {
-            "block": block_notation.block_text(workload.chain),
+            "block": block_notation.block_text(workload.graph),
             "mode": block_notation.mode_text(workload),
         }
     return {**fields, "training": True} if workload.training else fields
 
 
 def _order(candidate: Candidate) -> tuple[object, ...]:
-    workload, chain = candidate.workload, candidate.workload.chain
+    workload, chain = candidate.workload, candidate.workload.graph
     texts = tuple(workload_fields(workload).values())[:2]
     return (
-        isinstance(workload, BlockWorkload),
+        not workload.is_chain,
         len(chain.layers) == 1,
         chain.widths,
         texts,

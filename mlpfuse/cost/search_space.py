@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mlpfuse.backends.device import Gpu
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.table import Candidate
-from mlpfuse.ir.workload import BlockWorkload, Workload
+from mlpfuse.ir.workload import Workload
 
 if TYPE_CHECKING:
     from mlpfuse.backends.protocol import Backend
@@ -20,12 +20,12 @@ LONGEST_PART = 12
 class SearchSpace:
     """Asks the backends about each span once. A block is run whole or not at all."""
 
-    def __init__(self, workload: Any, gpu: Gpu, backends: Mapping[str, Backend]) -> None:
-        self.is_block = isinstance(workload, BlockWorkload)
+    def __init__(self, workload: Workload, gpu: Gpu, backends: Mapping[str, Backend]) -> None:
+        self.is_block = not workload.is_chain
         if self.is_block:
-            backends = {name: one for name, one in backends.items() if getattr(one, "runs_blocks", False)}
+            backends = {name: one for name, one in backends.items() if one.runs_blocks}
         self.workload, self.gpu, self.backends = workload, gpu, backends
-        self.depth = len(workload.chain.layers)
+        self.depth = len(workload.graph.layers)
         self._candidates: dict[tuple[int, int], tuple[Candidate, ...]] = {}
 
     def starts(self, stop: int) -> list[int]:
@@ -38,7 +38,7 @@ class SearchSpace:
         if self.is_block and stop - start < self.depth:
             return ()
         if (start, stop) not in self._candidates:
-            span = self.workload if self.is_block else self.workload.span(start, stop)
+            span = self.workload.span(start, stop)
             self._candidates[start, stop] = tuple(
                 Candidate(span, name, config)
                 for name, backend in self.backends.items()

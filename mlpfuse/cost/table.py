@@ -7,9 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlpfuse.backends.device import Gpu
+from mlpfuse.ir.workload import Workload
 
 #: The row counts at which series are timed. A series ends early where calls get long or large.
 ROWS = (8, 512, 4096, 16384, 65536, 2**18, 2**20)
@@ -23,7 +24,7 @@ class TableError(ValueError):
 class Candidate(NamedTuple):
     """One way to run a workload as a single span."""
 
-    workload: Any  # A Workload or a BlockWorkload.
+    workload: Workload
     backend: str
     config: str = ""
 

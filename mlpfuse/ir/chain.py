@@ -1,11 +1,10 @@
-"""Descriptions of a chain of layers and of the work asked of it: frozen, hashable, without tensors."""
+"""The view of a graph that is only layers and their activations, which some backends and tables ask for."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 from mlpfuse.ir.activations import IDENTITY, Activation
 
@@ -38,12 +37,6 @@ class Chain:
         activations = [Activation.of(activation)] * (len(widths) - 2) + [IDENTITY]
         shapes = zip(pairwise(widths), activations, strict=True)
         return cls(tuple(Layer(n_in, n_out, bias, act) for (n_in, n_out), act in shapes))
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Chain:
-        """The inverse of ``dataclasses.asdict``."""
-        layers = fields["layers"]
-        return cls(tuple(Layer(**{**one, "activation": Activation(**one["activation"])}) for one in layers))
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -1,11 +1,10 @@
-"""Descriptions of a block: layers with the sums, gates, norms and joins around them. No tensors are held."""
+"""The graph IR: layers with the sums, gates, norms and joins around them. It holds no tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
 
 from mlpfuse.ir.activations import IDENTITY, Activation
 from mlpfuse.ir.chain import Chain, Layer
@@ -29,7 +28,6 @@ KINDS: dict[str, tuple[int | None, tuple[str, ...]]] = {
 }
 ROW_NORMS = ("layer_norm", "rms_norm")
 DROPOUTS = ("dropout", "dropout_")
-_FIXED_SLOPES = ("add", "shift", "concat", "part", *DROPOUTS)
 
 _EXTRAS = {"add": "residual", "mul": "gate", "concat": "concat", "dropout": "dropout", "dropout_": "dropout"}
 _EXTRAS |= {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm", "batch_norm": "BatchNorm"}
@@ -39,17 +37,17 @@ _EXTRAS |= {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm", "batch_norm": "Bat
 class Op:
     kind: str
     args: tuple[int, ...] = ()  # Earlier ops.
-    width: int = 0  # Of an input, a layer's output or a part. Other widths follow from these.
+    width: int = 0  # Of an input, a layer or a part, from which others follow; or that which a norm expects.
     params: tuple[str, ...] = ()
     activation: Activation = IDENTITY
     number: float = 0.0  # A norm's epsilon, a dropout's rate, or a part's first column.
     #: The result's dtype: "" promotes the operands', "first" keeps the first one's, "wide" is fp32 under
-    #: CUDA autocast, and anything else is the name of a dtype.
+    #: CUDA autocast until ``Graph.under`` settles it, and anything else is the name of a dtype.
     gives: str = ""
 
 
 @dataclass(frozen=True)
-class Block:
+class Graph:
     """Ops in order, inputs first. Tensors are always passed flat: the inputs, then each op's parameters."""
 
     ops: tuple[Op, ...]
@@ -58,14 +56,30 @@ class Block:
         False  # Tensors are (batch, features, positions...), and layers are 1x1 convolutions.
     )
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Block:
-        """The inverse of ``dataclasses.asdict``, also through JSON."""
-        ops = []
-        for op in fields["ops"]:
-            parts = {"args": tuple(op["args"]), "params": tuple(op["params"])}
-            ops.append(Op(**op | parts | {"activation": Activation(**op["activation"])}))
-        return cls(tuple(ops), tuple(fields["outputs"]), fields["channels_first"])
+    @staticmethod
+    @lru_cache(4096)
+    def of(chain: Chain, gives: str = "") -> Graph:
+        """A chain's ops. ``gives`` is that of the last one."""
+        ops = [Op("input", width=chain.widths[0])]
+        for layer in chain.layers:
+            ops.append(Op("linear", (len(ops) - 1,), layer.n_out, ("weight", "bias")[: 1 + layer.bias]))
+            if layer.activation != IDENTITY:
+                ops.append(Op("activate", (len(ops) - 1,), activation=layer.activation))
+        return Graph((*ops[:-1], replace(ops[-1], gives=gives)), (len(ops) - 1,))
+
+    @cached_property
+    def chain(self) -> Chain | None:
+        """The graph as a chain, where it is nothing more."""
+        runs = self._runs()
+        return runs[0] if len(runs) == 1 and Graph.of(runs[0], self.ops[-1].gives) == self else None
+
+    def under(self, autocast: bool) -> Graph:
+        """With the dtypes settled that depend on CUDA's autocast."""
+
+        def settled(op: Op) -> Op:
+            return replace(op, gives="fp32" if autocast else "" if op.kind == "activate" else "first")
+
+        return replace(self, ops=tuple(settled(op) if op.gives == "wide" else op for op in self.ops))
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -116,6 +130,11 @@ class Block:
             for at, role in self.param_names
         )
 
+    @cached_property
+    def first_weight(self) -> int:
+        """The place of the first layer's weight among the tensors."""
+        return self.input_count + self.param_names.index((self.where("linear")[0], "weight"))
+
     @property
     def trainable(self) -> tuple[bool, ...]:
         """For each tensor, whether it can have a gradient."""
@@ -129,9 +148,14 @@ class Block:
             dict.fromkeys(["1x1 conv"] * self.channels_first + words + ["heads"] * (len(self.outputs) > 1))
         )
 
-    def with_inputs(self, widths: Sequence[int]) -> Block:
+    def with_inputs(self, widths: Sequence[int]) -> Graph:
         inputs = (replace(op, width=width) for op, width in zip(self.ops, widths, strict=False))
         return replace(self, ops=(*inputs, *self.ops[len(widths) :]))
+
+    def without_expected_widths(self) -> Graph:
+        return replace(
+            self, ops=tuple(replace(op, width=0) if op.kind in ROW_NORMS else op for op in self.ops)
+        )
 
     def flaw(self) -> str | None:
         """What keeps this from being a block at all. The other members assume that there is nothing."""
@@ -143,7 +167,9 @@ class Block:
             needed = {"linear": 1, "scale": 1, "shift": 1, "batch_norm": 2}.get(op.kind, 0)
             if op.params != (*roles[:needed], *(role for role in roles[needed:] if role in op.params)):
                 return f"op {at} has the wrong parameters"
-            if (op.width > 0) != (op.kind in ("input", "linear", "part")) or op.width < 0:
+            if (
+                (op.width > 0) != (op.kind in ("input", "linear", "part")) and op.kind not in ROW_NORMS
+            ) or op.width < 0:
                 return f"op {at} has the wrong width"
         if not self.where("linear") or self.where("input") != tuple(range(self.input_count)):
             return "it needs its inputs first, and a layer"
@@ -156,6 +182,8 @@ class Block:
         op, users = self.ops[at], [self.ops[user] for user in self.users[at]]
         if op.kind in ("add", "mul") and len({self.sizes[arg] for arg in op.args}) > 1:
             return f"op {at} joins different widths"
+        if op.kind in ROW_NORMS and self.sizes[at] != self.sizes[op.args[0]]:
+            return f"op {at} expects another width"
         if self._is_joined(at) and not (users and all(one.kind in ("linear", "activate") for one in users)):
             return f"only layers may take the concatenation at op {at}"
         if self.channels_first and op.kind in (*ROW_NORMS, "scale", "shift"):
@@ -175,7 +203,10 @@ class Block:
 
     @cached_property
     def chains(self) -> tuple[Chain, ...]:
-        """The plain chains inside, which are fused alone where the block is not."""
+        """The plain chains inside, which are fused alone where the whole is not."""
+        return tuple(run for run in self._runs() if len(run.layers) > 1 and not self.channels_first)
+
+    def _runs(self) -> list[Chain]:
         runs: dict[int, tuple[Layer, ...]] = {}  # By the op at which each ends so far.
         for at, layer in zip(self.where("linear"), self.layers, strict=True):
             (source,) = self.ops[at].args
@@ -184,18 +215,7 @@ class Block:
                 (at,) = self.users[at]
                 layer = replace(layer, activation=self.ops[at].activation)
             runs[at] = (*before, layer)
-        return tuple(Chain(run) for run in runs.values() if len(run) > 1 and not self.channels_first)
-
-    def shaping(self, outputs: Iterable[int]) -> list[bool]:
-        """For each tensor, whether its values enter the gradients that flow back from these ops."""
-        passed, read = set(outputs), set[int]()
-        for at, op in reversed(list(enumerate(self.ops))):
-            if at in passed:
-                passed.update(op.args)
-            if at in read or (at in passed and op.kind not in _FIXED_SLOPES):
-                read.update(op.args)
-        params = (at in read or (at in passed and role != "bias") for at, role in self.param_names)
-        return [*(at in read for at in range(self.input_count)), *params]
+        return [Chain(run) for run in runs.values()]
 
     def spread(self, flags: Sequence[bool]) -> list[bool]:
         """For each op, whether it depends on one of the flagged tensors."""

@@ -1,40 +1,105 @@
-"""Chains in plain PyTorch ops: the baseline for timings, and the reference for numbers."""
+"""Graphs in plain PyTorch ops: the baseline for timings, and the reference for numbers."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlpfuse.ir.activations import activate
-from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.graph import DROPOUTS, Graph, Op
 from mlpfuse.ir.workload import Precision, Workload, storage
 
 DTYPES: dict[str, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def layer_params(chain: Chain, params: Sequence[Tensor]) -> list[tuple[Tensor, Tensor | None]]:
-    """The flat parameters as a weight and a bias for each layer."""
-    flat = iter(params)
-    return [(next(flat), next(flat) if layer.bias else None) for layer in chain.layers]
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.conv1d(x.flatten(2), weight[..., None], bias).unflatten(2, x.shape[2:])
 
 
-def run_chain(chain: Chain, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """The chain in the tensors' own dtype, under whatever autocast is active."""
-    for layer, (weight, bias) in zip(chain.layers, layer_params(chain, params), strict=True):
-        x = activate(F.linear(x, weight, bias), layer.activation)
-    return x
+def _apply(op: Op, operands: list[Tensor], params: dict[str, Tensor], axis: int) -> Tensor:
+    x = operands[0]
+    match op.kind:
+        case "activate":
+            return activate(x, op.activation)
+        case "add" | "shift":
+            return torch.add(*operands, *params.values())
+        case "mul" | "scale":
+            return torch.mul(*operands, *params.values())
+        case "layer_norm":
+            return F.layer_norm(x, x.shape[-1:], eps=op.number, **params)
+        case "rms_norm":
+            return F.rms_norm(x, x.shape[-1:], params.get("weight"), op.number)
+        case "batch_norm":
+            rows = x if axis == 1 else x.reshape(-1, x.shape[-1])
+            fixed, affine = (params["mean"], params["var"]), (params.get("weight"), params.get("bias"))
+            return F.batch_norm(rows, *fixed, *affine, eps=op.number).view(x.shape)
+        case "concat":
+            return torch.cat(operands, axis)
+        case "part":
+            return x.narrow(axis, int(op.number), op.width)
+    return F.dropout(x.clone(), op.number, inplace=True) if op.kind == "dropout_" else F.dropout(x, op.number)
 
 
-def run_workload(workload: Workload, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-    """The workload as PyTorch runs it, with the casts of autocast spelled out."""
-    dtype = DTYPES[storage(workload.baseline)]
-    with torch.autocast(x.device.type, enabled=False):
-        y = run_chain(workload.chain, x.to(dtype), [param.to(dtype) for param in params])
-    return y.to(DTYPES[workload.output_dtype])
+def evaluate(
+    graph: Graph,
+    tensors: Sequence[Tensor],
+    dtypes: Sequence[torch.dtype],
+    linear: Callable[..., Tensor] = F.linear,
+    watch: Callable[[int, Tensor], Tensor] | None = None,
+) -> list[Tensor]:
+    """The outputs, with each op computed in its entry of ``dtypes``.
+
+    Dropouts draw their own masks unless ``tensors`` ends with them. ``watch`` may replace each op's result.
+    """
+    count = graph.input_count + len(graph.param_names)
+    given, masks = iter(tensors), list(tensors[count:])
+    results: dict[int, Tensor] = {}
+    for at, (op, dtype) in enumerate(zip(graph.ops, dtypes, strict=True)):
+        operands = [results[arg].to(dtype) for arg in op.args]
+        params = {role: next(given).to(dtype) for role in op.params}
+        if op.kind == "input":
+            result = next(given)
+        elif op.kind == "linear":
+            layer = _convolution if graph.channels_first else linear
+            result = layer(operands[0], params["weight"].flatten(1), params.get("bias"))
+        elif op.kind in DROPOUTS and masks:
+            result = operands[0] * masks.pop(0) * (1 / (1 - op.number))
+        else:
+            result = _apply(op, operands, params, 1 if graph.channels_first else -1)
+        results[at] = watch(at, result) if watch else result
+        for arg in op.args:
+            if graph.users[arg][-1] == at:  # Memory must not peak above the original's.
+                results.pop(arg, None)
+    return [results[at] for at in graph.outputs]
+
+
+def run(
+    workload: Workload, tensors: Sequence[Tensor], watch: Callable[[int, Tensor], Tensor] | None = None
+) -> list[Tensor]:
+    """As PyTorch runs it, with the casts of autocast spelled out."""
+    return evaluate(workload.graph, tensors, [DTYPES[dtype] for dtype in workload.dtypes], watch=watch)
+
+
+def shaped(graph: Graph, like: Tensor, width: int) -> tuple[int, ...]:
+    """The shape of a value of this width, where ``like`` is an input."""
+    return (like.shape[0], width, *like.shape[2:]) if graph.channels_first else (*like.shape[:-1], width)
+
+
+def draw_masks(workload: Workload, like: Tensor) -> list[Tensor]:
+    """The very masks that the original dropouts would draw now, which leaves the generator as they would."""
+    graph, masks = workload.graph, []
+    for at in graph.where(*DROPOUTS):
+        op = graph.ops[at]
+        blank = like.new_empty(shaped(graph, like, graph.sizes[at]), dtype=DTYPES[workload.dtypes[at]])
+        if like.is_cuda and op.kind == "dropout":
+            masks.append(torch.native_dropout(blank, op.number, True)[1])
+        else:
+            masks.append(blank.bernoulli_(1 - op.number).bool())
+    return masks
 
 
 def tf32_enabled() -> bool:
@@ -44,7 +109,7 @@ def tf32_enabled() -> bool:
 
 @contextlib.contextmanager
 def matmul_precision(precision: Precision) -> Iterator[None]:
-    """Make fp32 products use TF32, or not. The switch is global, so it is touched only where it differs."""
+    """Make fp32 matmuls use TF32, or not. The switch is global, so it is touched only where it differs."""
     matmul = torch.backends.cuda.matmul
     if storage(precision) != "fp32" or tf32_enabled() == (precision == "tf32"):
         yield

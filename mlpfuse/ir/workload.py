@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal, cast
 
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.graph import Block
+from mlpfuse.ir.graph import Graph
 
 Precision = Literal["fp16", "bf16", "tf32", "fp32"]
 DType = Literal["fp16", "bf16", "fp32"]
@@ -32,38 +32,73 @@ def storage(precision: Precision) -> DType:
 
 @dataclass(frozen=True)
 class Workload:
-    """A chain with its number formats. The row count is left out, since one kernel serves them all."""
+    """A graph with its number formats. The row count is left out, since one kernel serves them all."""
 
-    chain: Chain
+    graph: Graph
     precision: Precision  # What a fused backend computes in.
     baseline: Precision  # What PyTorch computes in: the same, unless the user allowed less.
-    input_dtype: DType
+    input_dtypes: tuple[DType, ...]
     param_dtype: DType
-    output_dtype: DType
     training: bool = False
 
     @classmethod
-    def of(cls, chain: Chain, mode: str = "fp16", *, training: bool = False) -> Workload:
-        """The workload of one of ``MODES``, on an input that needs no cast."""
+    def of(cls, graph: Graph | Chain, mode: str = "fp16", *, training: bool = False) -> Workload:
+        """The workload of one of ``MODES``, on inputs that need no cast."""
         if mode not in MODES:
             raise ValueError(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
         precision, param_dtype = MODES[mode]
-        return cls(chain, precision, precision, storage(precision), param_dtype, storage(precision), training)
+        graph = Graph.of(graph) if isinstance(graph, Chain) else graph.under("autocast" in mode)
+        return cls(
+            graph, precision, precision, (storage(precision),) * graph.input_count, param_dtype, training
+        )
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Workload:
-        """The inverse of ``dataclasses.asdict``."""
-        return cls(**{**fields, "chain": Chain.from_dict(fields["chain"])})
+    @property
+    def is_chain(self) -> bool:
+        return self.graph.chain is not None
+
+    @property
+    def chain(self) -> Chain:
+        if self.graph.chain is None:
+            raise TypeError("the graph is more than a chain")
+        return self.graph.chain
+
+    @cached_property
+    def dtypes(self) -> tuple[DType, ...]:
+        """Of each op's result in PyTorch."""
+        dtypes = list(self.input_dtypes)
+        for op in self.graph.ops[len(dtypes) :]:
+            operands = [dtypes[arg] for arg in op.args] + [self.param_dtype] * (op.kind in ("scale", "shift"))
+            if op.gives:
+                dtypes.append(operands[0] if op.gives == "first" else cast(DType, op.gives))
+            elif op.kind == "linear":
+                dtypes.append(storage(self.baseline))
+            else:
+                dtypes.append(operands[0] if len(set(operands)) == 1 else "fp32")
+        return tuple(dtypes)
+
+    @property
+    def input_dtype(self) -> DType:
+        return self.input_dtypes[0]
+
+    @property
+    def output_dtype(self) -> DType:
+        return self.dtypes[-1]
+
+    def on(
+        self, chain: Chain, input_dtype: DType | None = None, output_dtype: DType | None = None
+    ) -> Workload:
+        """A chain in these formats. By default its ends are in the dtype that PyTorch's layers give."""
+        between = storage(self.baseline)
+        graph = Graph.of(chain, output_dtype if output_dtype and output_dtype != between else "")
+        return replace(self, graph=graph, input_dtypes=(input_dtype or between,))
 
     def span(self, start: int, stop: int) -> Workload:
-        """The part that layers ``start`` to ``stop - 1`` do. Parts meet in the dtype that PyTorch uses."""
-        between = storage(self.baseline)
-        return replace(
-            self,
-            chain=self.chain.span(start, stop),
-            input_dtype=self.input_dtype if start == 0 else between,
-            output_dtype=self.output_dtype if stop == len(self.chain.layers) else between,
-        )
+        """The part that layers ``start`` to ``stop - 1`` do. Only a chain has parts."""
+        first, last = start == 0, stop == len(self.graph.layers)
+        if first and last:
+            return self
+        ends = self.input_dtype if first else None, self.output_dtype if last else None
+        return self.on(self.chain.span(start, stop), *ends)
 
 
 @dataclass(frozen=True)
@@ -74,59 +109,10 @@ class Layout:
     input: Literal["dense", "aligned", "strided"] = "dense"
     param_strides: tuple[tuple[int, ...], ...] | None = None  # None where all are contiguous.
     params_aligned: bool = True  # Every parameter starts on a 16-byte boundary.
-    needs_grad: tuple[bool, ...] | None = None  # The input, then each parameter. None is all of them.
+    needs_grad: tuple[bool, ...] | None = None  # For each tensor. None is all that can have a gradient.
 
-    def needed(self, chain: Chain) -> tuple[bool, ...]:
-        return self.needs_grad or (True,) * (1 + len(chain.param_shapes))
+    def needed(self, workload: Workload) -> tuple[bool, ...]:
+        return self.needs_grad or workload.graph.trainable
 
 
 PLAIN = Layout()
-
-
-@dataclass(frozen=True)
-class BlockWorkload:
-    """A block with its number formats, as a ``Workload`` is to a chain."""
-
-    chain: Block
-    precision: Precision
-    baseline: Precision
-    input_dtypes: tuple[DType, ...]
-    param_dtype: DType
-    autocast: bool = False  # That of CUDA, under which some ops give fp32.
-    training: bool = False
-
-    @classmethod
-    def of(cls, block: Block, mode: str = "fp16", *, training: bool = False) -> BlockWorkload:
-        precision, param_dtype = MODES[mode]
-        inputs = (storage(precision),) * block.input_count
-        return cls(block, precision, precision, inputs, param_dtype, "autocast" in mode, training)
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> BlockWorkload:
-        parts: Any = {
-            "chain": Block.from_dict(fields["chain"]),
-            "input_dtypes": tuple(fields["input_dtypes"]),
-        }
-        return cls(**fields | parts)
-
-    @cached_property
-    def dtypes(self) -> tuple[DType, ...]:
-        """Of each op's result in PyTorch."""
-        dtypes: list[Any] = list(self.input_dtypes)
-        for op in self.chain.ops[len(dtypes) :]:
-            operands = [dtypes[arg] for arg in op.args] + [self.param_dtype] * (op.kind in ("scale", "shift"))
-            if op.kind == "linear":
-                dtypes.append(storage(self.baseline))
-            elif op.gives in ("first", "wide"):
-                dtypes.append("fp32" if op.gives == "wide" and self.autocast else operands[0])
-            else:
-                dtypes.append(op.gives or (operands[0] if len(set(operands)) == 1 else "fp32"))
-        return tuple(dtypes)
-
-    def inner(self, chain: Chain) -> Workload:
-        """One of the block's plain chains, about as it runs alone."""
-        dtype = storage(self.baseline)
-        return Workload(chain, self.precision, self.baseline, dtype, self.param_dtype, dtype, self.training)
-
-
-AnyWorkload = Workload | BlockWorkload

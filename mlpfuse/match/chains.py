@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
+from mlpfuse.ir import graph as ir
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.match import formula, ops
@@ -31,11 +32,16 @@ class Stage:
 @dataclass(frozen=True, eq=False)
 class Match:
     stages: tuple[Stage, ...]
+    ranks: tuple[int, ...] = ()  # Those that its input may have. Empty for any.
 
     @property
     def chain(self) -> Chain:
         denses = ((stage.dense, stage.activation) for stage in self.stages)
         return Chain(tuple(Layer(d.n_in, d.n_out, d.bias is not None, act) for d, act in denses))
+
+    @property
+    def graph(self) -> ir.Graph:
+        return ir.Graph.of(self.chain, "wide" if self.widens else "")
 
     @property
     def denses(self) -> list[Dense]:

@@ -1,12 +1,13 @@
-"""The choice made at each call of a chain: fused kernels, a registered op, or the original layers."""
+"""The choice made at each call of a graph: fused kernels, a registered op, or the original ops."""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
+import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,41 +17,35 @@ from torch.compiler import is_compiling
 
 from mlpfuse import private
 from mlpfuse.autotune.planner import planner_for
-from mlpfuse.backends.device import interpreting
+from mlpfuse.backends.autograd import dense
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.reference import tf32_enabled
-from mlpfuse.ir.workload import AnyWorkload
+from mlpfuse.ir.workload import Layout
 from mlpfuse.options import Options
-from mlpfuse.private import current_device, interception
-from mlpfuse.runtime import ops
-from mlpfuse.runtime.describe import (
-    NAMES,
-    PLAIN_TYPES,
-    Unsupported,
-    as_rows,
-    check_device,
-    layout_of,
-    workload_of,
-)
-from mlpfuse.runtime.route import Route, Routes
+from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
+from mlpfuse.runtime import checkpoints, describe, ops
+from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Job, Unsupported
+from mlpfuse.runtime.route import Route, Routes, is_capturing
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
-#: Mixes of dtype, layout and mode that one chain is compiled for. Further ones run the original.
+#: Mixes of dtype, layout and mode that one graph is compiled for. Further ones run the original.
 MAX_KINDS_OF_CALL = 64
+#: Assumed where the row count depends on the data.
+UNKNOWN_ROWS = 2**16
 #: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
 UNFUSED_DECAY, UNFUSED_LIMIT = 0.9, 1.5
-HIGHER_ORDER = (
-    "it keeps needing higher derivatives, batched gradients or some heads' alone, which PyTorch does faster"
-)
+HIGHER_ORDER = "it keeps needing higher derivatives or batched gradients, which PyTorch does faster"
 NO_STORAGE = "a tensor is sparse, nested, a scalar or without storage"
+SUBCLASS = "an input is a tensor subclass, or no tensor"
 
 _UNSEEN: tuple[Callable[..., bool], Routes | str] = (private.never, "")
 
 
-def never_gains(chain: Chain, options: Options) -> bool:
+def never_gains(graph: Graph | Chain, options: Options) -> bool:
     """Whether no two neighbouring layers are narrow enough to share a kernel."""
-    narrow = [min(layer.n_in, layer.n_out) <= MAX_WHOLE_WIDTH for layer in chain.layers]
+    narrow = [min(layer.n_in, layer.n_out) <= MAX_WHOLE_WIDTH for layer in graph.layers]
     return not options.backends or not (options.force or any(a and b for a, b in pairwise(narrow)))
 
 
@@ -59,7 +54,7 @@ def left_alone(reason: str) -> Decision:
     return Decision((), reason)
 
 
-def _facts(p: Tensor) -> tuple[Any, ...]:
+def _facts(p: Tensor) -> Hashable:
     return p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0
 
 
@@ -67,32 +62,123 @@ def _aligned(params: Sequence[Tensor]) -> bool:
     return not functools.reduce(operator.or_, map(Tensor.data_ptr, params)) % 16
 
 
-class BaseDispatcher:
-    """What the dispatchers of chains and of blocks share."""
+class _Habit:
+    """How often backwards have lately gone through torch ops."""
 
-    #: Makes the routes for a new kind of call, from the parameters and the inputs of ``_routes_for``.
-    _describe: Callable[..., Routes]
+    score = 0.0
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        #: Calls outside compiled graphs, by the backend that ran them, and the latest one's decision.
+    def note(self) -> None:
+        self.score += 1
+
+
+class Dispatcher:
+    """Runs one graph of a model, on inputs of one of ``ranks`` if that has any."""
+
+    def __init__(self, graph: Graph, options: Options, ranks: tuple[int, ...] = ()) -> None:
+        self.graph, self.options, self.ranks = graph, options, ranks
+        #: Calls outside compiled graphs, by the backend that ran them, and the latest decision.
         self.calls: Counter[str] = Counter()
         self.last: Decision | None = None
-        self._on_cpu_too = options.force and interpreting()
-        self._kinds: dict[tuple[Any, ...], Routes | str] = {}
+        self._count, self._habit = graph.input_count, _Habit()
+        self._plain = self._count == 1 and not graph.channels_first and not ranks
+        self._kinds: dict[Hashable, Routes | str] = {}
         #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
-        self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Routes | str]] = {}
-        self._unfused_score = 0.0
+        self._latest: dict[Hashable, tuple[Callable[..., bool], Routes | str]] = {}
 
-    def _may_compile(self, tensors: Sequence[Tensor]) -> bool:
-        for tensor in tensors:
-            plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
-            if not plain or tensor.dtype not in NAMES or not (tensor.is_cuda or self._on_cpu_too):
-                return False
-        return not private.MISSING
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.graph, self.options, self.ranks)
 
-    def _routes_for(self, call: tuple[Any, ...], params: Sequence[Tensor], *inputs: Any) -> Routes | str:
-        """With the parameters, ``call`` holds all that a workload and a layout depend on."""
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor] | None:
+        """The outputs for these inputs and parameters, or None where the caller should run the original."""
+        if is_compiling():
+            return _traced(self, tensors)
+        if tensors[0].__class__ not in PLAIN_TYPES:
+            return self._decline(SUBCLASS)
+        x, params = tensors[0], tensors[self._count :]
+        if x.is_cuda and x.get_device() != current_device():
+            with torch.cuda.device(x.device):
+                return self(*tensors)
+        reason, turn, replay = interception(), None, None
+        if not private.MISSING and hooks_on_saved_tensors() and (found := checkpoints.turn_of(self)):
+            turn, again = found
+            if again:
+                replay = turn.route
+                reason = None if replay else "the checkpoint's forward was not fused"
+        if reason:
+            return self._decline(reason)
+
+        try:
+            if ready := self._plain and x.is_contiguous() and not x.data_ptr() % 16 and not x.is_neg():
+                form: tuple[Any, ...] = (
+                    "dense",
+                    False,
+                    x.device,
+                    x.dtype,
+                    width := x.shape[-1],
+                    x.requires_grad,
+                )
+                rows = x.numel() // width
+            else:
+                tensors, form, rows = self._arranged(tensors)
+            where = "cuda" if x.is_cuda else "cpu"
+            mode = (
+                torch.get_autocast_dtype(where)
+                if torch.is_autocast_enabled(where)
+                else x.dtype is torch.float32 and tf32_enabled()
+            )
+        except Unsupported as why:
+            return self._decline(str(why))
+        except (RuntimeError, IndexError, ZeroDivisionError):
+            return self._decline(NO_STORAGE)
+        routes = self._routes_for((form, torch.is_grad_enabled(), mode), tensors, params)
+        if isinstance(routes, str):
+            return self._decline(routes)
+        if not 0 < rows < 2**35:
+            return self._decline("the input has no rows, or too many for one launch")
+        if replay and turn and turn.routes and _same_tensors(turn.routes, routes):
+            route = replay
+        elif self._habit.score and routes.workload.training and self._needs_torch_ops():
+            return self._decline(HIGHER_ORDER)
+        else:
+            route = routes.at(rows)
+        self.last = route.decision
+        self.calls[route.backend] += 1
+        if not route.run:
+            return None
+        if turn:
+            turn.routes, turn.route = routes, route
+        return route.run(tensors) if ready else self._run_arranged(route, routes, tensors)
+
+    def _arranged(self, tensors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Any, ...], int]:
+        """Views for the kernels, all that a job and a layout depend on in the inputs, and the rows."""
+        if any(type(one) not in PLAIN_TYPES for one in tensors[: self._count]):
+            raise Unsupported(SUBCLASS)
+        inputs, first = describe.arranged(self.graph, tensors[: self._count])
+        x = inputs[0]
+        shape, kind = describe.positions(x, first), "dense"
+        if first:
+            describe.check_plane(plane := math.prod(shape[1:]), self.options)
+            kind = "strided" if plane % 8 else "dense"
+        elif self.graph.chain:
+            kind = describe.input_kind(x)
+        facts = [(one.device, one.dtype, one.shape[1 if first else -1], one.requires_grad) for one in inputs]
+        for one in inputs:
+            one.data_ptr()  # Raises where there is no storage.
+        rounds = self.graph.channels_first and describe.convolves_in_tf32()
+        return (*inputs, *tensors[self._count :]), (kind, first, x.dim(), rounds, *facts), math.prod(shape)
+
+    def _run_arranged(self, route: Route, routes: Routes, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Inputs are copied only now, so that a call that is declined has cost no device time."""
+        assert route.run
+        first = routes.workload.graph.channels_first
+        if first or routes.layout.input == "dense":
+            tensors = (*map(dense, tensors[: self._count]), *tensors[self._count :])
+        outputs = route.run(tensors)
+        return outputs if first is self.graph.channels_first else [*map(_channels_first, outputs)]
+
+    def _routes_for(
+        self, call: tuple[Any, ...], tensors: Sequence[Tensor], params: Sequence[Tensor]
+    ) -> Routes | str:
         alike, routes = self._latest.get(call, _UNSEEN)
         try:
             if alike(*params) and _aligned(params):
@@ -106,123 +192,141 @@ class BaseDispatcher:
             if len(self._kinds) >= MAX_KINDS_OF_CALL:
                 return f"it was called with over {MAX_KINDS_OF_CALL} mixes of dtype and layout"
             try:
-                self._kinds[key] = self._describe(params, *inputs)
+                self._kinds[key] = self._describe(tensors, *call[0][:2])
             except Unsupported as reason:
                 self._kinds[key] = str(reason)
         if _aligned(params):
             self._latest[call] = private.likeness_test(params), self._kinds[key]
         return self._kinds[key]
 
-    def _route(self, routes: Routes, rows: int) -> Route | None:
-        """The route of this call, which is counted. None where it is declined."""
-        if not 0 < rows < 2**35:
-            return self._decline("the input has no rows, or too many for one launch")
-        if self._unfused_score and routes.workload.training and self._needs_torch_ops():
-            return self._decline(HIGHER_ORDER)
-        route = routes.at(rows)
-        self.last = route.decision
-        self.calls[route.backend] += 1
-        return route
+    def _describe(self, tensors: Sequence[Tensor], kind: InputKind, channels_first: bool) -> Routes:
+        x, training = tensors[0], is_training(tensors)
+        describe.check_device(tensors, self.options)
+        job = describe.job_of(
+            self.graph, self.ranks, tensors, self.options,
+            channels_first=channels_first, training=training, on_gpu=x.is_cuda,
+        )  # fmt: skip
+        layout = describe.layout_of(job.workload, tensors, kind)
+        return Routes(job, layout, x.device, self.options, self._habit.note)
 
-    def _predicted(self, workload: AnyWorkload, rows: int | None, target: torch.device | str) -> Decision:
-        if rows == 0:
-            return left_alone("the input has no rows")
-        if workload.training and self._unfused_score > UNFUSED_LIMIT:
-            return left_alone(HIGHER_ORDER)
-        return planner_for(target, self.options).decide(workload, rows or ops.UNKNOWN_ROWS)
-
-    def _decline(self, reason: str) -> Any:
+    def _decline(self, reason: str) -> Sequence[Tensor] | None:
         self.last = left_alone(reason)
         self.calls["torch"] += 1
         return None
 
-    def _note_unfused(self) -> None:
-        self._unfused_score += 1
-
     def _needs_torch_ops(self) -> bool:
-        if self._unfused_score <= UNFUSED_LIMIT:
-            self._unfused_score *= UNFUSED_DECAY
-            return False
-        # A checkpointed forward must take the same path when it is run again.
-        return not private.hooks_on_saved_tensors()
+        if self._habit.score <= UNFUSED_LIMIT:
+            self._habit.score *= UNFUSED_DECAY
+        return self._habit.score > UNFUSED_LIMIT
 
-
-class Dispatcher(BaseDispatcher):
-    """Runs one chain of a model. ``widens`` says that its last activation gives fp32 under autocast."""
-
-    def __init__(self, chain: Chain, options: Options, *, widens: bool = False) -> None:
-        super().__init__(options)
-        self.chain, self.widens = chain, widens
-        self._site = ops.site_text(chain, options, widens)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Dispatcher, widens=self.widens), (self.chain, self.options)
-
-    def __call__(self, x: Tensor, *params: Tensor) -> Tensor | None:
-        """The chain's output, or None where the caller should run the original layers."""
-        if is_compiling():
-            plain = self._may_compile((x, *params))
-            return torch.ops.mlpfuse.maybe_chain(x, list(params), self._site, False) if plain else None
-        if reason := interception():
-            return self._decline(reason)
-        if type(x) not in PLAIN_TYPES:
-            return self._decline("the input is a tensor subclass")
-        kind = "dense"
+    def sized(self, tensors: Sequence[Tensor]) -> Graph:
+        """The graph with the widths of these inputs, if they fit it."""
         try:
-            if not x.is_contiguous() or x.data_ptr() % 16 or x.is_neg():
-                x, kind = as_rows(x)
-            device, dtype, width = x.device, x.dtype, x.shape[-1]
-            where = "cuda" if x.is_cuda else "cpu"
-            call = (
-                kind,
-                device,
-                dtype,
-                width,
-                x.requires_grad,
-                torch.is_grad_enabled(),
-                torch.get_autocast_dtype(where)
-                if torch.is_autocast_enabled(where)
-                else dtype is torch.float32 and tf32_enabled(),
-            )
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError, AttributeError):
-            return self._decline(NO_STORAGE)
-        routes = self._routes_for(call, params, x, kind)
-        if isinstance(routes, str):
-            return self._decline(routes)
-        if where == "cuda" and device.index != current_device():
-            with torch.cuda.device(device):
-                return self(x, *params)
-        route = self._route(routes, x.numel() // width)
-        return route.run(x, params, self._note_unfused) if route and route.segments else None
+            describe.arranged(self.graph, tensors[: self._count])
+            return describe.sized(self.graph, tensors, channels_first=self.graph.channels_first)
+        except Unsupported:
+            return self.graph.without_expected_widths()
 
-    def traced(self, x: Tensor, *params: Tensor) -> Tensor:
-        """The chain as a registered op, for a graph that is being compiled."""
-        return torch.ops.mlpfuse.maybe_chain(x, list(params), self._site, True)
+    def job(self, tensors: Sequence[Tensor], *, training: bool, gpu: str | None = None) -> tuple[Job, int]:
+        """With its rows. The tensors may be fake, with symbolic sizes. Raises ``Unsupported``."""
+        if private.MISSING:
+            raise Unsupported(private.MISSING)
+        if gpu is None:
+            describe.check_device(tensors, self.options)
+        inputs, first = describe.arranged(self.graph, tensors[: self._count])
+        job = describe.job_of(
+            self.graph, self.ranks, (*inputs, *tensors[self._count :]), self.options,
+            channels_first=first, training=training, on_gpu=gpu is not None or tensors[0].is_cuda,
+        )  # fmt: skip
+        shape = describe.positions(inputs[0], first)
+        if first:
+            describe.check_plane(private.size_hint(math.prod(shape[1:])) or 0, self.options)
+        rows = private.size_hint(math.prod(shape))
+        if rows == 0:
+            raise Unsupported("the input has no rows")
+        return job, rows or UNKNOWN_ROWS
 
-    def predict(
-        self, x: Tensor, params: Sequence[Tensor], gpu: str | None = None, *, training: bool
-    ) -> Decision:
+    def predict(self, tensors: Sequence[Tensor], gpu: str | None = None) -> Decision:
         """What a call like this would do, on the GPU named if one is. Nothing is launched or timed."""
         try:
-            if private.MISSING:
-                raise Unsupported(private.MISSING)
-            if gpu is None:
-                check_device(x, params, self.options)
-            workload = workload_of(
-                self.chain, x, params, self.options, widens=self.widens, training=training,
-                on_gpu=gpu is not None or x.is_cuda,
-            )  # fmt: skip
+            job, rows = self.job(tensors, training=is_training(tensors), gpu=gpu)
         except Unsupported as reason:
             return left_alone(str(reason))
-        return self._predicted(workload, private.size_hint(math.prod(x.shape[:-1])), gpu or x.device)
+        return planner_for(gpu or tensors[0].device, self.options).decide(job.workload, rows)
 
-    def _describe(self, params: Sequence[Tensor], x: Tensor, kind: str) -> Routes:
-        needs = tuple(tensor.requires_grad for tensor in (x, *params))
-        training = torch.is_grad_enabled() and any(needs)
-        check_device(x, params, self.options)
-        workload = workload_of(
-            self.chain, x, params, self.options, widens=self.widens, training=training, on_gpu=x.is_cuda
-        )
-        return Routes(workload, layout_of(kind, params, needs if training else None), x.device, self.options)
+    def compile(self, tensors: Sequence[Tensor], *, training: bool) -> str:
+        """For a compiler's fake tensors, the key of ``mlpfuse::route``. Empty to leave it to Inductor."""
+        try:
+            if not all(map(private.is_plain_fake, tensors)):
+                raise Unsupported(SUBCLASS)
+            if reason := private.transformation():
+                raise Unsupported(reason)
+            job, rows = self.job(tensors, training=training)
+        except Unsupported as reason:
+            self.last = left_alone(str(reason))
+            return ""
+        x, graph = tensors[0], job.workload.graph
+        needs = tuple(tensor.requires_grad for tensor in tensors[: len(graph.trainable)])
+        ragged = graph.channels_first and math.prod(x.shape[2:]) % 8 != 0  # Dynamo guards on this.
+        layout = Layout("strided" if ragged else "dense", needs_grad=needs if training else None)
+        routes = Routes(job, layout, x.device, self.options)
+        route = routes.find(rows, may_prepare=not is_capturing(x.device), compiled=True)
+        self.last, moved = route.decision, graph.channels_first != self.graph.channels_first
+        return ops.register(route, self._count * moved) if route.run else ""
+
+
+def is_training(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _same_tensors(first: Routes, second: Routes) -> bool:
+    """Whether one's kernels can take the other's tensors, whatever mode has changed in between."""
+    a, b = first.workload, second.workload
+    return (a.graph, a.dtypes, a.param_dtype, first.layout) == (
+        b.graph,
+        b.dtypes,
+        b.param_dtype,
+        second.layout,
+    )
+
+
+class _ChannelsFirst(torch.autograd.Function):
+    """``movedim`` would give a view, on which autograd forbids some changes that the original allows."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return y.movedim(-1, 1).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor | None:
+        return None if grads[0] is None else grads[0].movedim(1, -1)
+
+
+_channels_first = super(torch.autograd.Function, _ChannelsFirst).apply
+
+_handover = threading.local()
+
+
+def _traced(dispatcher: Dispatcher, tensors: tuple[Tensor, ...]) -> Sequence[Tensor] | None:
+    """Dynamo traces this. The choice is a constant of its graph, so what is declined compiles as it stood."""
+    from torch._dynamo.comptime import comptime
+
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    comptime(_choose)
+    key = _chosen(dispatcher)
+    return torch.ops.mlpfuse.route(list(tensors), key) if key else None
+
+
+def _choose(context: Any) -> None:
+    """Runs for real while Dynamo traces."""
+    dispatcher, tensors = (private.compile_time_value(context, name) for name in ("dispatcher", "tensors"))
+    plain = all(isinstance(tensor, Tensor) for tensor in tensors)
+    _handover.key = dispatcher.compile(tensors, training=is_training(tensors)) if plain else ""
+
+
+@private.constant_for_dynamo
+def _chosen(dispatcher: Dispatcher) -> str:
+    """The argument keeps Dynamo from dropping that local."""
+    return _handover.key

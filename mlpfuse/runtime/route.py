@@ -1,88 +1,63 @@
-"""A decision made runnable: the spans of a chain, each with its runner."""
+"""A decision made runnable: the segments of a graph, each with its runner."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlpfuse.autotune.planner import planner_for
-from mlpfuse.backends import autograd
+from mlpfuse.backends.autograd import Fused
 from mlpfuse.cost.decision import Decision, Span
-from mlpfuse.ir.reference import run_workload
-from mlpfuse.ir.workload import AnyWorkload, Layout, Workload
+from mlpfuse.ir import reference
+from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.options import Options
-from mlpfuse.private import autograd_inside_op
+from mlpfuse.runtime.describe import Job
 from mlpfuse.runtime.runners import Request, Unavailable, runner_for, warn_once
 
-#: Candidates that may fail for one chain before it is left alone.
+#: Candidates that may fail for one graph before it is left alone.
 MAX_FAILURES = 8
+
+Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
 class Segment:
-    workload: Any
-    params: slice
-    runner: Any  # None where PyTorch runs the span.
+    workload: Workload
+    request: Request | None = None  # None where PyTorch runs it.
 
 
 class Route:
     """How calls of one kind are run. With no segments, they go to the original layers."""
 
-    def __init__(self, decision: Decision, segments: Sequence[Segment] = ()) -> None:
-        self.decision = decision
-        self.backend = decision.backend
-        self.segments = tuple(segments)
+    def __init__(self, decision: Decision, segments: Sequence[Segment] = (), run: Run | None = None) -> None:
+        self.decision, self.backend = decision, decision.backend
+        self.segments, self.run = tuple(segments), run
         #: What to take instead under CUDA graph capture, where that differs.
         self.captured: Route | None = None
 
-    def run(
-        self, x: Tensor, params: Sequence[Tensor], on_unfused: Callable[[], None] | None = None
-    ) -> Tensor:
-        for segment in self.segments:
-            if segment.runner:
-                x = autograd.call(segment.runner, x, params[segment.params], on_unfused)
-            else:
-                x = run_workload(segment.workload, x, params[segment.params])
-        return x
 
-    def gradients(
-        self, grad: Tensor, x: Tensor, params: Sequence[Tensor], needs: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """The backward from the input and parameters alone, for the body of a registered op."""
-        inputs = [autograd.dense(x)]
-        for segment in self.segments[:-1]:
-            own = params[segment.params]
-            y = (
-                segment.runner.forward(inputs[-1], own)
-                if segment.runner
-                else run_workload(segment.workload, inputs[-1], own)
-            )
-            inputs.append(y)
-        found: list[Tensor | None] = [None] * len(params)
-        carried: Tensor | None = grad
-        for segment, segment_input in zip(reversed(self.segments), reversed(inputs), strict=True):
-            if carried is None:
-                break
-            if segment.runner:
-                grads = autograd.gradients(
-                    segment.runner, carried, segment_input, params[segment.params], None
-                )
-            else:
-                wanted = _segment_needs(needs, segment.params)
-                tensors = zip((segment_input, *params[segment.params]), wanted, strict=True)
-                with autograd_inside_op():
-                    leaves = [tensor.detach().requires_grad_(need) for tensor, need in tensors]
-                    grads = autograd.gradients_by_torch(segment.workload, carried, leaves, wanted)
-            carried, *found[segment.params] = grads
-        return [carried, *found]
+def in_turn(segments: Sequence[Segment], fuse: Callable[[Request], Run]) -> Run:
+    """A function of the inputs and all parameters, which hands each segment its own."""
+    runs = [
+        fuse(one.request) if one.request else functools.partial(reference.run, one.workload)
+        for one in segments
+    ]
+    if len(runs) == 1:
+        return runs[0]
+    counts = [len(one.workload.graph.param_names) for one in segments]
+    first = segments[0].workload.graph.input_count
 
+    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        values, start = tensors[:first], first
+        for part, count in zip(runs, counts, strict=True):
+            values, start = part((*values, *tensors[start : start + count])), start + count
+        return values
 
-def _segment_needs(needs: Sequence[bool], params: slice) -> tuple[bool, ...]:
-    return (any(needs[: 1 + params.start]), *needs[1:][params])
+    return run
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -90,13 +65,18 @@ def is_capturing(device: torch.device) -> bool:
 
 
 class Routes:
-    """The routes of one workload, layout and device, by row count."""
+    """The routes of one job, layout and device, by row count."""
 
-    def __init__(self, workload: AnyWorkload, layout: Layout, device: torch.device, options: Options) -> None:
-        self.workload = workload
-        self._layout = layout
-        self._device = device
-        self._options = options
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        device: torch.device,
+        options: Options,
+        on_unfused: Callable[[], None] | None = None,
+    ) -> None:
+        self.workload, self._tail = job
+        self.layout, self._device, self._options, self._on_unfused = layout, device, options, on_unfused
         self._by_size: dict[int, Route] = {}
         self._failed: dict[tuple[int, int, str, str], str] = {}
 
@@ -107,17 +87,19 @@ class Routes:
         route = self._by_size.get(size)
         if route is None:
             if is_capturing(self._device):
-                return self._find(rows, for_capture=True, may_prepare=False)
-            route = self._find(rows, for_capture=False, may_prepare=True)
+                return self.find(rows, for_capture=True, may_prepare=False)
+            route = self.find(rows)
             if self._device.type == "cuda":
                 # Nothing may be compiled during a capture, so its choice is made ready now.
-                captured = self._find(rows, for_capture=True, may_prepare=True)
+                captured = self.find(rows, for_capture=True)
                 route.captured = None if captured.segments == route.segments else captured
             if not route.decision.provisional:
                 self._by_size[size] = route
         return route.captured if route.captured and is_capturing(self._device) else route
 
-    def _find(self, rows: int, *, for_capture: bool, may_prepare: bool) -> Route:
+    def find(
+        self, rows: int, *, for_capture: bool = False, may_prepare: bool = True, compiled: bool = False
+    ) -> Route:
         """The best plan whose kernels all compile, fit and give the right numbers."""
         planner = planner_for(self._device, self._options)
         excluded = dict(self._failed)
@@ -126,6 +108,7 @@ class Routes:
                 self.workload,
                 rows,
                 device_only=for_capture,
+                compiled=compiled,
                 may_measure=may_prepare and not for_capture,
                 exclude=frozenset(excluded),
             )
@@ -134,48 +117,44 @@ class Routes:
             segments = []
             try:
                 for span in decision.spans:
-                    segments.append(self._segment(span, may_prepare))
-                    if for_capture and not getattr(segments[-1].runner, "capturable", True):
-                        raise Unavailable(f"{span.backend} cannot run in a CUDA graph")
+                    segments.append(segment := self._segment(span))
+                    runner = segment.request and runner_for(segment.request, may_prepare=may_prepare)
+                    if runner and not runner.capturable and (for_capture or compiled):
+                        raise Unavailable(f"{span.backend} cannot run in a CUDA graph or under torch.compile")
             except Unavailable as error:
                 excluded[span.start, span.stop, span.backend, span.config] = str(error)
             except torch.OutOfMemoryError:
                 return Route(Decision((), "memory ran out while checking its kernels", provisional=True))
             else:
-                return Route(decision, segments)
+                segments += [Segment(self._tail)] if self._tail else []
+                return Route(decision, segments, in_turn(segments, self._fuse))
             if not for_capture:
                 self._failed = excluded
         if not excluded or (decision.fused_us and not decision.spans):
             return Route(decision)  # Nothing failed, or what is left would not gain.
         failure = next(reversed(excluded.values()))
         if not for_capture:
-            warn_once(f"the chain {'-'.join(map(str, self.workload.chain.widths))} runs unfused; {failure}")
+            warn_once(f"the chain {'-'.join(map(str, self.workload.graph.widths))} runs unfused; {failure}")
         return Route(replace(decision, spans=(), reason=failure))
 
-    def _segment(self, span: Span, may_prepare: bool) -> Segment:
-        assert isinstance(self.workload, Workload)
-        chain, layout = self.workload.chain, self._layout
-        workload = self.workload.span(span.start, span.stop)
-        params = slice(chain.param_index(span.start), chain.param_index(span.stop))
+    def _fuse(self, request: Request) -> Fused:
+        return Fused(runner_for(request, may_prepare=False), self._on_unfused)
+
+    def _segment(self, span: Span) -> Segment:
+        workload, layout = self.workload.span(span.start, span.stop), self.layout
         if span.backend == "torch":
-            return Segment(workload, params, None)
-        needs = _segment_needs(layout.needs_grad, params) if layout.needs_grad else None
-        if needs and not any(needs):
-            # Frozen layers at the start. PyTorch runs them, as no price was given for them in inference.
-            return Segment(workload, params, None)
-        layout = Layout(
-            layout.input if span.start == 0 else "dense",
-            layout.param_strides[params] if layout.param_strides else None,
-            layout.params_aligned,
-            None if needs is None or all(needs) else needs,
-        )
-        request = Request(span.backend, span.config, workload, layout, self._device)
-        return Segment(workload, params, runner_for(request, may_prepare=may_prepare))
-
-
-class BlockRoutes(Routes):
-    """A block is never split, so a route has one segment or none."""
-
-    def _segment(self, span: Span, may_prepare: bool) -> Segment:
-        request = Request(span.backend, span.config, self.workload, self._layout, self._device)
-        return Segment(self.workload, slice(None), runner_for(request, may_prepare=may_prepare))
+            return Segment(workload)
+        if workload is not self.workload:
+            start, stop = map(self.workload.chain.param_index, (span.start, span.stop))
+            whole = layout.needed(self.workload)
+            needs = (any(whole[: 1 + start]), *whole[1 + start : 1 + stop])
+            if not any(needs):
+                # Frozen layers at the start. PyTorch runs them, as no price was given for them in inference.
+                return Segment(workload)
+            layout = Layout(
+                layout.input if span.start == 0 else "dense",
+                layout.param_strides and layout.param_strides[start:stop],
+                layout.params_aligned,
+                None if all(needs) else needs,
+            )
+        return Segment(workload, Request(span.backend, span.config, workload, layout, self._device))

@@ -1,11 +1,10 @@
-"""The runners of this process. Equal chains share one, and each is checked before its first use."""
+"""The runners of this process. Equal graphs share one, and each is checked before its first use."""
 
 from __future__ import annotations
 
 import functools
 import threading
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -13,14 +12,14 @@ from mlpfuse import backends, warn
 from mlpfuse.backends import check
 from mlpfuse.backends.aside import aside
 from mlpfuse.backends.protocol import Runner
-from mlpfuse.ir.workload import Layout
+from mlpfuse.ir.workload import Layout, Workload
 
 
 @dataclass(frozen=True)
 class Request:
     backend: str
     config: str
-    workload: Any  # Of a chain, or of a block where the backend runs those.
+    workload: Workload
     layout: Layout
     device: torch.device
 
@@ -40,7 +39,7 @@ warn_once = functools.partial(warn.warn_once, _TOPIC)
 def _prepare(request: Request) -> Runner:
     backend = backends.get(request.backend)
     runner = backend.prepare(request.workload, request.device, request.config, request.layout)
-    check.verify(backend, runner, request.device, request.layout)
+    check.verify(backend, runner, request.device)
     return runner
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlpfuse.ir.activations import IDENTITY, Activation
 from mlpfuse.ir.graph import DROPOUTS, ROW_NORMS, Op
-from mlpfuse.ir.workload import BlockWorkload, Layout
+from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.schedule.instructions import Instruction, Place
 from mlpfuse.schedule.program import NO_BIAS, Edge
 from mlpfuse.schedule.slots import Slots, Weights
@@ -58,8 +58,8 @@ class Term:
 
 
 class Forward:
-    def __init__(self, workload: BlockWorkload, layout: Layout) -> None:
-        self.workload, self.block = workload, workload.chain
+    def __init__(self, workload: Workload, layout: Layout) -> None:
+        self.workload, self.block = workload, workload.graph
         self.slots, self.tape = Slots.of(workload), Tape()
         self.weights = Weights(workload, layout, self.slots)
         self.terms: dict[int, list[Term]] = {}  # For each product.

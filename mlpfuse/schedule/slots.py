@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from mlpfuse.ir.graph import DROPOUTS
-from mlpfuse.ir.workload import BYTES, BlockWorkload, DType, Layout, storage
+from mlpfuse.ir.workload import BYTES, DType, Layout, Workload, storage
 from mlpfuse.schedule.program import Matrix, Packing
 from mlpfuse.schedule.tiling import round_up
 
@@ -26,14 +26,14 @@ class Slots:
     weight_sums: int
 
     @classmethod
-    def of(cls, workload: BlockWorkload) -> Slots:
-        block = workload.chain
+    def of(cls, workload: Workload) -> Slots:
+        block = workload.graph
         counts = [block.input_count, len(block.param_shapes), len(block.where(*DROPOUTS)), 1]
         counts += [len(block.outputs), len(saved_dtypes(workload)), block.input_count, 1, 1]
         return cls(*accumulate(counts))
 
 
-def saved_dtypes(workload: BlockWorkload) -> tuple[DType, ...]:
+def saved_dtypes(workload: Workload) -> tuple[DType, ...]:
     """There is one buffer of saved values for each."""
     return tuple(sorted({storage(workload.precision), *workload.dtypes})) if workload.training else ()
 
@@ -41,8 +41,8 @@ def saved_dtypes(workload: BlockWorkload) -> tuple[DType, ...]:
 class Weights:
     """Hands out parts of the parameters: as they lie, or packed where they would stream slowly."""
 
-    def __init__(self, workload: BlockWorkload, layout: Layout, slots: Slots) -> None:
-        block, self._slots = workload.chain, slots
+    def __init__(self, workload: Workload, layout: Layout, slots: Slots) -> None:
+        block, self._slots = workload.graph, slots
         self.given: list[Matrix] = []
         for index, shape in enumerate(block.param_shapes):
             n_out, n_in = (*shape, 1)[:2]

@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from mlpfuse import backends
 from mlpfuse.autotune.block_shapes import Sketch, encoder_layer, gated, message, normalised
 from mlpfuse.backends import check
-from mlpfuse.backends.blocks import autograd, reference
-from mlpfuse.backends.blocks.check import errors, sample_params
+from mlpfuse.backends.autograd import Fused
+from mlpfuse.backends.check import errors
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.backends.triton.chain import runner as triton_runner
 from mlpfuse.backends.triton.graph.configs import CONFIGS
 from mlpfuse.backends.triton.launch import DoesNotFit
+from mlpfuse.ir import reference
 from mlpfuse.ir.reference import DTYPES
-from mlpfuse.ir.workload import PLAIN, BlockWorkload, Layout
+from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from tests.blocks import blocks
 from tests.chains import ALL_MODES, ON_GPU
 
@@ -40,20 +41,22 @@ def prepare(workload, device, layout=PLAIN, first=0):
 
 
 def sample(workload, device, *leading):
-    block = workload.chain
+    block = workload.graph
     like = torch.empty(leading[0], 1, *leading[1:]) if block.channels_first else torch.empty(*leading, 1)
     inputs = [
         torch.randn(reference.shaped(block, like, width), device=device, dtype=DTYPES[dtype])
         for width, dtype in zip(block.sizes, workload.input_dtypes, strict=False)
     ]
-    return inputs + sample_params(workload, torch.Generator(device).manual_seed(0))
+    return inputs + check.sample(workload, 1, device)[len(inputs) :]
 
 
 def step(runner, tensors):
     torch.manual_seed(0)
-    masks = reference.draw_masks(runner.workload, tensors[0])
-    outputs, saved = runner.forward(tensors, masks)
-    found = autograd.gradients(runner, [y.sin() / 64 for y in outputs], tensors, masks, saved)
+    tensors = [*tensors, *reference.draw_masks(runner.workload, tensors[0])]
+    outputs, saved = runner.forward(tensors)
+    found = Fused(runner).backward(
+        [y.sin() / 64 for y in outputs], [tensors[at] for at in runner.reads], saved
+    )
     return outputs + [one for one in found if one is not None]
 
 
@@ -61,7 +64,7 @@ def step(runner, tensors):
 @settings(max_examples=3 if ON_GPU else 5)
 @given(block=blocks(), first=st.integers(0, 1), data=st.data())
 def test_inference_meets_the_contract(device, mode, block, first, data):
-    workload = BlockWorkload.of(block, mode)
+    workload = Workload.of(block, mode)
     dtypes = st.sampled_from([workload.input_dtypes[0], workload.param_dtype])
     workload = replace(workload, input_dtypes=data.draw(st.tuples(dtypes, dtypes)))
     check.enforce(TRITON, workload, errors(prepare(workload, device, first=first), device, rows=ROWS))
@@ -75,13 +78,13 @@ def test_training_meets_the_contract(device, mode, block, first, data):
     needs = data.draw(
         st.none() | flags.filter(lambda flags: all(block.spread(flags)[at] for at in block.outputs))
     )
-    workload, layout = BlockWorkload.of(block, mode, training=True), Layout(needs_grad=needs)
-    check.enforce(TRITON, workload, errors(prepare(workload, device, layout, first), device, layout, ROWS))
+    workload, layout = Workload.of(block, mode, training=True), Layout(needs_grad=needs)
+    check.enforce(TRITON, workload, errors(prepare(workload, device, layout, first), device, ROWS))
 
 
 @pytest.mark.parametrize("block", [encoder_layer(16, 40, rate=0.25), POINTS], ids=["rows", "planes"])
 def test_a_backward_in_pieces_repeats_bit_for_bit(device, block, monkeypatch):
-    workload = BlockWorkload.of(block, "fp32", training=True)
+    workload = Workload.of(block, "fp32", training=True)
     runner = prepare(workload, device, Layout("strided" if block.channels_first else "dense"), first=1)
     tensors = sample(workload, device, 40, 27)
     whole = step(runner, tensors)
@@ -93,18 +96,18 @@ def test_a_backward_in_pieces_repeats_bit_for_bit(device, block, monkeypatch):
 
 @pytest.mark.parametrize("block", [message(5, 20), gated(5, 20, wrapped=True)], ids=["message", "gated"])
 def test_nan_and_infinity_stay_in_their_rows(device, block):
-    workload = BlockWorkload.of(block, "fp16")
+    workload = Workload.of(block, "fp16")
     tensors = sample(workload, device, 8)
     tensors[0][1, 0], tensors[0][3, 1] = math.nan, math.inf
     ((found,), _), (plain,) = (
-        prepare(workload, device).forward(tensors, []),
-        reference.run_workload(workload, tensors),
+        prepare(workload, device).forward(tensors),
+        reference.run(workload, tensors),
     )
     assert found[1].isnan().all() and torch.equal(found.isfinite(), plain.isfinite())
 
 
 def test_a_residual_stream_in_fp32_keeps_its_range_under_autocast(device):
-    workload = BlockWorkload.of(ENCODER, "fp16-autocast", training=True)
+    workload = Workload.of(ENCODER, "fp16-autocast", training=True)
     workload = replace(workload, input_dtypes=("fp16", "fp32"))
     tensors = sample(workload, device, 8)
     tensors[1] *= 1e6
@@ -112,14 +115,14 @@ def test_a_residual_stream_in_fp32_keeps_its_range_under_autocast(device):
 
 
 def test_fp16_on_request_meets_its_bound(device):
-    workload = replace(BlockWorkload.of(gated(24, 40, wrapped=True), "fp32", training=True), precision="fp16")
+    workload = replace(Workload.of(gated(24, 40, wrapped=True), "fp32", training=True), precision="fp16")
     assert check.verify(TRITON, prepare(workload, device), device).gradient > 0
 
 
 def test_wrong_numbers_are_caught(device):
-    runner = prepare(BlockWorkload.of(gated(24, 40), "fp16"), device)
+    runner = prepare(Workload.of(gated(24, 40), "fp16"), device)
     right = runner.forward
-    runner.forward = lambda tensors, masks: ([y * 1.003 for y in right(tensors, masks)[0]], [])
+    runner.forward = lambda tensors: ([y * 1.003 for y in right(tensors)[0]], [])
     with pytest.raises(check.WrongNumbers, match="output error"):
         check.verify(TRITON, runner, device)
 
@@ -141,4 +144,4 @@ def _two_adapters():
     ],
 )
 def test_refusals_name_their_cause(device, block, words):
-    assert words in TRITON.refusal(BlockWorkload.of(block), gpu_of(device))
+    assert words in TRITON.refusal(Workload.of(block), gpu_of(device))

@@ -10,13 +10,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mlpfuse import backends
-from mlpfuse.backends import autograd, check
+from mlpfuse.backends import check
 from mlpfuse.backends.cuda.configs import plan
 from mlpfuse.backends.cuda.runner import CudaRunner
 from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.reference import run_workload
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from tests.chains import (
     HALF_MODES,
@@ -26,7 +25,10 @@ from tests.chains import (
     assert_right_in_a_wide_tail,
     assert_right_in_every_band,
     assert_right_over_very_many_rows,
+    gradients,
     needs_hopper,
+    output,
+    run_workload,
 )
 from tests.kernels.emulator import Emulated
 
@@ -51,10 +53,6 @@ def prepare(workload, device, layout=PLAIN):
     return CudaRunner(plan(workload, INTERPRETER, layout), device, layout, Emulated)
 
 
-def gradients(runner, grad, x, params):
-    return autograd.gradients(runner, grad, x, params, runner.forward_saving(x, params)[1])
-
-
 @st.composite
 def workloads(draw, mode, training):
     depth = draw(st.sampled_from([3, 2, 2, 3, 4, 5, 12]))
@@ -65,7 +63,7 @@ def workloads(draw, mode, training):
     workload = Workload.of(Chain(tuple(layers)), mode, training=training)
     if workload.param_dtype == "fp32":
         ends = st.sampled_from([workload.precision, "fp32"])
-        workload = replace(workload, input_dtype=draw(ends), output_dtype=draw(ends))
+        workload = workload.on(workload.chain, draw(ends), draw(ends))
     assume(not CUDA.refusal(workload, INTERPRETER))
     return workload
 
@@ -91,11 +89,11 @@ def test_inference_meets_the_contract(device, mode, rows, data):
     workload = data.draw(workloads(mode, training=False))
     layout = data.draw(layouts(workload))
     runner = prepare(workload, device, layout)
-    check.enforce(CUDA, workload, check.errors(runner, device, layout, ROWS))
+    check.enforce(CUDA, workload, check.errors(runner, device, ROWS))
     # A few rows say little about an error, so they are held to the rows of a larger batch instead.
-    x, params = check.laid_out(*check.sample(workload, 140, device), layout)
+    x, *params = check.laid_out(check.sample(workload, 140, device), layout)
     few = x[:rows].T.contiguous().T if layout.input == "strided" else x[:rows]
-    assert torch.equal(runner.forward(few, params), runner.forward(x, params)[:rows])
+    assert torch.equal(output(runner, few, params), output(runner, x, params)[:rows])
 
 
 @pytest.mark.parametrize("mode", HALF_MODES)
@@ -105,10 +103,10 @@ def test_training_meets_the_contract(device, mode, data):
     workload = data.draw(workloads(mode, training=True))
     layout = data.draw(layouts(workload))
     runner = prepare(workload, device, layout)
-    check.enforce(CUDA, workload, check.errors(runner, device, layout, ROWS))
-    x, params = check.laid_out(*check.sample(workload, 1, device), layout)
-    grads = gradients(runner, runner.forward(x, params), x, params)
-    assert tuple(grad is not None for grad in grads) == layout.needed(workload.chain)
+    check.enforce(CUDA, workload, check.errors(runner, device, ROWS))
+    x, *params = check.laid_out(check.sample(workload, 1, device), layout)
+    grads = gradients(runner, output(runner, x, params), x, params)
+    assert tuple(grad is not None for grad in grads) == layout.needed(workload)
     for grad, tensor in zip(grads, (x, *params), strict=True):
         assert grad is None or (grad.dtype, grad.shape) == (tensor.dtype, tensor.shape)
 
@@ -120,10 +118,10 @@ def test_each_way_of_fitting_is_right_and_repeats_bit_for_bit(device, config, mo
     assert CUDA.configs(workload, INTERPRETER) == (config,)
     runner = prepare(workload, device)
     check.enforce(CUDA, workload, check.errors(runner, device, rows=ROWS))
-    x, params = check.sample(workload, ROWS if ON_GPU else 3, device)
-    grad = torch.randn_like(runner.forward(x, params))
+    x, *params = check.sample(workload, ROWS if ON_GPU else 3, device)
+    grad = torch.randn_like(output(runner, x, params))
     first = gradients(runner, grad, x, params)
-    assert all(map(torch.equal, first, runner.backward(grad, x, params, None)))
+    assert all(map(torch.equal, first, gradients(runner, grad, x, params)))
     grad[-1, 0] = math.inf
     assert not any(one.isfinite().all() for one in gradients(runner, grad, x, params))
 
@@ -147,9 +145,9 @@ def test_activations_near_zero_and_in_their_tails(device, kind):
 @pytest.mark.parametrize("kind", ACTIVATIONS if ON_GPU else ["relu", "tanh", "gelu"])
 def test_nan_and_infinity_come_out_where_pytorch_has_them(device, kind):
     workload = Workload.of(Chain.of([5, 20, 3], kind))
-    x, params = check.sample(workload, 8, device)
+    x, *params = check.sample(workload, 8, device)
     x[1, 0], x[3, 1], x[5, 2] = math.nan, math.inf, -math.inf
-    found, plain = prepare(workload, device).forward(x, params), run_workload(workload, x, params)
+    found, plain = output(prepare(workload, device), x, params), run_workload(workload, x, params)
     assert found[1].isnan().all()
     assert torch.equal(found.isfinite(), plain.isfinite())
 
@@ -157,9 +155,9 @@ def test_nan_and_infinity_come_out_where_pytorch_has_them(device, kind):
 @pytest.mark.parametrize("scale", [1e-8, 1e-4, 1e4])
 def test_gradients_at_any_loss_scale(device, scale):
     workload = Workload.of(FITS["resident+whole"], "fp16-autocast", training=True)
-    x, params = check.sample(workload, 200, device)
+    x, *params = check.sample(workload, 200, device)
     grad = (torch.randn(200, 7, device=device) * scale).half()
-    squares = check.squared_errors(prepare(workload, device), x, params, grad)
+    squares = check.squared_errors(prepare(workload, device), [x, *params], [grad])
     found = check.relative(squares.nan_to_num(math.inf, math.inf), training=True)
     assert math.isfinite(found.gradient) and found.gradient <= 2 * found.torch_gradient + 1e-6
 
@@ -178,12 +176,12 @@ def test_sums_over_very_many_rows(device):
 def test_the_backward_uses_the_weights_that_the_forward_saw(device):
     workload = Workload.of(FITS["resident+whole"], "fp16-autocast", training=True)
     runner = prepare(workload, device)
-    x, params = check.sample(workload, 70, device)
-    y, saved = runner.forward_saving(x, params)
-    before = runner.backward(y, x, params, saved)
+    x, *params = check.sample(workload, 70, device)
+    (y,), saved = runner.forward([x, *params])
+    before = runner.backward([y], [x], saved)
     params[0].add_(1)
-    assert all(map(torch.equal, before, runner.backward(y, x, params, saved)))
-    assert not torch.equal(y, runner.forward(x, params))
+    assert all(map(torch.equal, before, runner.backward([y], [x], saved)))
+    assert not torch.equal(y, output(runner, x, params))
 
 
 @pytest.mark.parametrize(

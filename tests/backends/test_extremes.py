@@ -9,15 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlpfuse.autotune.block_shapes import Sketch
-from mlpfuse.backends.blocks import autograd as block_autograd
 from mlpfuse.ir.activations import IDENTITY, Activation
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.reference import DTYPES, run_chain
-from mlpfuse.ir.workload import BlockWorkload, Workload
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.workload import Workload
 from tests.backends import test_cuda
-from tests.backends.test_triton import METHODS, TRITON, gradients
-from tests.chains import assert_within_contract, needs_hopper
+from tests.backends.test_triton import METHODS, TRITON
+from tests.chains import assert_within_contract, gradients, needs_hopper, output, run_chain
 
 HALF = [(method, "fp16") for method in (*METHODS, "graph")]
 KERNELS = [
@@ -32,26 +30,12 @@ every_kernel = pytest.mark.parametrize(("method", "mode"), KERNELS)
 @functools.cache
 def fused(method, mode, chain, device):
     """A function from the input, parameters and output gradient to the output and all gradients."""
-    if method == "graph":
-        sketch, at = Sketch(chain.widths[0]), 0
-        for layer in chain.layers:
-            at = sketch.layer(at, layer.n_out, bias=layer.bias)
-            if layer.activation != IDENTITY:
-                at = sketch.op("activate", at, activation=layer.activation)
-        workload = BlockWorkload.of(sketch.block(), mode, training=True)
-        runner = TRITON.prepare(workload, device, TRITON.configs(workload, test_cuda.INTERPRETER)[-1])
-
-        def step(x, params, grad):
-            outputs, saved = runner.forward([x, *params], [])
-            return outputs + block_autograd.gradients(runner, [grad], [x, *params], [], saved)
-
-        return step
     workload = Workload.of(chain, mode, training=True)
     if method == "cuda":
         runner = test_cuda.prepare(workload, device)
     else:
-        runner = TRITON.prepare(workload, device, f"resident+{method}")
-    return lambda x, params, grad: [runner.forward_saving(x, params)[0], *gradients(runner, grad, x, params)]
+        runner = TRITON.prepare(workload, device, "block-64" if method == "graph" else f"resident+{method}")
+    return lambda x, params, grad: [output(runner, x, params), *gradients(runner, grad, x, params)]
 
 
 def by_torch(chain, x, params, grad, dtype):

@@ -17,9 +17,10 @@ from mlpfuse.backends.tcnn import runner as tcnn_runner
 from mlpfuse.backends.tcnn.packing import HIDDEN, Packing, Shape
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.reference import DTYPES, run_chain, run_workload
+from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Layout, Workload
 from tests.backends import fake_tinycudann
+from tests.chains import gradients, output, run_chain, run_workload
 
 BACKEND = backend.BACKEND
 CPU = torch.device("cpu")
@@ -77,9 +78,9 @@ def check(runner, x, params, grad, *, loss_scale=1.0, drift=0.0):
     workload, chain = runner.workload, runner.workload.chain
     exact = differentiate(lambda x, p: run_chain(chain, x, p), grad, [t.double() for t in (x, *params)])
     theirs = differentiate(lambda x, p: run_workload(workload, x, p), grad, [x, *params])
-    ours = [runner.forward(x, params)]
+    ours = [output(runner, x, params)]
     if workload.training:
-        ours += runner.backward(grad * loss_scale, x, params, None)
+        ours += gradients(runner, grad * loss_scale, x, params)
     pairs = []
     for index, value in enumerate(ours):
         assert (value.dtype, value.shape) == (theirs[index].dtype, theirs[index].shape)
@@ -124,7 +125,7 @@ def test_outputs_meet_the_bound(place, chain, mode, rows):
     loss_scale=st.sampled_from([1e-8, 1.0, 1e4]),
 )
 def test_gradients_meet_the_bound_at_any_loss_scale(place, chain, rows, loss_scale):
-    workload = Workload(chain, "fp16", "fp16", "fp32", "fp32", "fp32", training=True)
+    workload = Workload.of(chain, "fp16-autocast", training=True).on(chain, "fp32", "fp32")
     check(BACKEND.prepare(workload, place, "nojit"), *tensors(workload, rows, place), loss_scale=loss_scale)
 
 
@@ -160,7 +161,7 @@ def test_long_sums_stay_in_range_and_can_be_made_to_repeat(place, config):
 
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        first, *others = (runner.backward(grad, x, params, None) for _ in range(3))
+        first, *others = (gradients(runner, grad, x, params) for _ in range(3))
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
@@ -206,11 +207,11 @@ def test_rows_are_taken_in_blocks_and_chunks(install, monkeypatch):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf, 1e5])
 @pytest.mark.parametrize("kind", ["relu", "leaky_relu", "tanh"])
 def test_an_input_that_is_not_finite_in_fp16_spoils_its_own_row(place, bad, kind):
-    workload = Workload(Chain.of(SMALL.widths, kind), "fp16", "fp16", "fp32", "fp32", "fp16", training=True)
+    workload = Workload.of(SMALL, "fp16-autocast", training=True).on(Chain.of(SMALL.widths, kind), "fp32")
     x, params, grad = tensors(workload, 300, place)
     x[0, 2] = bad
     runner = BACKEND.prepare(workload, place, "nojit")
-    out, (grad_x, *grads) = runner.forward(x, params), runner.backward(grad, x, params, None)
+    out, (grad_x, *grads) = output(runner, x, params), gradients(runner, grad, x, params)
     assert out[0].isnan().all() and out[1:].isfinite().all() and grad_x[1:].isfinite().all()
     assert not any(one.isfinite().all() for one in grads[::2])
 
@@ -219,32 +220,32 @@ def test_a_bad_weight_or_gradient_shows(place):
     workload = Workload.of(SMALL, "fp16-autocast", training=True)
     x, params, grad = tensors(workload, 300, place)
     runner = BACKEND.prepare(workload, place, "nojit")
-    assert all(not one.any() for one in runner.backward(torch.zeros_like(grad), x, params, None))
+    assert all(not one.any() for one in gradients(runner, torch.zeros_like(grad), x, params))
     grad[7, 1] = torch.inf
-    assert not any(one.isfinite().all() for one in runner.backward(grad, x, params, None))
+    assert not any(one.isfinite().all() for one in gradients(runner, grad, x, params))
     params[0][3, 3] = torch.nan
-    assert runner.forward(x, params).isnan().all()
+    assert output(runner, x, params).isnan().all()
 
 
 def test_strides_leading_dimensions_and_fresh_weights(place):
     workload = Workload.of(SMALL, "fp16")
     x, params, _ = tensors(workload, 512, place)
     runner = BACKEND.prepare(workload, place, "nojit")
-    expected = runner.forward(x, params)
+    expected = output(runner, x, params)
     strided = [param.t().contiguous().t().requires_grad_() for param in params]
-    out = runner.forward(x.t().contiguous().t().unflatten(0, (2, 256)), strided)
+    out = output(runner, x.t().contiguous().t().unflatten(0, (2, 256)), strided)
     assert torch.equal(out, expected.view(2, 256, 3)) and not out.requires_grad
-    assert torch.equal(runner.forward(x[5], params), expected[5])
+    assert torch.equal(output(runner, x[5], params), expected[5])
     params[-2].data.zero_()
-    assert torch.equal(runner.forward(x, params), params[-1].expand(512, 3))
+    assert torch.equal(output(runner, x, params), params[-1].expand(512, 3))
 
 
 @pytest.mark.parametrize("needs", [(True,) + (False,) * 6, (False, False, True, True, False, False, True)])
 def test_only_needed_gradients_are_returned(place, needs):
     workload = Workload.of(SMALL, "fp16-autocast", training=True)
     x, params, grad = tensors(workload, 300, place)
-    every = BACKEND.prepare(workload, place, "nojit").backward(grad, x, params, None)
-    some = BACKEND.prepare(workload, place, "nojit", Layout(needs_grad=needs)).backward(grad, x, params, None)
+    every = gradients(BACKEND.prepare(workload, place, "nojit"), grad, x, params)
+    some = gradients(BACKEND.prepare(workload, place, "nojit", Layout(needs_grad=needs)), grad, x, params)
     for needed, one, expected in zip(needs, some, every, strict=True):
         assert torch.equal(one, expected) if needed else one is None
 
@@ -257,7 +258,7 @@ def test_threads_agree_with_one(place):
     def step(job):
         x, params, grad = job
         with torch.cuda.stream(torch.cuda.Stream()) if place.type == "cuda" else contextlib.nullcontext():
-            return [one.cpu() for one in (runner.forward(x, params), *runner.backward(grad, x, params, None))]
+            return [one.cpu() for one in (output(runner, x, params), *gradients(runner, grad, x, params))]
 
     expected = list(map(step, jobs))
     with ThreadPoolExecutor(8) as pool:

@@ -16,7 +16,7 @@ from mlpfuse.backends.triton.chain import runner as triton_runner
 from mlpfuse.backends.triton.launch import DoesNotFit
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.reference import DTYPES, matmul_precision, run_chain, run_workload
+from mlpfuse.ir.reference import DTYPES, matmul_precision
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from tests.chains import (
     ALL_MODES,
@@ -28,6 +28,10 @@ from tests.chains import (
     assert_within_contract,
     chains,
     exact_output,
+    gradients,
+    output,
+    run_chain,
+    run_workload,
 )
 
 TRITON = backends.get("triton")
@@ -48,10 +52,6 @@ def prepare(workload, device, layout=PLAIN, method="", first=0):
     raise AssertionError(f"none of {names} fits")
 
 
-def gradients(runner, grad, x, params):
-    return autograd.gradients(runner, grad, x, params, runner.forward_saving(x, params)[1])
-
-
 @pytest.mark.parametrize("mode", ALL_MODES)
 @settings(max_examples=5 if ON_GPU else 8)
 @given(chain=chains(), first=st.integers(0, 3), rows=st.integers(1, 140))
@@ -60,8 +60,8 @@ def test_inference_meets_the_contract(device, mode, chain, first, rows):
     runner = prepare(workload, device, first=first)
     check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 140))
     # A few rows say little about an error, so they are held to the rows of a larger batch instead.
-    x, params = check.sample(workload, 140, device)
-    assert torch.equal(runner.forward(x[:rows], params), runner.forward(x, params)[:rows])
+    x, *params = check.sample(workload, 140, device)
+    assert torch.equal(output(runner, x[:rows], params), output(runner, x, params)[:rows])
 
 
 @pytest.mark.parametrize("mode", ALL_MODES)
@@ -72,9 +72,9 @@ def test_training_meets_the_contract(device, mode, chain, first, data):
     needs = data.draw(st.none() | st.tuples(*[st.booleans()] * count).filter(any))
     workload, layout = Workload.of(chain, mode, training=True), Layout(needs_grad=needs)
     runner = prepare(workload, device, layout, first=first)
-    check.enforce(TRITON, workload, check.errors(runner, device, layout, rows=70001 if ON_GPU else 150))
-    x, params = check.sample(workload, 1, device)
-    grads = gradients(runner, runner.forward(x, params), x, params)
+    check.enforce(TRITON, workload, check.errors(runner, device, rows=70001 if ON_GPU else 150))
+    x, *params = check.sample(workload, 1, device)
+    grads = gradients(runner, output(runner, x, params), x, params)
     assert tuple(grad is not None for grad in grads) == (needs or (True,) * count)
     for grad, tensor in zip(grads, (x, *params), strict=True):
         assert grad is None or (grad.dtype, grad.shape) == (tensor.dtype, tensor.shape)
@@ -102,16 +102,16 @@ def test_packed_weights_are_read_afresh_and_give_the_same_numbers(device, mode):
     assert "packed" in offered and ("streamed" in offered) == (mode == "fp16")
     runner = TRITON.prepare(workload, device, "packed")
     check.verify(TRITON, runner, device)
-    x, params = check.sample(workload, 8, device)
-    before = runner.forward(x, params)
+    x, *params = check.sample(workload, 8, device)
+    before = output(runner, x, params)
     params[-1].data += 1
-    torch.testing.assert_close(runner.forward(x, params), before + 1, rtol=2e-3, atol=2e-3)
+    torch.testing.assert_close(output(runner, x, params), before + 1, rtol=2e-3, atol=2e-3)
 
 
 def test_a_sine_of_large_angles_in_fp32(device):
     workload = Workload.of(Chain((Layer(16, 16, False, Activation.of("sin")),)), "fp32")
     x = torch.randn(64, 16, device=device) * torch.logspace(0, 7, 64, device=device)[:, None]
-    found = prepare(workload, device).forward(x, [torch.eye(16, device=device)])
+    found = output(prepare(workload, device), x, [torch.eye(16, device=device)])
     assert_within_contract(found, x.sin(), x.double().sin())
 
 
@@ -134,8 +134,8 @@ def test_a_saved_backward_from_few_rows_to_many(device, widths, mode, config):
     runner = TRITON.prepare(workload, device, config)
     check.verify(TRITON, runner, device)
     for rows in (8, 512, 4096, 2**14, 2**16, 2**18, 2**20) if ON_GPU else (8,):
-        x, params = check.sample(workload, rows, device)
-        grad = runner.forward(x, params)
+        x, *params = check.sample(workload, rows, device)
+        grad = output(runner, x, params)
         assert all(one.isfinite().all() for one in gradients(runner, grad / rows, x, params))
 
 
@@ -157,9 +157,9 @@ def test_activations_near_zero_and_in_their_tails(device, kind, mode):
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_nan_and_infinity_come_out_where_pytorch_has_them(device, kind, mode):
     workload = Workload.of(Chain.of([5, 20, 3], kind), mode)
-    x, params = check.sample(workload, 8, device)
+    x, *params = check.sample(workload, 8, device)
     x[1, 0], x[3, 1], x[5, 2] = math.nan, math.inf, -math.inf
-    found, plain = prepare(workload, device).forward(x, params), run_workload(workload, x, params)
+    found, plain = output(prepare(workload, device), x, params), run_workload(workload, x, params)
     assert found[1].isnan().all()
     assert torch.equal(found.isfinite(), plain.isfinite())
 
@@ -167,19 +167,19 @@ def test_nan_and_infinity_come_out_where_pytorch_has_them(device, kind, mode):
 @pytest.mark.parametrize("scale", [1e-20, 1e5, 1e30])
 def test_strict_fp32_keeps_its_range(device, scale):
     workload = Workload.of(Chain.of([24, 64, 7], bias=False), "fp32")
-    x, params = check.sample(workload, ROWS, device)
+    x, *params = check.sample(workload, ROWS, device)
     x *= scale
-    found = prepare(workload, device).forward(x, params)
+    found = output(prepare(workload, device), x, params)
     assert_within_contract(found, run_workload(workload, x, params), exact_output(workload.chain, x, params))
 
 
 @pytest.mark.gpu
 def test_tf32_is_as_accurate_as_cublas(device):
     workload = Workload.of(Chain.of([64, 128, 128, 16]), "tf32")
-    x, params = check.sample(workload, 4096, device)
+    x, *params = check.sample(workload, 4096, device)
     with matmul_precision("tf32"):
         plain = run_chain(workload.chain, x, params)
-    found = prepare(workload, device).forward(x, params)
+    found = output(prepare(workload, device), x, params)
     assert_within_contract(found, plain, exact_output(workload.chain, x, params))
 
 
@@ -190,9 +190,9 @@ def test_tf32_is_as_accurate_as_cublas(device):
 @given(exponent=st.sampled_from([-8, 4, -4, 0]), mean=st.booleans())
 def test_gradients_at_any_loss_scale(device, mode, method, exponent, mean):
     workload = Workload.of(SMALL, mode, training=True)
-    x, params = check.sample(workload, ROWS, device)
+    x, *params = check.sample(workload, ROWS, device)
     grad = torch.randn(ROWS, 7, device=device) * 10.0**exponent / (ROWS if mean else 1)
-    squares = check.squared_errors(prepare(workload, device, method=method), x, params, grad.to(x.dtype))
+    squares = check.squared_errors(prepare(workload, device, method=method), [x, *params], [grad.to(x.dtype)])
     # PyTorch's weight gradients overflow fp16 at the largest scales, and then it sets no bound.
     found = check.relative(squares.nan_to_num(math.inf, math.inf), training=True)
     assert found.gradient <= 2 * found.torch_gradient + 1e-6
@@ -203,7 +203,7 @@ def test_gradients_at_any_loss_scale(device, mode, method, exponent, mean):
 def test_fp16_on_request_scales_an_fp32_models_gradients(device, scale):
     workload = replace(Workload.of(SMALL, "fp32", training=True), precision="fp16")
     runner = prepare(workload, device)
-    x, params = check.sample(workload, ROWS, device)
+    x, *params = check.sample(workload, ROWS, device)
     grad = torch.randn(ROWS, 7, device=device)
     power = 2.0 ** round(math.log2(scale))
     check.verify(TRITON, runner, device)
@@ -216,11 +216,10 @@ def test_fp16_on_request_scales_an_fp32_models_gradients(device, scale):
 def test_gradients_repeat_bit_for_bit_and_show_an_overflow(device, method):
     workload = Workload.of(SMALL, "fp16-autocast", training=True)
     runner = prepare(workload, device, method=method)
-    x, params = check.sample(workload, 300_000 if ON_GPU else 300, device)
+    x, *params = check.sample(workload, 300_000 if ON_GPU else 300, device)
     grad = torch.randn(len(x), 7, device=device).half()
     first = gradients(runner, grad, x, params)
-    for again in (gradients(runner, grad, x, params), runner.backward(grad, x, params, None)):
-        assert all(map(torch.equal, first, again))
+    assert all(map(torch.equal, first, gradients(runner, grad, x, params)))
     grad[-1, 0] = math.inf
     assert not any(one.isfinite().all() for one in gradients(runner, grad, x, params))
 
@@ -252,18 +251,22 @@ def test_a_backward_in_pieces(device, monkeypatch):
     runner = prepare(workload, device, method="saved")
     assert runner._piece_rows(600) == 256
     check.enforce(TRITON, workload, check.errors(runner, device, rows=600))
-    x, params = check.sample(workload, 600, device)
+    x, *params = check.sample(workload, 600, device)
     x, grad = x.view(2, 300, 5), torch.randn(2, 300, 3, device=device)
-    assert all(map(torch.equal, gradients(runner, grad, x, params), runner.backward(grad, x, params, None)))
+    flat = gradients(runner, grad.flatten(0, 1), x.flatten(0, 1), params)
+    assert all(
+        torch.equal(a.flatten(), b.flatten())
+        for a, b in zip(gradients(runner, grad, x, params), flat, strict=True)
+    )
 
 
 def test_autograd_gives_a_runner_the_input_dtype_that_it_was_compiled_for(device):
-    workload = replace(Workload.of(SMALL, "fp16-autocast", training=True), input_dtype="fp32")
+    workload = replace(Workload.of(SMALL, "fp16-autocast", training=True), input_dtypes=("fp32",))
     runner = prepare(workload, device)
-    x, params = check.sample(workload, 8, device)
+    x, *params = check.sample(workload, 8, device)
     seen, backward = [], runner.backward
-    runner.backward = lambda grad, x, *rest: seen.append(x.dtype) or backward(grad, x, *rest)
-    autograd.call(runner, x.requires_grad_(), [param.requires_grad_() for param in params]).sum().backward()
+    runner.backward = lambda grads, read, saved: seen.append(read[0].dtype) or backward(grads, read, saved)
+    autograd.Fused(runner)([tensor.requires_grad_() for tensor in (x, *params)])[0].sum().backward()
     assert seen == [torch.float32]
 
 
@@ -271,7 +274,7 @@ def test_wrong_numbers_are_caught(device):
     workload = Workload.of(SMALL, "fp16")
     runner = prepare(workload, device)
     right = runner.forward
-    runner.forward = lambda x, params: right(x, params) * 1.002
+    runner.forward = lambda tensors: ([right(tensors)[0][0] * 1.002], ())
     with pytest.raises(check.WrongNumbers, match="output error"):
         check.verify(TRITON, runner, device)
 

@@ -1,6 +1,5 @@
 import contextlib
 import copy
-from collections import Counter
 from unittest import mock
 
 import torch
@@ -8,57 +7,47 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import mlpfuse
-from mlpfuse.backends.blocks import reference
 from mlpfuse.capture.install import state_of
 from mlpfuse.cost.decision import Decision, Span
-from mlpfuse.ir.reference import run_chain
-from mlpfuse.runtime import block_dispatcher, describe_block, dispatcher
-from mlpfuse.runtime.describe import Unsupported
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.runtime import describe, dispatcher
+from mlpfuse.runtime.describe import Unsupported, arranged
+from mlpfuse.runtime.route import Segment, in_turn
 
 
-class ReferenceDispatcher:
-    """Computes a chain from its description alone, in torch ops, so that a wrong match shows quickly."""
+class ReferenceDispatcher(dispatcher.Dispatcher):
+    """Computes a graph from its description alone, in torch ops, so that a wrong match shows quickly.
 
-    def __init__(self, chain, options, *, widens=False):
-        self.chain, self.calls, self.last = chain, Counter(), None
-
-    def __call__(self, x, *params):
-        if tuple(param.shape for param in params) != self.chain.param_shapes:
-            return None
-        self.last = self.predict(x, params)
-        self.calls["reference"] += 1
-        return run_chain(self.chain, x, params)
-
-    def predict(self, x, params, gpu=None, *, training=False):
-        return Decision((Span(0, len(self.chain.layers), "reference"),), "a test")
-
-
-class ReferenceBlockDispatcher(block_dispatcher.BlockDispatcher):
-    """The same for a block. It declines what the real dispatcher would."""
+    It declines what the real dispatcher would.
+    """
 
     def __call__(self, *tensors):
-        training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         try:
-            workload, tensors, _ = describe_block.call_of(
-                self.chain, self.ranks, tensors, self.options, training=training, on_gpu=False
+            # In float64 it runs as in fp32, so that tests can tell a wrong match from rounding.
+            exact = all(getattr(tensor, "dtype", None) is torch.float64 for tensor in tensors)
+            job, _ = self.job(
+                [one.float() for one in tensors] if exact else tensors,
+                training=dispatcher.is_training(tensors),
             )
         except Unsupported as reason:
             return self._decline(str(reason))
-        self.last = Decision((Span(0, len(self.chain.layers), "reference"),), "a test")
+        self.last = self.predict(tensors)
         self.calls["reference"] += 1
-        outputs = reference.run_workload(workload, tensors, reference.draw_masks(workload, tensors[0]))
-        return (
-            outputs
-            if workload.chain.channels_first is self.chain.channels_first
-            else [y.movedim(-1, 1) for y in outputs]
-        )
+        inputs, first = arranged(self.graph, tensors[: self._count])
+        run = in_turn([Segment(part) for part in job if part], None)
+        with mock.patch.dict(DTYPES, {"fp32": torch.float64} if exact else {}):
+            outputs = run((*inputs, *tensors[self._count :]))
+        return outputs if first is self.graph.channels_first else [y.movedim(-1, 1) for y in outputs]
+
+    def predict(self, tensors, gpu=None):
+        return Decision((Span(0, len(self.graph.layers), "reference"),), "a test")
 
 
 @contextlib.contextmanager
 def reference_dispatchers():
     with (
         mock.patch.object(dispatcher, "Dispatcher", ReferenceDispatcher),
-        mock.patch.object(block_dispatcher, "BlockDispatcher", ReferenceBlockDispatcher),
+        mock.patch.object(describe, "check_device", lambda *_: None),
     ):
         yield
 

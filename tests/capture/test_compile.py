@@ -26,7 +26,7 @@ class Graphs(list):
 
     def __call__(self, module, inputs, *_):
         nodes = [n for part in module.modules() for n in part.graph.nodes]
-        self.append(sum("maybe_chain" in str(node.target) for node in nodes))
+        self.append(sum("mlpfuse.route" in str(node.target) for node in nodes))
         return aot_eager(module, inputs)
 
 

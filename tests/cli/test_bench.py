@@ -9,6 +9,7 @@ from mlpfuse.autotune import timer
 from mlpfuse.cli import build_app
 from mlpfuse.cli.bench.cases import CASES, MODULES, ChainJob, ChainTrial
 from mlpfuse.cli.bench.steps import StepTrial
+from tests.chains import run_chain
 
 
 def bench(line):
@@ -187,7 +188,6 @@ def test_the_floor_is_the_larger_of_two_times(case, floor):
 
 @pytest.mark.parametrize("activation", MODULES)
 def test_each_model_is_the_chain_that_it_names(activation):
-    from mlpfuse.ir.reference import run_chain
 
     job = ChainJob("", (4, 8, 8, 2), activation, bias=True, mode="fp32", rows=5)
     model, x = job.model(), torch.randn(5, 4)

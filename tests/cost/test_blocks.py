@@ -16,12 +16,12 @@ from mlpfuse.cost import schema
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Series
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.workload import MODES, BlockWorkload
+from mlpfuse.ir.workload import MODES, Workload
 from tests.blocks import blocks
 from tests.cost import toy
 
 TRITON = {"triton": backends.get("triton")}
-MESSAGE = BlockWorkload.of(message(32, 64))
+MESSAGE = Workload.of(message(32, 64))
 
 
 def flat(us):
@@ -31,7 +31,7 @@ def flat(us):
 @settings(max_examples=25)
 @given(blocks(), st.sampled_from(list(MODES)), st.booleans(), st.booleans())
 def test_a_block_reads_back_as_it_was_written(block, mode, training, mixed):
-    workload = BlockWorkload.of(block, mode, training=training)
+    workload = Workload.of(block, mode, training=training)
     workload = replace(workload, input_dtypes=("fp32", "bf16")) if mixed else workload
     table = toy.small_table()
     table.series[Candidate(workload, "triton", "block")] = flat(5.0)
@@ -41,14 +41,14 @@ def test_a_block_reads_back_as_it_was_written(block, mode, training, mixed):
 def test_the_chains_inside_end_at_joins_and_heads():
     trunk, after, colour = radiance(8, 32, before=2, after=2).chains
     assert [chain.widths for chain in (trunk, after, colour)] == [(8, 32, 32), (40, 32, 32), (59, 16, 3)]
-    assert MESSAGE.chain.chains == (Chain.of([96, 64, 64, 32]),) and gated(8, 32).chains == ()
+    assert MESSAGE.graph.chains == (Chain.of([96, 64, 64, 32]),) and gated(8, 32).chains == ()
 
 
 @pytest.mark.parametrize(
     ("block_us", "words"), [(300, "(measured)"), (800, "chains inside"), (1100, "slower fused")]
 )
 def test_a_block_must_beat_both_pytorch_and_its_chains(block_us, words):
-    table, inner = toy.table_of([]), MESSAGE.inner(MESSAGE.chain.chains[0])
+    table, inner = toy.table_of([]), MESSAGE.on(MESSAGE.graph.chains[0])
     table.series = {
         Candidate(MESSAGE, "torch"): flat(1000.0),
         Candidate(MESSAGE, "triton", "block"): flat(block_us),
@@ -61,14 +61,14 @@ def test_a_block_must_beat_both_pytorch_and_its_chains(block_us, words):
 
 def test_a_large_block_in_fp32_is_neither_compiled_nor_timed():
     planner = toy.planner(toy.table_of([]), device=toy.CPU, usable=TRITON)
-    decision = planner.decide(BlockWorkload.of(radiance(63, 256), "fp32"), 4096, may_measure=True)
+    decision = planner.decide(Workload.of(radiance(63, 256), "fp32"), 4096, may_measure=True)
     assert not decision.spans and "autocast" in decision.reason and not planner.estimator.table.timed
 
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_block_is_checked_and_timed_beside_pytorch(device, training, monkeypatch):
     monkeypatch.setattr(benchmarker, "ROWS", (8, 16, 32))
-    workload = BlockWorkload.of(gated(16, 16), "fp16-autocast", training=training)
+    workload = Workload.of(gated(16, 16), "fp16-autocast", training=training)
     bench = benchmarker.Benchmarker(device, gpu_of(device), ("triton",), 2**26)
     state = torch.get_rng_state()
     eager, fused, _ = worth_timing(SearchSpace(workload, bench.gpu, TRITON))

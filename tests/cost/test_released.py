@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,12 @@ def path(tmp_path):
 
 
 def name_of(entry):
+    """A dtype that depends on autocast is written back as the one that it has in the entry's mode."""
+    if "block" in entry:
+        casts = "autocast" in entry["mode"]
+        block = entry["block"].replace("gives=wide", "gives=fp32" if casts else "gives=first")
+        block = re.sub(r"(by=\S+) gives=first", r"\1", block)
+        entry = entry | {"block": block, "mode": entry["mode"].removesuffix("/autocast")}
     return tuple(
         entry.get(name) or None for name in ("chain", "block", "mode", "training", "backend", "setting")
     )
@@ -63,7 +70,12 @@ def test_every_entry_opens_with_its_numbers_and_survives_a_round_trip(data, coun
         name: entry["reason"] for name, entry in stored["failures"].items()
     }
     assert set(map(named, table.timed)) == set(stored["timed"])
-    assert entries(schema.dumps(table)) == stored
+    written = entries(schema.dumps(table))
+    for section, own in stored.items():
+        texts = {"block": None, "mode": None}  # The names hold these.
+        assert {name: one | texts for name, one in written[section].items()} == {
+            name: one | texts for name, one in own.items()
+        }
 
 
 def explain(path):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ def test_version_1_is_still_read():
     table = load(TEXT)
     plain = Chain((Layer(32, 64, True, Activation("relu")), Layer(64, 3, False)))
     sine = Chain((Layer(2, 16, False, Activation("sin", 30, 20, 0.5, -1e-5)), Layer(16, 1)))
-    lowered = Workload(sine, "fp16", "tf32", "fp32", "fp32", "fp32", True)
+    lowered = replace(Workload.of(sine, "tf32", training=True), precision="fp16")
     assert table.gpu == toy.GPU and table.revisions == {"triton": 1}
     assert table.series == {
         Candidate(Workload.of(plain), "torch"): Series((8, 4096, 2**20), (6, 9.5, 400), 50),

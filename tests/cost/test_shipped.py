@@ -8,7 +8,7 @@ from mlpfuse.autotune.block_shapes import message
 from mlpfuse.autotune.planner import planner_for
 from mlpfuse.cost import gpus, schema, store
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.workload import MODES, BlockWorkload, Workload
+from mlpfuse.ir.workload import MODES, Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
 
 pytestmark = pytest.mark.parametrize(
@@ -63,7 +63,5 @@ def test_it_prices_every_way_to_run_a_random_chain(path):
 def test_it_prices_blocks(path):
     planner = planner_for(path.stem, Options())
     for training in (False, True):
-        decision = planner.decide(
-            BlockWorkload.of(message(40, 72), "bf16-autocast", training=training), 2**18
-        )
+        decision = planner.decide(Workload.of(message(40, 72), "bf16-autocast", training=training), 2**18)
         assert decision.backend == "triton" and decision.speedup > 1.5, decision.reason

@@ -13,12 +13,13 @@ from mlpfuse.autotune import grid
 from mlpfuse.autotune.benchmarker import Benchmarker
 from mlpfuse.autotune.planner import Planner
 from mlpfuse.backends.device import Gpu
+from mlpfuse.backends.protocol import Recalled, Runner
 from mlpfuse.cost import schema
 from mlpfuse.cost.plan import MIXED_HOST
 from mlpfuse.cost.search_space import candidate_of
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
+from mlpfuse.ir import reference
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.reference import run_workload
 from mlpfuse.ir.workload import BYTES, PLAIN, Workload
 from mlpfuse.options import FUSED_BACKENDS, Options
 
@@ -27,20 +28,21 @@ GPU = Gpu("Toy T100 SXM", (9, 0), 100, 2**33, 232448)
 FIELD = Workload.of(Chain.of((32, 64, 64, 3)))
 
 
-class ToyRunner:
-    def __init__(self, workload, gain=1.0):
-        self.workload, self.gain = workload, gain
+class ToyRunner(Runner):
+    def __init__(self, workload, layout, gain=1.0):
+        super().__init__(workload, layout)
+        self.gain, self.reads = gain, tuple(range(len(self.needs)))
 
-    def forward(self, x, params):
-        return run_workload(self.workload, x, params) * self.gain
+    def forward(self, tensors):
+        return [y * self.gain for y in reference.run(self.workload, tensors)], ()
 
-    def forward_saving(self, x, params):
-        return self.forward(x, params), ()
-
-    def backward(self, grad, x, params, saved):
-        leaves = [tensor.detach().requires_grad_() for tensor in (x, *params)]
+    def backward(self, grads, read, saved):
+        leaves = [tensor.detach().requires_grad_() for tensor in read]
         with torch.enable_grad():
-            return list(torch.autograd.grad(self.forward(leaves[0], leaves[1:]), leaves, grad))
+            return list(torch.autograd.grad(self.forward(leaves)[0], leaves, grads))
+
+    def recall(self, like, saved):
+        return Recalled({}, {})
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class ToyBackend:
     name: str = "triton"
     offered: tuple[str, ...] = ("narrow", "wide")
     longest: int = 12
+    runs_blocks: bool = False
 
     @property
     def revision(self):
@@ -62,7 +65,7 @@ class ToyBackend:
         return "0.0"
 
     def refusal(self, workload, gpu):
-        widths = workload.chain.widths
+        widths = workload.graph.widths
         if len(widths) > 2 and any(min(pair) > 256 for pair in pairwise(widths)):
             return "too wide"
         return "too long" if len(widths) - 1 > self.longest else None
@@ -87,7 +90,7 @@ class ToyBackend:
             time.sleep(60)
         if config == "crash":
             os._exit(1)
-        return ToyRunner(workload, 1.5 if config == "wrong" else 1.0)
+        return ToyRunner(workload, layout, 1.5 if config == "wrong" else 1.0)
 
 
 REVISIONS = {name: backends.get(name).revision for name in FUSED_BACKENDS}
@@ -105,13 +108,13 @@ def set_revisions(monkeypatch, **revisions):
 
 
 def padded(workload):
-    return tuple(max(16, 1 << (width - 1).bit_length()) for width in workload.chain.widths)
+    return tuple(max(16, 1 << (width - 1).bit_length()) for width in workload.graph.widths)
 
 
 def series_of(candidate):
     """The formula. Fusing saves traffic and host time, but computes slowly, most of all in long backwards."""
     workload, backend, config = candidate
-    layers, size = workload.chain.layers, BYTES[workload.precision]
+    layers, size = workload.graph.layers, BYTES[workload.precision]
     passes, slowness = (3 if workload.training else 1), {"tf32": 2, "fp32": 12}.get(workload.precision, 1)
     if backend == "torch":
         host, fixed, latency = 25.0 * passes * len(layers), 0.0, 4.0 * passes * len(layers)
@@ -121,7 +124,7 @@ def series_of(candidate):
         widths = padded(workload)
         products = sum(a * b for a, b in pairwise(widths))
         host, fixed, latency = 15.0 * passes**2, 8.0, passes * (4 + products / 1e4)
-        traffic = workload.chain.widths[0] + workload.chain.widths[-1]
+        traffic = workload.graph.widths[0] + workload.graph.widths[-1]
         products *= 9 if (config == "narrow") == (max(widths[1:-1], default=512) > 128) else 5
         products *= 4 if workload.training and len(layers) > 3 else 1
     per_row = passes * (traffic * size / 3e6 + slowness * products / 4e8)

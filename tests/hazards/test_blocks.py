@@ -7,13 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import mlpfuse
 from mlpfuse.autotune.block_shapes import gated
-from mlpfuse.ir.workload import BlockWorkload
+from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime import ops
+from mlpfuse.runtime.dispatcher import Dispatcher
 from tests.backends.test_blocks import sample
 from tests.hazards.twins import (
     N_IN,
@@ -71,9 +73,10 @@ class Heads(nn.Module):
             nn.Linear(WIDTH, N_OUT),
             nn.Linear(WIDTH, 1),
         )
+        self.stem, self.norm = nn.Linear(N_IN, N_IN), nn.LayerNorm(WIDTH)
 
     def forward(self, x):
-        h = self.trunk(x).tanh()
+        h = self.norm(self.trunk(self.stem(x).relu())).tanh()
         return self.left(h), self.right(h).exp()
 
 
@@ -127,7 +130,8 @@ def test_rms_norm_has_pytorchs_default_epsilon(device):
 
 def test_an_unused_head_gets_no_gradient_and_cannot_spoil_the_others(device):
     twins = Twins(device, Heads, run=through(lambda model, x: torch.cat(model(x), 1)))
-    assert extras(twins.model) == ("heads",)
+    assert extras(twins.model) == ("LayerNorm",)
+    assert extras(Twins(device, Heads, run=infer).model) == ("LayerNorm", "heads")
     twins.change(lambda model: nn.init.constant_(model.right.bias, 1e3))
     assert twins.agree(through(lambda model, x: model(x)[0]))["right.weight"] is None
 
@@ -144,7 +148,7 @@ def test_one_head_may_be_stepped_before_the_others_backward(device):
     Twins(device, Heads, run=in_turn)
 
 
-@pytest.mark.parametrize("name", ["trunk.weight", "trunk.bias", "left.weight"])
+@pytest.mark.parametrize("name", ["trunk.weight", "norm.bias", "left.weight"])
 def test_a_head_refuses_what_has_changed_since_its_forward(device, name):
     twins = Twins(device, Heads, run=through(lambda model, x: torch.cat(model(x), 1)))
     left, _ = twins.model(twins.x)
@@ -170,7 +174,7 @@ def test_hooks_on_an_unused_head_are_not_called(device):
     ):
         twins = Twins(device, Heads, run=infer)
         twins.change(lambda model, hook=hook: hook(model.right.weight))
-        twins.agree(through(left_alone), fused=False)
+        twins.agree(through(left_alone))
 
 
 def test_heads_on_a_frozen_trunk_keep_separate_graphs(device):
@@ -180,8 +184,8 @@ def test_heads_on_a_frozen_trunk_keep_separate_graphs(device):
         return gradients(model)
 
     twins = Twins(device, Heads, run=infer)
-    twins.change(lambda model: model.trunk.requires_grad_(False))
-    twins.agree(separately, fused=False)
+    twins.change(lambda model: [part.requires_grad_(False) for part in (model.stem, model.trunk, model.norm)])
+    twins.agree(separately)
 
 
 def test_a_residual_may_be_changed_in_place_before_the_backward(device):
@@ -261,11 +265,13 @@ def test_convolutions_keep_their_memory_format(device, layout):
 def test_channels_last_heads_keep_the_stride_of_a_single_image(device):
     def build():
         model = Heads()
-        model.trunk, model.left, model.right = (nn.Conv2d(N_IN, N_IN, 1) for _ in range(3))
+        model.stem, model.trunk, model.left, model.right = (nn.Conv2d(N_IN, N_IN, 1) for _ in range(4))
+        model.norm = nn.Identity()
         return model
 
     x = torch.randn(1, 5, 7, N_IN, device=device).movedim(-1, 1)
-    Twins(device, build, run=lambda model, x: [(y, y.stride()) for y in model(x)], x=x)
+    for run in (infer, nn.Module.__call__):
+        Twins(device, build, run=lambda model, x, run=run: [(y, y.stride()) for y in run(model, x)], x=x)
 
 
 def test_a_channels_last_output_is_no_view(device):
@@ -349,10 +355,11 @@ def test_a_gate_stays_fused_under_compile(device, way):
 
 
 def test_the_registered_op_passes_opcheck(device):
-    workload = BlockWorkload.of(gated(N_IN, WIDTH), "fp32")
+    workload = Workload.of(gated(N_IN, WIDTH), "fp32")
     tensors = [tensor.requires_grad_() for tensor in sample(workload, device, 6)]
-    spec = ops.spec_text(workload, Options(backends=("triton",), force=True))
-    assert set(torch.library.opcheck(torch.ops.mlpfuse.ir.graph, (tensors, [], spec)).values()) == {"SUCCESS"}
+    dispatcher = Dispatcher(workload.graph, Options(backends=("triton",), force=True))
+    key = dispatcher.compile([*map(FakeTensorMode().from_tensor, tensors)], training=True)
+    assert set(torch.library.opcheck(torch.ops.mlpfuse.route.default, (tensors, key)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.gpu

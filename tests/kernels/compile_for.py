@@ -10,7 +10,7 @@ from mlpfuse.backends.triton.backend import builds_of
 from mlpfuse.backends.triton.launch import DoesNotFit
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.workload import BlockWorkload, Workload
+from mlpfuse.ir.workload import Workload
 
 #: The most shared memory that one block may have, by compute capability.
 SHARED_MEMORY = {"80": 166912, "86": 101376, "89": 101376, "90": 232448}
@@ -23,7 +23,7 @@ WORKLOADS = {
     "wide ends": Workload.of(Chain.of([300, 100, 257], "elu"), "tf32"),
     "wide128, strict": Workload.of(Chain.of([64, 128, 128, 16]), "fp32"),
     "every activation": Workload.of(EVERY_ACTIVATION, "fp16"),
-    "gated, training": BlockWorkload.of(gated(64, 344, wrapped=True), "bf16-autocast", training=True),
+    "gated, training": Workload.of(gated(64, 344, wrapped=True), "bf16-autocast", training=True),
 }
 
 

@@ -7,8 +7,9 @@ from mlpfuse.autotune.block_shapes import encoder_layer, normalised, radiance
 from mlpfuse.backends.check import sample
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.workload import BlockWorkload, Layout, Workload
+from mlpfuse.ir.workload import Layout, Workload
 from tests.backends import test_blocks
+from tests.chains import gradients, output
 
 CASES = [
     ([3, 33, 5], "fp16", "resident+recompute", Layout()),
@@ -39,20 +40,20 @@ def launch_all():
         for kernel in runner._kernels.values():
             kernel.capacity = 2  # So that each program loops over several tiles.
         for rows in (1, 777):
-            x, params = sample(workload, rows, device)
-            y = runner.forward(x.T.contiguous().T if layout.input == "strided" else x, params)
-            results = [y, *runner.backward(y, x, params, None)] if workload.training else [y]
+            x, *params = sample(workload, rows, device)
+            y = output(runner, x.T.contiguous().T if layout.input == "strided" else x, params)
+            results = [y, *gradients(runner, y, x, params)] if workload.training else [y]
             launched += all(one.isfinite().all() for one in results if one is not None)
     for widths, mode in HOPPER_CASES:
         workload, cuda = Workload.of(Chain.of(widths, "silu"), mode, training=True), backends.get("cuda")
         runner = cuda.prepare(workload, device, *cuda.configs(workload, gpu_of(device)))
         for rows in (1, 777):
-            x, params = sample(workload, rows, device)
+            x, *params = sample(workload, rows, device)
             with runner.crowded():
-                y = runner.forward(x, params)
-                launched += all(one.isfinite().all() for one in (y, *runner.backward(y, x, params, None)))
+                y = output(runner, x, params)
+                launched += all(one.isfinite().all() for one in (y, *gradients(runner, y, x, params)))
     for block, leading, config in BLOCKS:
-        workload = BlockWorkload.of(block, "fp16-autocast", training=True)
+        workload = Workload.of(block, "fp16-autocast", training=True)
         runner = triton.prepare(
             workload, device, config, Layout("strided" if block.channels_first else "dense")
         )

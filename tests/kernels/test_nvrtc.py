@@ -14,15 +14,11 @@ from mlpfuse.ir.workload import PLAIN, Workload
 from tests.backends.test_cuda import FITS
 from tests.kernels.compile_for import EVERY_ACTIVATION
 
+WIDENED = Chain((Layer(5, 24), Layer(24, 3, True, Activation("exp"))))
 WORKLOADS = {
     "slices": Workload.of(FITS["streamed+slices"], "fp16-autocast", training=True),
     "whole": Workload.of(FITS["resident+whole"], "bf16", training=True),
-    "fp32 output": replace(
-        Workload.of(
-            Chain((Layer(5, 24), Layer(24, 3, True, Activation("exp")))), "fp16-autocast", training=True
-        ),
-        output_dtype="fp32",
-    ),
+    "fp32 output": Workload.of(WIDENED, "fp16-autocast", training=True).on(WIDENED, output_dtype="fp32"),
     "every activation": Workload.of(EVERY_ACTIVATION),
 }
 

@@ -61,8 +61,10 @@ def test_chunks_may_be_sliced():
 @pytest.mark.parametrize("shape", [(), (1,), (1, 8)])
 def test_a_parameter_that_broadcasts_ends_the_block(shape):
     model, plain = twins(Net(lambda m, x: x + m.gain * gate(m, x), gain=nn.Parameter(torch.randn(shape))))
-    agree(model, plain, torch.randn(3, 8))
+    with torch.no_grad():
+        agree(model, plain, torch.randn(3, 8))
     assert fused_calls(model) == {("a", "b", "c"): 1}
+    agree(model, plain, torch.randn(3, 8))
 
 
 @pytest.mark.usefixtures("_reference")
@@ -140,8 +142,10 @@ def _late_head(first, second=lambda m, h, y: m.c(h)):
 )
 def test_ops_on_one_head_wait_for_the_next(model, fused):
     model, plain = twins(model)
-    agree(model, plain, torch.randn(3, 8))
+    with torch.no_grad():  # In training, heads do not share a kernel.
+        agree(model, plain, torch.randn(3, 8))
     assert sorted(map("".join, fused_calls(model))) == fused
+    agree(model, plain, torch.randn(3, 8))
 
 
 @pytest.mark.usefixtures("_reference")
@@ -152,8 +156,10 @@ def test_an_op_waits_for_one_block_only():
         return gap, m.f(g), m.c(h)
 
     model, plain = twins(Net(body, **{name: nn.Linear(8, 8) for name in "def"}))
-    agree(model, plain, torch.randn(3, 8))
+    with torch.no_grad():
+        agree(model, plain, torch.randn(3, 8))
     assert fused_calls(model) == {("a", "b", "c"): 1}
+    agree(model, plain, torch.randn(3, 8))
 
 
 @pytest.mark.usefixtures("_reference")
@@ -251,11 +257,11 @@ def test_a_residual_may_come_from_inference_mode(device):
 
 def test_an_unused_head_gets_no_gradient_under_compile(device):
     def heads(m, x):
-        h = m.a(x).tanh()
+        h = m.d(m.a(x).tanh() * x).tanh()
         return m.b(h), m.c(h)
 
     torch.compiler.reset()
-    pair = Twins(device, lambda: Net(heads), run=infer)
+    pair = Twins(device, lambda: Net(heads, d=nn.Linear(8, 8)), run=infer)
     first = torch.compile(lambda x: pair.model(x)[0], backend="aot_eager", fullgraph=True)
     found = pair.agree(through(lambda model, x: first(x) if model is pair.model else model(x)[0]))
     assert found["c.weight"] is None

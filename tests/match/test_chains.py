@@ -93,8 +93,8 @@ def test_an_activation_is_known_by_what_it_computes(name):
     act, expected = ACTIVATIONS[name]
     model, plain = twins(Net(lambda m, x: m.act(m.b(m.act(m.a(x)))), act=act))
     x = torch.randn(5, 8)
-    (chain,) = workloads(plain, x)
-    for layer in chain.layers:
+    (graph,) = workloads(plain, x)
+    for layer in graph.chain.layers:
         assert astuple(layer.activation) == pytest.approx(astuple(expected))
     agree(model, plain, x)
     assert fused_calls(model) == {("a", "b"): 1}

@@ -130,7 +130,7 @@ class Twins(RuleBasedStateMachine):
         assert fused_calls(self.model) == {("trunk.0", "trunk.3", "head"): 1}
 
     def teardown(self):
-        if hasattr(self, "routers"):
+        if hasattr(self, "dispatchers"):
             self.dispatchers.__exit__(None, None, None)
 
     def both(self, change):

@@ -11,19 +11,31 @@ from mlpfuse import private
 from mlpfuse.backends.check import sample
 from mlpfuse.backends.triton.backend import BACKEND as TRITON
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.reference import run_chain
+from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime import runners
 from mlpfuse.runtime.dispatcher import Dispatcher, never_gains
-from tests.chains import assert_within_contract, exact_output
+from tests.chains import assert_within_contract, exact_output, run_chain
 
 CHAIN = Chain.of([24, 40, 8], "tanh")
 FORCED = Options(backends=("triton",), force=True)
 
 
+class ChainDispatcher(Dispatcher):
+    """Gives the one output itself."""
+
+    def __init__(self, chain, options):
+        super().__init__(Graph.of(chain), options)
+        self.chain = chain
+
+    def __call__(self, *tensors):
+        outputs = super().__call__(*tensors)
+        return outputs and outputs[0]
+
+
 def tensors(device, chain=CHAIN, mode="fp32", rows=60, grad=False):
-    x, params = sample(Workload.of(chain, mode), rows, device)
+    x, *params = sample(Workload.of(chain, mode), rows, device)
     return x.requires_grad_(grad), [param.requires_grad_(grad) for param in params]
 
 
@@ -58,7 +70,7 @@ PARAMS = {
 def test_any_strides(device, input_kind, param_kind, mode):
     x, params = tensors(device, mode=mode)
     x, params = INPUTS[input_kind](x), [PARAMS[param_kind](param) for param in params]
-    dispatcher = Dispatcher(CHAIN, FORCED)
+    dispatcher = ChainDispatcher(CHAIN, FORCED)
     found = dispatcher(x, *params)
     assert dispatcher.calls == {"triton": 1}
     assert found.is_contiguous()
@@ -83,7 +95,7 @@ def test_gradients_with_any_strides(device, param_kind):
     x, params = tensors(device, grad=True)
     params = [PARAMS[param_kind](param) for param in params]
     assert_trains_like_torch(
-        Dispatcher(CHAIN, FORCED), x.T.contiguous().T, params, lambda y: y[:1].expand_as(y)
+        ChainDispatcher(CHAIN, FORCED), x.T.contiguous().T, params, lambda y: y[:1].expand_as(y)
     )
 
 
@@ -93,13 +105,13 @@ def test_a_chain_too_long_for_one_kernel_is_split(device, frozen):
     x, params = tensors(device, chain, grad=True)
     for tensor in (x, *params)[:frozen]:
         tensor.requires_grad_(False)
-    dispatcher = Dispatcher(chain, FORCED)
+    dispatcher = ChainDispatcher(chain, FORCED)
     assert_trains_like_torch(dispatcher, x, params)
     assert len(dispatcher.last.spans) == 2
 
 
 def test_row_counts_share_their_kernels(device):
-    dispatcher = Dispatcher(CHAIN, FORCED)
+    dispatcher = ChainDispatcher(CHAIN, FORCED)
     x, params = tensors(device, rows=300)
     whole = dispatcher(x, *params)
     before = runners.prepared()
@@ -111,7 +123,7 @@ def test_row_counts_share_their_kernels(device):
 
 @pytest.mark.gpu
 def test_a_fused_chain_allocates_only_its_output(device):
-    dispatcher = Dispatcher(CHAIN, FORCED)
+    dispatcher = ChainDispatcher(CHAIN, FORCED)
     x, params = tensors(device, rows=2**16)
     dispatcher(x, *params)
     torch.cuda.reset_peak_memory_stats()
@@ -124,7 +136,8 @@ def test_a_fused_chain_allocates_only_its_output(device):
 def test_autocast_over_fp32_parameters(device, widens):
     x, params = tensors(device, grad=True)
     with torch.autocast(device.type, torch.float16):
-        found, plain = Dispatcher(CHAIN, FORCED, widens=widens)(x, *params), run_chain(CHAIN, x, params)
+        (found,) = Dispatcher(Graph.of(CHAIN, "fp32" if widens else ""), FORCED)(x, *params)
+        plain = run_chain(CHAIN, x, params)
     assert_within_contract(found, plain.float() if widens else plain, exact_output(CHAIN, x, params))
     found.sum().backward()
     assert all(tensor.grad.dtype == torch.float32 for tensor in (x, *params))
@@ -135,7 +148,7 @@ def test_the_input_may_change_in_place_where_pytorch_allows_it(device, autocast)
     x, params = tensors(device, grad=True)
     params[0].requires_grad_(autocast)
     grads = []
-    for run in (Dispatcher(CHAIN, FORCED), lambda h, *params: run_chain(CHAIN, h, params)):
+    for run in (ChainDispatcher(CHAIN, FORCED), lambda h, *params: run_chain(CHAIN, h, params)):
         h = x * 1
         with torch.autocast(device.type, torch.float16, enabled=autocast):
             y = run(h, *params)
@@ -148,12 +161,11 @@ def test_weights_may_step_before_the_backward_under_autocast(device):
     x, params = tensors(device, grad=True)
     exact = torch.autograd.grad(exact_output(CHAIN, x, params).sum(), x)[0]
     with torch.autocast(device.type, torch.float16):
-        outputs = Dispatcher(CHAIN, FORCED)(x, *params), run_chain(CHAIN, x, params)
+        outputs = ChainDispatcher(CHAIN, FORCED)(x, *params), run_chain(CHAIN, x, params)
     with torch.no_grad():
         params[2].mul_(2)
     assert_within_contract(*(torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for y in outputs), exact)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        torch.autograd.grad(outputs[0].sum(), x, create_graph=True)
+    assert_within_contract(*(torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y in outputs), exact)
 
 
 @pytest.mark.parametrize(
@@ -170,14 +182,14 @@ def test_weights_may_step_before_the_backward_under_autocast(device):
     ],
 )
 def test_what_is_not_supported_is_declined_with_its_reason(device, change, words):
-    dispatcher = Dispatcher(CHAIN, FORCED)
+    dispatcher = ChainDispatcher(CHAIN, FORCED)
     x, params = change(*tensors(device))
     assert dispatcher(x, *params) is None
     assert words in dispatcher.last.reason
 
 
 def test_modes_that_watch_ops_see_the_original(device):
-    dispatcher = Dispatcher(CHAIN, FORCED)
+    dispatcher = ChainDispatcher(CHAIN, FORCED)
     x, params = tensors(device)
     with FlopCounterMode(display=False):
         assert dispatcher(x, *params) is None
@@ -187,7 +199,7 @@ def test_modes_that_watch_ops_see_the_original(device):
 
 def test_a_missing_private_call_means_unfused(device, monkeypatch):
     monkeypatch.setattr(private, "MISSING", "torch lacks something")
-    dispatcher = Dispatcher(CHAIN, FORCED)
+    dispatcher = ChainDispatcher(CHAIN, FORCED)
     x, params = tensors(device)
     assert dispatcher(x, *params) is None
     assert dispatcher.last.reason == "torch lacks something"
@@ -195,7 +207,7 @@ def test_a_missing_private_call_means_unfused(device, monkeypatch):
 
 def test_second_derivatives_are_right_and_send_the_chain_back_to_torch(device):
     chain = Chain.of([8, 8, 8], "tanh", bias=False)
-    dispatcher = Dispatcher(chain, FORCED)
+    dispatcher = ChainDispatcher(chain, FORCED)
     x, (weight, _) = tensors(device, chain, grad=True)
 
     def bend(y):
@@ -215,7 +227,7 @@ def test_second_derivatives_are_right_and_send_the_chain_back_to_torch(device):
 
 def test_batched_and_all_zero_output_gradients(device):
     x, params = tensors(device, rows=5, grad=True)
-    y = Dispatcher(CHAIN, FORCED)(x, *params)
+    y = ChainDispatcher(CHAIN, FORCED)(x, *params)
     grads = torch.randn(3, *y.shape, device=device)
     outputs = y, run_chain(CHAIN, x, params), exact_output(CHAIN, x, params)
     found = [
@@ -243,7 +255,7 @@ def test_a_failing_config_gives_way_to_the_next(device, monkeypatch, fresh_runne
         return prepare(workload, device, config, layout)
 
     monkeypatch.setattr(TRITON, "prepare", first_fails)
-    dispatcher = Dispatcher(CHAIN, FORCED)
+    dispatcher = ChainDispatcher(CHAIN, FORCED)
     x, params = tensors(device)
     assert dispatcher(x, *params) is not None
     assert dispatcher.last.spans[0].config == tried[1] != tried[0]
@@ -252,7 +264,7 @@ def test_a_failing_config_gives_way_to_the_next(device, monkeypatch, fresh_runne
 
 def test_kernels_with_wrong_numbers_are_never_used(device, monkeypatch, fresh_runners):
     monkeypatch.setattr(TRITON, "error_limit", lambda *args, **kwargs: 0.0)
-    dispatcher = Dispatcher(CHAIN, FORCED)
+    dispatcher = ChainDispatcher(CHAIN, FORCED)
     x, params = tensors(device)
     with pytest.warns(RuntimeWarning, match="runs unfused") as caught:
         assert dispatcher(x, *params) is None
@@ -262,11 +274,11 @@ def test_kernels_with_wrong_numbers_are_never_used(device, monkeypatch, fresh_ru
 
 
 def test_copies_start_afresh(device):
-    dispatcher = Dispatcher(CHAIN, FORCED, widens=True)
+    dispatcher = Dispatcher(Graph.of(CHAIN), FORCED, (2,))
     x, params = tensors(device)
     dispatcher(x, *params)
     for twin in (copy.deepcopy(dispatcher), pickle.loads(pickle.dumps(dispatcher))):
-        assert (twin.chain, twin.options, twin.widens, twin.calls) == (CHAIN, FORCED, True, {})
+        assert (twin.graph.chain, twin.options, twin.ranks, twin.calls) == (CHAIN, FORCED, (2,), {})
 
 
 def test_only_chains_without_two_narrow_neighbours_never_gain():

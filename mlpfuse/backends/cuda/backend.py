@@ -46,6 +46,7 @@ def plan_for(workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) 
 class CudaBackend:
     name = "cuda"
     revision = 1
+    runs_blocks = False
 
     def missing(self) -> str | None:
         if not torch.version.cuda:

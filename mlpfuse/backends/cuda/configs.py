@@ -82,5 +82,5 @@ def plan(workload: Workload, gpu: Gpu, layout: Layout) -> Plan | str:
         return "too wide: its values do not fit in registers, or its biases in shared memory"
     if not workload.training:
         return Plan(ahead)
-    passes = backward.plan(ahead.image, layout.needed(workload.chain), gpu)
+    passes = backward.plan(ahead.image, layout.needed(workload), gpu)
     return Plan(ahead, passes) if passes else "too wide: its weights and gradients do not fit on the chip"

@@ -13,7 +13,9 @@ from mlpfuse.backends.buffers import Gradients, summing_count
 from mlpfuse.backends.cuda.configs import Plan
 from mlpfuse.backends.cuda.forward import PACK_BLOCKS
 from mlpfuse.backends.cuda.source import TILE, Build
+from mlpfuse.backends.cuda.unpack import unpack
 from mlpfuse.backends.device import gpu_of
+from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Layout
 from mlpfuse.private import allocator
@@ -21,16 +23,15 @@ from mlpfuse.private import allocator
 _address = Tensor.data_ptr
 
 
-class CudaRunner:
+class CudaRunner(Runner):
     """``load`` turns a build into something with ``launch(blocks, *fields)``."""
-
-    saves_params = True
 
     def __init__(
         self, plan: Plan, device: torch.device, layout: Layout, load: Callable[[Build], Any]
     ) -> None:
         image = plan.forward.image
-        self.workload = workload = image.workload
+        self._image, workload = image, image.workload
+        super().__init__(workload, layout)
         builds, self._reduce_blocks = plan.builds(layout)
         kernels = {role: load(build) for role, build in builds.items()}
         self._forward = kernels.pop("forward")
@@ -44,21 +45,20 @@ class CudaRunner:
         self._dense = layout.input == "dense"
         self._n_in, *_, self._n_out = workload.chain.widths
         self._empty, self._gradients = allocator(device), Gradients(workload, layout, device)
+        if workload.training:
+            self.saves = (Saved(8 * image.lines, DTYPES[workload.precision]),)
 
     @contextlib.contextmanager
     def crowded(self) -> Iterator[None]:
-        """With two blocks, a small batch runs the loops that otherwise only a large one would."""
         most, self._most_blocks = self._most_blocks, 2
         try:
             yield
         finally:
             self._most_blocks = most
 
-    def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-        return self.forward_saving(x, params)[0]
-
-    def forward_saving(self, x: Tensor, params: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        rows, addresses = x.numel() // self._n_in, tuple(map(_address, params))
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        x = tensors[0]
+        rows, addresses = x.numel() // self._n_in, tuple(map(_address, tensors[1:]))
         image = y = x.new_empty((*x.shape[:-1], self._n_out), dtype=self._output_dtype)
         if self._passes or self._pack:
             image = self._empty(*self._image_form)
@@ -70,20 +70,22 @@ class CudaRunner:
             strides = x.stride()
         blocks = min(self._most_blocks, -(-rows // TILE))
         self._forward.launch(blocks, _address(x), _address(y), _address(image), rows, *strides, *addresses)
-        return y, (image,)
+        return [y], (image,) if self.saves else ()
+
+    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
+        return Recalled(dict(enumerate(unpack(self._image, saved[0]), 1)), {})
 
     def backward(
-        self, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
+        self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        # The forward is what makes the image, and one row is enough for that.
-        (image,) = saved or self.forward_saving(x.view(-1, self._n_in)[:1], params)[1]
+        (grad,), (x,), (image,) = grads, read, saved
         rows, gradients = x.numel() // self._n_in, self._gradients
         blocks = summing_count(rows, self._backward_rows, self._most_blocks)
         x_grad = gradients.of_input(x)
         sums = self._empty((blocks * self._block_sums,), (1,), torch.float32)
         for kernel in self._passes:
             kernel.launch(blocks, *map(_address, (x, grad, x_grad, image, sums)), rows)
-        grads = gradients.new()
+        found = gradients.new()
         if self._reduce:
-            self._reduce.launch(self._reduce_blocks, _address(sums), blocks, *map(_address, grads))
-        return gradients.result(x_grad, grads)
+            self._reduce.launch(self._reduce_blocks, _address(sums), blocks, *map(_address, found))
+        return gradients.result(x_grad, found)

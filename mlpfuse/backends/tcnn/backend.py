@@ -61,6 +61,7 @@ def _native(library: ModuleType, shape: Shape, device: torch.device, jit: bool) 
 class TcnnBackend:
     name = "tcnn"
     revision = 1
+    runs_blocks = False
 
     def missing(self) -> str | None:
         library = _library()
@@ -135,9 +136,9 @@ def _launch_once(runner: TcnnRunner, device: torch.device, layout: Layout) -> No
     workload = runner.workload
     x = torch.zeros(GRANULARITY, workload.chain.widths[0], dtype=DTYPES[workload.input_dtype], device=device)
     params = [x.new_zeros(shape, dtype=DTYPES[workload.param_dtype]) for shape in workload.chain.param_shapes]
-    out = runner.forward(x, params)
+    outputs, saved = runner.forward([x, *params])
     if workload.training and any(layout.needs_grad or (True,)):
-        runner.backward(out, x, params, None)
+        runner.backward(outputs, [x], saved)
 
 
 BACKEND = TcnnBackend()

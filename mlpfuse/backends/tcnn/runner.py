@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.tcnn.packing import Packing, Shape, pad16
 from mlpfuse.ir.activations import IDENTITY, Activation, activate
 from mlpfuse.ir.reference import DTYPES
@@ -46,58 +47,59 @@ _BACKWARD: dict[str, Callable[[Tensor, Tensor, Activation], Tensor]] = {
 }
 
 
-class TcnnRunner:
+class TcnnRunner(Runner):
     """One workload on a native module. ``plain`` is the same network with JIT off."""
 
     # Its arena grows by synchronising, and others may free it while a graph still points there.
     capturable = False
 
     def __init__(self, workload: Workload, device: torch.device, layout: Layout, native: Any, plain: Any):
-        self.workload = workload
+        super().__init__(workload, layout)
         self._native, self._plain = native, plain
         self._shape = Shape.of(workload.chain)
         self._packing = Packing(workload.chain, device)
         self._last = workload.chain.layers[-1]
-        self._needs = layout.needs_grad or (True,) * (1 + len(workload.chain.param_shapes))
         self._zeros = torch.zeros(workload.chain.widths[0], 8, dtype=torch.float16, device=device)
         self._one = torch.ones(1, 1, dtype=torch.float16, device=device)
         widest = 1 << (max(self._shape.padded_widths) - 1).bit_length()
         self._block_rows = max(GRANULARITY, BLOCK_ELEMENTS // max(widest, 128))
+        if workload.training:
+            self.saves = (Saved(self._packing.n_params + self._last.n_out, torch.float16),)
         if plain.n_params() != self._packing.n_params:
             raise RuntimeError("this version of tinycudann lays out its parameters in an unknown way")
 
-    def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-        n_out = self._last.n_out
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        (x, *params), n_out = tensors, self._last.n_out
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            packed = self._packing.pack(list(params))
+            packed = self._packing.pack(params)
             out = x.new_empty((*x.shape[:-1], n_out), dtype=DTYPES[self.workload.output_dtype])
             rows, out_rows = x.detach().reshape(-1, x.shape[-1]), out.view(-1, n_out)
             for start in range(0, len(rows), self._block_rows):
                 block = rows[start : start + self._block_rows]
                 wide, target = self._widen(block, GRANULARITY), out_rows[start : start + self._block_rows]
                 self._linear_output(wide, packed, self._alive(block, packed), target)
-            return activate(out, self._last.activation)
+            return [activate(out, self._last.activation)], (packed,) if self.saves else ()
 
-    def forward_saving(self, x: Tensor, params: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        # Its own saved state is no tensor and can be used once, so backward runs the forward again.
-        return self.forward(x, params), ()
+    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
+        return Recalled(dict(enumerate(self._packing.unpack(saved[0], torch.float16), 1)), {})
 
     def backward(
-        self, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
+        self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
+        # Its own saved state is no tensor and can be used once, so this runs the forward again.
+        (grad,), (x,), (packed,) = grads, read, saved
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            packed = self._packing.pack(list(params))
             total = torch.zeros_like(packed, dtype=torch.float32)
-            grad_x = x.new_empty(x.shape) if self._needs[0] else None
+            grad_x = x.new_empty(x.shape) if self.needs[0] else None
             rows, grad_rows = x.detach().reshape(-1, x.shape[-1]), grad.reshape(-1, self._last.n_out)
             for start in range(0, len(rows), self._block_rows):
                 block = slice(start, start + self._block_rows)
                 target = None if grad_x is None else grad_x.view(rows.shape)[block]
                 self._backward_block(grad_rows[block], rows[block], packed, total, target)
-            grads = self._packing.unpack(total, params[0].dtype)
+            found = self._packing.unpack(total, DTYPES[self.workload.param_dtype])
         return [
             grad_x,
-            *(one if needed else None for one, needed in zip(grads, self._needs[1:], strict=True)),
+            *(one if needed else None for one, needed in zip(found, self.needs[1:], strict=True)),
         ]
 
     def _alive(self, rows: Tensor, packed: Tensor) -> Tensor:
@@ -152,7 +154,7 @@ class TcnnRunner:
         torch.mul(grad, alive * scale, out=scaled[:count, : self._last.n_out])
 
         # The native module decides by requires_grad which gradients to compute.
-        weights = packed[:n_params].detach().requires_grad_(any(self._needs[1:]))
+        weights = packed[:n_params].detach().requires_grad_(any(self.needs[1:]))
         for start in range(0, count, step):
             chunk = wide[start : start + step].detach().requires_grad_(grad_x is not None)
             with LOCK:

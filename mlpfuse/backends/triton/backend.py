@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from mlpfuse.backends.device import Gpu, gpu_of
-from mlpfuse.backends.protocol import contract_limit
+from mlpfuse.backends.protocol import Runner, contract_limit
 from mlpfuse.backends.triton.chain import configs
 from mlpfuse.backends.triton.graph import configs as block_configs
-from mlpfuse.ir.workload import PLAIN, AnyWorkload, BlockWorkload, Layout, Workload
+from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from mlpfuse.schedule import tiling
 
 OLDEST_TRITON = (3, 6)
@@ -30,12 +30,12 @@ def _installed() -> tuple[str | None, str | None]:
     return version, "the Triton kernels need an NVIDIA GPU" if torch.version.hip else None
 
 
-def builds_of(workload: AnyWorkload, gpu: Gpu, config: str) -> dict[str, Any]:
+def builds_of(workload: Workload, gpu: Gpu, config: str) -> dict[str, Any]:
     """The kernels of a config, by role."""
     from mlpfuse.backends.triton.chain.builds import builds
     from mlpfuse.backends.triton.graph.builds import builds as block_builds
 
-    if isinstance(workload, BlockWorkload):
+    if config in block_configs.CONFIGS:
         return block_builds(workload, block_configs.tiling(workload, config), PLAIN)[0]
     return builds(workload, configs.resolve(workload, gpu, config), PLAIN)
 
@@ -51,15 +51,15 @@ class TritonBackend:
     def version(self) -> str | None:
         return _installed()[0]
 
-    def refusal(self, workload: AnyWorkload, gpu: Gpu) -> str | None:
+    def refusal(self, workload: Workload, gpu: Gpu) -> str | None:
         if gpu.capability < (8, 0):
             return "the Triton kernels need compute capability 8.0 or higher"
-        if isinstance(workload, BlockWorkload):
-            return block_configs.refusal(workload.chain, workload.training)
+        if not workload.is_chain:
+            return block_configs.refusal(workload.graph, workload.training)
         return configs.refusal(workload)
 
-    def configs(self, workload: AnyWorkload, gpu: Gpu) -> tuple[str, ...]:
-        if isinstance(workload, BlockWorkload):
+    def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:
+        if not workload.is_chain:
             return block_configs.CONFIGS
         return configs.candidates(workload, gpu)
 
@@ -72,21 +72,21 @@ class TritonBackend:
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
         return contract_limit(torch_error)
 
-    def precompile(self, workload: AnyWorkload, gpu: Gpu, config: str) -> None:
+    def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
         from mlpfuse.backends.triton.launch import precompile
 
         for build in builds_of(workload, gpu, config).values():
             precompile(build, gpu)
 
     def prepare(
-        self, workload: AnyWorkload, device: torch.device, config: str, layout: Layout = PLAIN
-    ) -> Any:
-        from mlpfuse.backends.triton.chain.runner import TritonRunner
-        from mlpfuse.backends.triton.graph.runner import BlockRunner
+        self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN
+    ) -> Runner:
+        from mlpfuse.backends.triton.chain.runner import ChainRunner
+        from mlpfuse.backends.triton.graph.runner import GraphRunner
 
-        if isinstance(workload, BlockWorkload):
-            return BlockRunner(workload, device, block_configs.tiling(workload, config), layout)
-        return TritonRunner(workload, device, configs.resolve(workload, gpu_of(device), config), layout)
+        if config in block_configs.CONFIGS:
+            return GraphRunner(workload, device, block_configs.tiling(workload, config), layout)
+        return ChainRunner(workload, device, configs.resolve(workload, gpu_of(device), config), layout)
 
 
 BACKEND = TritonBackend()

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from mlpfuse.ir.activations import Activation
-from mlpfuse.ir.graph import DROPOUTS, Block, Op
+from mlpfuse.ir.graph import DROPOUTS, Graph, Op
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.units import Unit
 
 
 class Assembled(NamedTuple):
-    block: Block
+    block: Graph
     ranks: tuple[int, ...]
     inputs: tuple[Node, ...]
     results: dict[Node, int]
@@ -57,7 +57,7 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
     # Two names for one output must be one tensor, and a copy is not.
     if ranks is None or len(outputs) != len(set(leaving.values())):
         return None
-    block = Block(tuple(steps), tuple(outputs), channels_first).with_inputs(_input_widths(steps, n_ins))
+    block = Graph(tuple(steps), tuple(outputs), channels_first).with_inputs(_input_widths(steps, n_ins))
     if block.flaw() or [layer.n_in for layer in block.layers] != list(n_ins.values()):
         return None
     results = {node: outputs.index(index[maker]) for node, maker in leaving.items()}

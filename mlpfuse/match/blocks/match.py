@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from torch.fx import Graph, Node
+from torch import fx
+from torch.fx import Node
 
 from mlpfuse.backends.triton.chain.configs import MAX_LAYERS
 from mlpfuse.backends.triton.graph.configs import MAX_OPS, refusal
-from mlpfuse.ir.graph import DROPOUTS, Block
+from mlpfuse.ir.graph import DROPOUTS, Graph
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
 from mlpfuse.match.blocks.units import Unit, Units
@@ -25,13 +26,14 @@ _NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "renormed", "
 #: Ops on one head's result that may wait until the other heads are done.
 _MAY_WAIT = _NOT_RANDOM - {"linear"} | {"sum", "mean", "permute", "chunk", "split"}
 _MOST_WAITING = 16
+_HALVED_FROM = 4  # Layers.
+
+_Accepts = Callable[[frozenset[Unit], Graph], bool]
 
 
 @dataclass(frozen=True, eq=False)
 class BlockMatch:
-    chain: (
-        Block  # Where the graph does not tell an input's width, it is a guess that the first call corrects.
-    )
+    graph: Graph  # Where an input's width is not known, it is a guess that the first call corrects.
     ranks: tuple[int, ...]  # Those that its tensors may have. Empty for any.
     nodes: tuple[Node, ...]
     inputs: tuple[Node, ...]
@@ -39,6 +41,11 @@ class BlockMatch:
     results: dict[Node, int]  # The nodes that others use, and which output each is.
     denses: tuple[Dense, ...]
     waiting: tuple[Node, ...]  # Other ops that stand among its nodes and need its results.
+    inner: tuple[BlockMatch, ...] = ()  # Smaller blocks among its nodes, for the calls that it declines.
+
+    def family(self) -> list[BlockMatch]:
+        """This block and all inside it, each before its own."""
+        return [self, *(one for block in self.inner for one in block.family())]
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -49,7 +56,7 @@ AnyMatch = Match | BlockMatch
 
 
 def find_blocks(
-    graph: Graph,
+    graph: fx.Graph,
     chains: Sequence[Match],
     options: Options,
     skipped: Callable[[str], bool] = lambda name: False,
@@ -63,11 +70,12 @@ def find_blocks(
     denses = filter(None, (as_dense(node) or as_convolution(node) for node in graph.nodes))
     if "triton" not in options.backends or sum(map(_is_narrow, denses)) < 2:
         return []
-    return list(_Grower(Units(graph, skipped), chains, compiling).blocks())
+    units = Units(graph, skipped)
+    return list(_Grower(units, chains, compiling, set(units.all), lambda *_: True).blocks())
 
 
 def gather(match: BlockMatch) -> BlockMatch:
-    """Move the block's nodes together, to where the last one stands."""
+    """Move the block's nodes together, to where the last one stands. Do so before those inside it."""
     for node in match.nodes[:-1]:
         match.nodes[-1].prepend(node)
     for node in reversed(match.waiting):
@@ -79,25 +87,54 @@ def _is_narrow(dense: Dense) -> bool:
     return min(dense.n_in, dense.n_out) <= MAX_WHOLE_WIDTH
 
 
+def _may_broadcast(members: frozenset[Unit]) -> bool:
+    """Whether a mask, a gain, or a sum's operand of unknown shape comes from outside."""
+    joins = {unit for unit in members if unit.op.kind in ("add", "mul")}
+    sized = members | {arg for unit in members - joins for arg in unit.args}
+    return any(not (sized if unit.op.kind == "add" else members).issuperset(unit.args) for unit in joins)
+
+
+def _within(match: BlockMatch, nodes: set[Node]) -> BlockMatch:
+    """The other ops that wait for it have been moved behind the outer block already."""
+    return replace(match, waiting=tuple(filter(nodes.__contains__, match.waiting)))
+
+
 class _Grower:
-    def __init__(self, units: Units, chains: Sequence[Match], compiling: bool) -> None:
+    """Finds blocks of the ``free`` units that ``accepts`` agrees to."""
+
+    def __init__(
+        self, units: Units, chains: Sequence[Match], compiling: bool, free: set[Unit], accepts: _Accepts
+    ) -> None:
+        self.chains, self.free, self.accepts = chains, free, accepts
         self.units, self.place, self.compiling = units, units.place, compiling
         self.chain_of = {node: chain.nodes for chain in chains for node in chain.nodes}
-        self.taken: set[Unit] = set()
         self.pinned = set(self.chain_of)  # Nodes that another match holds or moves.
 
     def blocks(self) -> Iterator[BlockMatch]:
-        for seed in self.units.all:
+        for seed in sorted(self.free, key=lambda unit: self.place[unit.nodes[0]]):
             first = seed.nodes[0]
-            if seed.dense and seed not in self.taken and self.chain_of.get(first, [first])[0] is first:
+            if seed.dense and seed in self.free and self.chain_of.get(first, [first])[0] is first:
                 options = (members for prologue in (True, False) for members in self._growth(seed, prologue))
                 for members in sorted(dict.fromkeys(options), key=len, reverse=True):
                     if match := self._match(members):
-                        self.taken |= members
+                        self.free -= members
                         self.pinned.update(match.nodes, match.waiting)
-                        self.taken.update(filter(None, map(self.units.holding.get, match.waiting)))
-                        yield match
+                        self.free.difference_update(map(self.units.holding.get, match.waiting))
+                        yield replace(match, inner=self._inner(match, members))
                         break
+
+    def _inner(self, match: BlockMatch, members: frozenset[Unit]) -> tuple[BlockMatch, ...]:
+        """Those without its likeliest cause to be declined: heads, an operand that broadcasts, or size."""
+        heads, doubtful, depth = len(match.graph.outputs) > 1, _may_broadcast(members), len(match.denses)
+
+        def accepts(fewer: frozenset[Unit], graph: Graph) -> bool:
+            smaller = not _may_broadcast(fewer) and (doubtful or len(graph.layers) <= (depth + 1) // 2)
+            return len(graph.outputs) == 1 and (heads or smaller)
+
+        if not (heads or doubtful or depth >= _HALVED_FROM):
+            return ()
+        found = _Grower(self.units, self.chains, self.compiling, set(members), accepts).blocks()
+        return tuple(_within(one, set(match.nodes)) for one in found)
 
     def _growth(self, seed: Unit, prologue: bool) -> Iterator[frozenset[Unit]]:
         """Ever larger sets of units, until something that cannot wait needs one of their values."""
@@ -116,7 +153,7 @@ class _Grower:
                     return
                 waiting.add(node)
                 continue
-            if unit in self.taken or (unit.dense and not _is_narrow(unit.dense)):
+            if unit not in self.free or (unit.dense and not _is_narrow(unit.dense)):
                 return
             members.add(unit)
             self._draw_in(members, start, prologue)
@@ -135,7 +172,7 @@ class _Grower:
         holding = self.units.holding
 
         def fits(unit: Unit | Node) -> bool:
-            if not isinstance(unit, Unit) or unit in members or unit in self.taken:
+            if not isinstance(unit, Unit) or unit in members or unit not in self.free:
                 return False
             if self.place[unit.nodes[0]] < start:
                 free = not unit.in_place and not any(node in self.chain_of for node in unit.nodes)
@@ -155,11 +192,13 @@ class _Grower:
             return None
         leaving = [node for node in nodes if not inside.issuperset(node.users)]
         waiting = self._waiting(nodes)
-        if waiting is None or not self._may_move(members, nodes) or self._risks_too_much(members):
+        if waiting is None or not self._may_move(members, nodes):
             return None
         ordered = sorted(members, key=lambda unit: self.place[unit.nodes[-1]])
         found = assemble(ordered, {node: self.units.made_by.get(node) for node in leaving})
-        if found is None or not found.block.extras or refusal(found.block, False):
+        if found is None or not found.block.extras or not self.accepts(members, found.block):
+            return None
+        if refusal(found.block, False):
             return None
         params = tuple(param for unit in ordered for param in unit.params)
         if any(param in inside or not isinstance(param, Node) for param, _ in params):
@@ -182,18 +221,6 @@ class _Grower:
                     return None
                 waiting[node] = None
         return tuple(waiting)
-
-    def _risks_too_much(self, members: frozenset[Unit]) -> bool:
-        """A mask or a gain after the last layer may well broadcast, and each call then declines the block.
-
-        That is a small loss only where plain chains would still fuse all the layers.
-        """
-        layers = [unit.nodes[0] for unit in members if unit.dense]
-        joins = {unit for unit in members if unit.op.kind in ("add", "mul")}
-        sized = members | {arg for unit in members - joins for arg in unit.args}
-        end = max(map(self.place.__getitem__, layers))
-        doubtful = any(self.place[unit.nodes[0]] > end and not sized.issuperset(unit.args) for unit in joins)
-        return doubtful and not all(layer in self.chain_of for layer in layers)
 
     def _may_move(self, members: frozenset[Unit], nodes: list[Node]) -> bool:
         """A block runs where its last op stood, so its other ops must be free to move there."""

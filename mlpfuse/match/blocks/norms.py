@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +44,7 @@ def _with_params(op: Op, node: Node, tensors: Any, **where: Any) -> Norm:
     given = {
         role: tensor for role, tensor in zip(KINDS[op.kind][1], tensors, strict=True) if tensor is not None
     }
-    op = Op(op.kind, params=tuple(given), number=op.number, gives=op.gives)
+    op = replace(op, params=tuple(given))
     return Norm(op, ops.argument(node, 0, "input"), (node,), tuple(given.values()), **where)
 
 
@@ -55,7 +56,24 @@ def _function(node: Node, name: str) -> Norm | None:
     if eps is None or not _is_one_axis(shape, tensors):
         return None
     gives = "wide" if name == "layer_norm" or private.autocast_widens(name) else "first"
-    return _with_params(Op(name, number=eps, gives=gives), node, tensors)
+    width = 0 if isinstance(shape, Node) else _size(shape[0], ops.argument(node, 0, "input"))
+    return (
+        None if width is None else _with_params(Op(name, (), width, number=eps, gives=gives), node, tensors)
+    )
+
+
+def _size(size: Any, x: Node) -> int | None:
+    """A constant, or 0 for the last size of ``x`` itself. Nothing checks another, so it is not fused."""
+    if not isinstance(size, Node):
+        return size if type(size) is int and size > 0 else None
+    source, index = (*size.args, None)[:2]
+    if (
+        ops.op_name(size) == "getitem"
+        and isinstance(source, Node)
+        and ops.op_name(source) in ("shape", "size")
+    ):
+        source = source.args[0]
+    return 0 if source is x and index == -1 else None
 
 
 def _is_one_axis(shape: Any, params: list[Any]) -> bool:

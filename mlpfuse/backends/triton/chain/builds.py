@@ -49,7 +49,7 @@ def builds(workload: Workload, config: Config, layout: Layout) -> dict[str, Buil
     if not workload.training:
         return found
 
-    needs = layout.needed(workload.chain)
+    needs = layout.needed(workload)
     needs_input, needs_params = needs[0], needs[1:]
     sums = cut.reduction(workload, needs_params)
     if sums.sizes:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlpfuse.backends.buffers import Gradients, summing_count
 from mlpfuse.backends.device import gpu_of, interpreting
+from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.triton.chain.builds import builds
 from mlpfuse.backends.triton.chain.configs import Config
 from mlpfuse.backends.triton.launch import Build, Compiled, Interpreted, Kernel
@@ -37,11 +38,9 @@ def piece_rows(rows: int, pitch: int, widest: int, size: int) -> int:
     return min(rows, round_up(max(-(-rows // pieces), SMALL_SCRATCH_BYTES // (pitch * size)), 256))
 
 
-class TritonRunner:
-    saves_params = True
-
+class ChainRunner(Runner):
     def __init__(self, workload: Workload, device: torch.device, config: Config, layout: Layout) -> None:
-        self.workload = workload
+        super().__init__(workload, layout)
         self._method = config.method
         found = builds(workload, config, layout)
         self._programs = {role: build.constant for role, build in found.items()}
@@ -54,46 +53,50 @@ class TritonRunner:
         self._inner_dtype = DTYPES[storage(workload.precision)]
         self._saved_pitch: int = self._programs["forward"].saved_pitch
         self._gradients = Gradients(workload, layout, device)
+        if workload.training:
+            edges = [Saved(self._saved_pitch, self._inner_dtype, per_row=True)] if self._saved_pitch else []
+            self.saves = (Saved(self._programs["pack"].size, self._inner_dtype), *edges)
 
-    def forward(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-        if self._method:
-            return self.forward_saving(x, params)[0]
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        x, params = tensors[0], tensors[1:]
         if "pack" in self._kernels:
             params = (self._pack(params),)
         y = x.new_empty((*x.shape[:-1], self._n_out), dtype=self._output_dtype)
+        rows = x.numel() // self._n_in
+        if self._method:
+            saved = self._saved_buffer(params[0], rows)
+            self._pass("forward", x, y, saved, saved, params, rows)
+            return [y], (params[0], saved) if self._saved_pitch else params
         if self._dense:
-            self._pass("forward", x, y, y, y, params, x.numel() // self._n_in)
+            self._pass("forward", x, y, y, y, params, rows)
         else:
             x = x.reshape(-1, self._n_in)
-            self._pass("forward", x, y, y, y, params, x.shape[0], x.stride())
-        return y
+            self._pass("forward", x, y, y, y, params, rows, x.stride())
+        return [y], ()
 
-    def forward_saving(self, x: Tensor, params: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        rows = x.numel() // self._n_in
-        packed = self._pack(params)
-        y = x.new_empty((*x.shape[:-1], self._n_out), dtype=self._output_dtype)
-        saved = self._saved_buffer(packed, rows)
-        self._pass("forward", x, y, saved, saved, (packed,), rows)
-        return y, (packed, saved) if self._saved_pitch else (packed,)
+    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
+        places = zip(self.workload.graph.param_shapes, self._programs["pack"].targets, strict=True)
+        params = (saved[0][at.offset :].as_strided(shape, (at.n_in, 1)[: len(shape)]) for shape, at in places)
+        return Recalled(dict(enumerate(params, 1)), {})
 
     def backward(
-        self, grad: Tensor, x: Tensor, params: Sequence[Tensor], saved: Sequence[Tensor] | None
+        self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
+        (grad,), (x,), packed = grads, read, saved[0]
         rows = x.numel() // self._n_in
-        packed = saved[0] if saved else self._pack(params)
         x_grad = self._gradients.of_input(x)
         if self._method == "recompute":
             sums = self._by_recomputing(grad, x, x_grad, packed, rows)
         elif self._method == "pair":
             sums = self._by_pair(grad, x, x_grad, packed, rows)
         else:
-            sums = self._by_saved(grad, x, x_grad, packed, rows, saved[-1] if saved else None)
-        grads = self._gradients.new()
+            sums = self._by_saved(grad, x, x_grad, packed, rows, saved[-1])
+        found = self._gradients.new()
         if reduction := self._programs.get("reduce"):
-            targets = tuple(map(self._address, grads))
+            targets = tuple(map(self._address, found))
             blocks = reduction.pitch // reduction.block
             self._kernels["reduce"].launch(blocks, 1, self._address(sums), targets, sums.shape[0])
-        return self._gradients.result(x_grad, grads)
+        return self._gradients.result(x_grad, found)
 
     def _pass(
         self,
@@ -148,7 +151,7 @@ class TritonRunner:
         return sums
 
     def _by_saved(
-        self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int, saved: Tensor | None
+        self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int, saved: Tensor
     ) -> Tensor:
         step, at = self._piece_rows(rows), self._address
         pieces = -(-rows // step)
@@ -158,19 +161,13 @@ class TritonRunner:
             count = summing_count(step, LEAST_ROWS_SUMMED, kernel.capacity // jobs)
             sums = self._sums_buffer("weights", x, pieces * count)
         deltas = self._saved_buffer(packed, step)
-        recomputes = saved is None and self._saved_pitch > 0
-        if saved is None:
-            saved = self._saved_buffer(packed, step)
         for index in range(pieces):
             here = min(step, rows - index * step)
             parts = [x, grad, x_grad, saved, sums]
             if index:
                 parts[:3] = (whole.flatten(0, -2)[index * step :] for whole in parts[:3])
-                parts[3:] = saved if recomputes else saved[index * step :], sums[index * count :]
+                parts[3:] = saved[index * step :], sums[index * count :]
             x_part, grad_part, x_grad_part, saved_part, sums_part = parts
-            if recomputes:
-                y = grad.new_empty((here, self._n_out))
-                self._pass("forward", x_part, y, saved_part, saved_part, (packed,), here)
             self._pass("input", grad_part, x_grad_part, saved_part, deltas, (packed,), here)
             if kernel:
                 kernel.launch(

@@ -11,7 +11,7 @@ from mlpfuse.backends.triton.launch import Build, Pointer
 from mlpfuse.backends.triton.pack import pack_kernel
 from mlpfuse.backends.triton.sums import reduce_kernel
 from mlpfuse.ir.graph import DROPOUTS
-from mlpfuse.ir.workload import BlockWorkload, Layout, storage
+from mlpfuse.ir.workload import Layout, Workload, storage
 from mlpfuse.schedule.gradients import Backward
 from mlpfuse.schedule.instructions import Frame, Products, Schedule
 from mlpfuse.schedule.lowering import Forward, Tape
@@ -21,9 +21,9 @@ from mlpfuse.schedule.slots import saved_dtypes
 from mlpfuse.schedule.tiling import Tiling, padded
 
 
-def _pointers(workload: BlockWorkload, layout: Layout) -> tuple[Pointer, ...]:
+def _pointers(workload: Workload, layout: Layout) -> tuple[Pointer, ...]:
     """In the order of ``Slots``."""
-    block, inner = workload.chain, Pointer(storage(workload.precision))
+    block, inner = workload.graph, Pointer(storage(workload.precision))
     inputs = [Pointer(dtype) for dtype in workload.input_dtypes]
     pointers = [*inputs, *[Pointer(workload.param_dtype, layout.params_aligned)] * len(block.param_shapes)]
     pointers += [*[Pointer("u8")] * len(block.where(*DROPOUTS)), inner]
@@ -33,14 +33,12 @@ def _pointers(workload: BlockWorkload, layout: Layout) -> tuple[Pointer, ...]:
     return tuple(pointers)
 
 
-def builds(
-    workload: BlockWorkload, tiling: Tiling, layout: Layout
-) -> tuple[dict[str, Build], Backward | None]:
+def builds(workload: Workload, tiling: Tiling, layout: Layout) -> tuple[dict[str, Build], Backward | None]:
     forward = Forward(workload, layout)
-    backward = Backward(forward, layout.needs_grad or workload.chain.trainable) if workload.training else None
+    backward = Backward(forward, layout.needs_grad or workload.graph.trainable) if workload.training else None
     slots, pointers = forward.slots, _pointers(workload, layout)
     arguments = (pointers, "i64", "i64")
-    frame = Frame(workload.precision, tiling.rows, workload.chain.channels_first, layout.input == "dense")
+    frame = Frame(workload.precision, tiling.rows, workload.graph.channels_first, layout.input == "dense")
 
     def running(tape: Tape) -> Build:
         schedule = Schedule(frame, phases(tape.instructions, workload.precision, tiling))

@@ -6,8 +6,8 @@ import functools
 from dataclasses import replace
 
 from mlpfuse.backends.triton.chain.configs import MAX_LAYERS, MAX_WIDTH
-from mlpfuse.ir.graph import ROW_NORMS, Block
-from mlpfuse.ir.workload import BYTES, PLAIN, BlockWorkload
+from mlpfuse.ir.graph import ROW_NORMS, Graph
+from mlpfuse.ir.workload import BYTES, PLAIN, Workload
 from mlpfuse.schedule.gradients import Backward
 from mlpfuse.schedule.lowering import Forward
 from mlpfuse.schedule.scheduling import Unschedulable, phases
@@ -18,9 +18,9 @@ MAX_32_BIT_WEIGHTS = 2**18
 CONFIGS = ("block", "block-64")
 
 
-def tiling(workload: BlockWorkload, name: str) -> Tiling:
+def tiling(workload: Workload, name: str) -> Tiling:
     """The figures are microseconds for 2^18 rows on an H100."""
-    block, half = workload.chain, BYTES[workload.precision] == 2
+    block, half = workload.graph, BYTES[workload.precision] == 2
     sides = [min(layer.n_in, layer.n_out) for layer in block.layers]
     narrow = half and max(sides) <= 128
     if name == "block":
@@ -36,23 +36,23 @@ def tiling(workload: BlockWorkload, name: str) -> Tiling:
     raise ValueError(f"the Triton backend has no config {name!r} for blocks")
 
 
-def is_too_heavy(workload: BlockWorkload) -> bool:
+def is_too_heavy(workload: Workload) -> bool:
     """With 32-bit operands, many large weights spill registers and take minutes to compile."""
-    weights = sum(layer.n_in * layer.n_out for layer in workload.chain.layers)
+    weights = sum(layer.n_in * layer.n_out for layer in workload.graph.layers)
     return BYTES[workload.precision] == 4 and weights > MAX_32_BIT_WEIGHTS
 
 
-def weights_tiling(workload: BlockWorkload) -> Tiling:
+def weights_tiling(workload: Workload) -> Tiling:
     return Tiling(64, 8, 3, slice=128) if BYTES[workload.precision] == 2 else Tiling(64, 4, 2)
 
 
 @functools.lru_cache(1024)
-def refusal(block: Block, training: bool) -> str | None:
+def refusal(block: Graph, training: bool) -> str | None:
     if len(block.layers) > MAX_LAYERS or len(block.ops) > MAX_OPS:
         return f"one kernel takes at most {MAX_LAYERS} layers and {MAX_OPS} ops"
     if max(block.sizes) > MAX_WIDTH:
         return f"too wide: the kernels take widths up to {MAX_WIDTH}"
-    workload = BlockWorkload.of(block, training=training)
+    workload = Workload.of(block, training=training)
     forward = Forward(workload, PLAIN)
     tapes = [Backward(forward, block.trainable).tape] if training else []
     try:

@@ -7,42 +7,40 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.blocks.reference import shaped
 from mlpfuse.backends.buffers import summing_count
+from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.triton.chain.runner import LEAST_ROWS_SUMMED, load_kernels, piece_rows
 from mlpfuse.backends.triton.graph.builds import builds
-from mlpfuse.ir.reference import DTYPES
-from mlpfuse.ir.workload import BYTES, BlockWorkload, Layout, storage
+from mlpfuse.ir.reference import DTYPES, shaped
+from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
 from mlpfuse.schedule.slots import Slots, saved_dtypes
 from mlpfuse.schedule.tiling import Tiling
 
 
-class BlockRunner:
-    """``tensors`` are the inputs, which are dense and have rows, then the parameters."""
-
-    def __init__(self, workload: BlockWorkload, device: torch.device, tiling: Tiling, layout: Layout) -> None:
-        self.workload, self._block, self._slots = workload, workload.chain, Slots.of(workload)
+class GraphRunner(Runner):
+    def __init__(self, workload: Workload, device: torch.device, tiling: Tiling, layout: Layout) -> None:
+        super().__init__(workload, layout)
+        self._block, self._slots = workload.graph, Slots.of(workload)
         found, self._backward = builds(workload, tiling, layout)
         self._programs = {role: build.constant for role, build in found.items()}
         self._kernels = load_kernels(found, device)
         self._address, self._tile_rows = self._kernels["forward"].address, tiling.rows
         self._inner_dtype = DTYPES[storage(workload.precision)]
         self._outputs = [(self._block.sizes[at], DTYPES[workload.dtypes[at]]) for at in self._block.outputs]
-        self.needs = layout.needs_grad or self._block.trainable
         reads = self._backward.reads if self._backward else set()
-        #: Which of the tensors ``backward`` reads. Any tensor may stand in for the others.
-        self.reads = tuple(slot in reads for slot in range(self._slots.masks))
+        self.reads = tuple(slot for slot in range(self._slots.packed) if slot in reads)
         pitches = self._backward.pitches if self._backward else {}
         dtypes = enumerate(saved_dtypes(workload), self._slots.saved)
         self._saved = [(pitches.get(slot, 0), DTYPES[dtype]) for slot, dtype in dtypes]
         self._deltas_pitch = pitches.get(self._slots.deltas, 0)
+        if workload.training:
+            buffers = (Saved(pitch, dtype, per_row=True) for pitch, dtype in self._saved)
+            self.saves = (Saved(self._programs["pack"].size, self._inner_dtype), *buffers)
 
-    def forward(
-        self, tensors: Sequence[Tensor], masks: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs, and what ``backward`` needs besides the tensors and the masks."""
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         x, at = tensors[0], self._address
-        given, packed = tuple(map(at, tensors)), x
+        masks = [mask.view(torch.uint8) for mask in tensors[self._slots.masks :]]
+        given, packed = tuple(map(at, tensors[: self._slots.masks])), x
         if packing := self._programs.get("pack"):
             packed = x.new_empty((packing.size,), dtype=self._inner_dtype)
             self._kernels["pack"].launch(packing.size // packing.block, 1, at(packed), given)
@@ -53,16 +51,14 @@ class BlockRunner:
         if self._backward:
             pointers += pointers[:1] * (self._block.input_count + 3)
         self._kernels["forward"].launch(self._tiles(rows, plane), 1, pointers, rows, plane)
-        return outputs, [packed, *saved]
+        return outputs, [packed, *saved] if self._backward else ()
+
+    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
+        return Recalled({}, {})
 
     def backward(
-        self,
-        grads: Sequence[Tensor],
-        tensors: Sequence[Tensor],
-        masks: Sequence[Tensor],
-        saved: Sequence[Tensor],
+        self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """The gradient of each tensor, or None where it is not needed. Weights' gradients are 2-D."""
         assert self._backward is not None
         block, like, at, kernels = self._block, grads[0], self._address, self._kernels
         rows, plane = self._extent(like, self._outputs[0][0])
@@ -88,7 +84,10 @@ class BlockRunner:
         }
         deltas = like.new_empty((step, self._deltas_pitch), dtype=self._inner_dtype)
         input_grads = [like if one is None else one for one in results[: block.input_count]]
-        slots = [*tensors, *masks, saved[0], *grads, *saved[1:], *input_grads, deltas, *buffers.values()]
+        tensors = [like] * self._slots.packed  # Any tensor may stand in for those that are not read.
+        for slot, tensor in zip(self.reads, read, strict=True):
+            tensors[slot] = tensor if slot < self._slots.masks else tensor.view(torch.uint8)
+        slots = [*tensors, saved[0], *grads, *saved[1:], *input_grads, deltas, *buffers.values()]
         for index, first in enumerate(range(0, rows, step)):
             here = min(step, rows - first)
             pointers = tuple(map(at, self._from_row(slots, first, plane, index * count) if first else slots))
@@ -120,8 +119,8 @@ class BlockRunner:
     def _from_row(self, tensors: list[Tensor], first: int, plane: int, sums_row: int) -> list[Tensor]:
         """The kernels' tensors for a piece that starts at this row."""
         slots, block, moved = self._slots, self._block, list(tensors)
-        ends = [slot for slot in range(block.input_count) if self.reads[slot]]
-        ends += [*range(slots.masks, slots.packed), *range(slots.outputs, slots.saved)]
+        ends = [slot for slot in self.reads if not slots.params <= slot < slots.masks]
+        ends += range(slots.outputs, slots.saved)
         for slot in (*ends, *range(slots.input_grads, slots.deltas)):
             moved[slot] = (
                 moved[slot][first // plane :] if block.channels_first else moved[slot].flatten(0, -2)[first:]

@@ -1,1 +1,0 @@
-"""Running blocks: in torch ops, in the Triton kernels, and under autograd."""

@@ -1,0 +1,40 @@
+"""A checkpoint's recomputation must save the same tensors as its forward, so it takes the same routes."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+
+from mlpfuse import private
+from mlpfuse.runtime.route import Route, Routes
+
+
+@dataclass
+class Turn:
+    """One call of a dispatcher inside a checkpoint. It has no route where the original ops ran."""
+
+    routes: Routes | None = None
+    route: Route | None = None
+
+
+@dataclass
+class _Log:
+    turns: dict[tuple[object, int], Turn] = field(default_factory=dict)
+    counts: Counter[object] = field(default_factory=Counter)
+    recomputation: object = None
+
+
+_logs: weakref.WeakKeyDictionary[object, _Log] = weakref.WeakKeyDictionary()
+
+
+def turn_of(dispatcher: object) -> tuple[Turn, bool] | None:
+    """This call's entry and whether it is being recomputed, or None outside a checkpoint."""
+    if not (found := private.checkpoint_frame()):
+        return None
+    frame, recomputation = found
+    log = _logs.setdefault(frame, _Log())
+    if recomputation is not log.recomputation:
+        log.recomputation, log.counts = recomputation, Counter()
+    log.counts[dispatcher] += 1
+    return log.turns.setdefault((dispatcher, log.counts[dispatcher]), Turn()), recomputation is not None
