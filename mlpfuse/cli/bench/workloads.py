@@ -71,7 +71,8 @@ class Radiance(nn.Module):
         return self.density(h), self.colour(torch.cat([self.feature(h), octaves(views, 4)], -1))
 
 
-def render_loss(density: Tensor, colour: Tensor, target: Tensor) -> Tensor:
+def render_loss(samples: tuple[Tensor, Tensor], target: Tensor) -> Tensor:
+    density, colour = samples
     depth = F.softplus(density.float()).view(len(target), -1) / 32
     weight = torch.exp(depth - depth.cumsum(1)) * (1 - torch.exp(-depth))
     return F.mse_loss((weight[..., None] * colour.view(len(target), -1, 3)).sum(1), target)
@@ -81,7 +82,7 @@ def render_loss(density: Tensor, colour: Tensor, target: Tensor) -> Tensor:
 def radiance(shrink: int = 1) -> Built:
     rays = max(1, 1024 // shrink)
     points, views, target = torch.rand(rays * 192, 3), torch.rand(rays * 192, 3), torch.rand(rays, 3)
-    return Radiance(), lambda model: render_loss(*model(points, views), target)
+    return Radiance(), lambda model: render_loss(model(points, views), target)
 
 
 @workload("fp16")
@@ -98,8 +99,8 @@ class Sine(nn.Module):
 def sine_image(shrink: int = 1) -> Built:
     pixels, colours = torch.rand(2**18 // shrink, 2), torch.rand(2**18 // shrink, 3)
     model = mlp([2, 256, 256, 256, 3], Sine)
-    for layer in model[2::2]:
-        nn.init.uniform_(layer.weight, -math.sqrt(6 / 256) / 30, math.sqrt(6 / 256) / 30)
+    for layer in model[2::2].children():
+        nn.init.uniform_(layer.get_parameter("weight"), -math.sqrt(6 / 256) / 30, math.sqrt(6 / 256) / 30)
     return model, lambda model: F.mse_loss(model(pixels), colours)
 
 
@@ -110,7 +111,7 @@ class Surface(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.layers = mlp([39, 128, 128, 128, 128, 1], lambda: nn.Softplus(beta=100))
-        for layer in self.layers[::2]:
+        for layer in self.layers[::2].children():
             nn.utils.parametrizations.weight_norm(layer)
 
     def forward(self, points: Tensor) -> Tensor:
@@ -245,7 +246,7 @@ class TwinCritics(nn.Module):
 @workload("fp32")
 def twin_critics(shrink: int = 1) -> Built:
     state, target = torch.randn(max(2, 256 // shrink), 17), torch.randn(max(2, 256 // shrink), 1)
-    return TwinCritics(), lambda model: sum(F.mse_loss(q, target) for q in model(state))
+    return TwinCritics(), lambda model: sum(F.mse_loss(q, target) for q in model(state))  # type: ignore[return-value]
 
 
 class StackedLinear(nn.Module):
