@@ -30,6 +30,8 @@ _tracing = _find("_C._is_tracing")
 _has_storage = _find("_C._has_storage")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
+#: A view that keeps its place in autograd's graph when its base is changed in place.
+untracked_view = _find("ops.aten._unsafe_view.default")
 _find("autograd.forward_ad._current_level")
 _forward_ad = torch.autograd.forward_ad
 

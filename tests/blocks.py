@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.backends.triton.graph.configs import refusal
+from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.graph import DROPOUTS, KINDS
 from tests.chains import ON_GPU, activations
 
@@ -19,17 +20,25 @@ def blocks(draw):
     narrow = st.sampled_from([24, 16, 33, 5] + [64, 128, 160, 256] * ON_GPU)
     widths = narrow | st.sampled_from([24, 136, 264])
     sketch = Sketch(draw(narrow), draw(widths))
-    x = sketch.op("concat", 0, 1)
 
     def width_of(at):
         return sketch.block().sizes[at]
 
     def activated(at):
-        return sketch.op("activate", at, activation=draw(activations(_SMOOTH)))
+        return sketch.op("activate", at, activation=draw(activations(_SMOOTH).filter(IDENTITY.__ne__)))
 
     def layer(at, width):
         return sketch.layer(at, width, bias=draw(st.booleans()))
 
+    def with_params(at, kind):
+        return sketch.norm(at, kind) if "norm" in kind else sketch.op(kind, at, params=KINDS[kind][1])
+
+    def prepared(at):
+        kind = draw(st.sampled_from([None, None, "activate", "batch_norm", *_IN_ROWS * (not channels_first)]))
+        return at if kind is None else activated(at) if kind == "activate" else with_params(at, kind)
+
+    x = sketch.op("concat", prepared(0), prepared(1))
+    x = activated(x) if draw(st.integers(0, 3)) == 3 else x
     for _ in range(draw(st.integers(1, 2))):
         before, width = x, draw(narrow if width_of(x) > 128 else widths)
         x = layer(before, width)
@@ -52,11 +61,16 @@ def blocks(draw):
                 layer(x, draw(narrow))
             elif kind in DROPOUTS:
                 x = sketch.op(kind, x, number=0.25)
-            elif kind in ("scale", "shift"):
-                x = sketch.op(kind, x, params=KINDS[kind][1])
             else:
-                x = sketch.norm(x, kind)
+                x = with_params(x, kind)
     layer(x, draw(narrow))
     block = sketch.block(channels_first=channels_first)
     assume(not refusal(block, True))
     return block
+
+
+def needs_of(block):
+    """Flags for the tensors that need gradients, with some on the way to every output."""
+    flags = st.tuples(*[st.booleans() if flag else st.just(False) for flag in block.trainable])
+    some = flags.filter(lambda flags: all(block.spread(flags)[at] for at in block.outputs))
+    return st.just(block.trainable) | some

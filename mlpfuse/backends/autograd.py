@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Fused:
         checked, self.keeps_output = saved_by_torch(workload, runner.needs)
         #: Saved so that a change in place raises where PyTorch's would. The first are also read.
         self.kept = (*runner.reads, *sorted(checked.difference(runner.reads)))
+        self._loose = tuple(at for at, need in enumerate(runner.needs) if need and at not in self.kept)
         self.unkept_inputs = tuple(at for at in range(self._count) if at not in self.kept)
         # The caller may change in place an input that PyTorch would not have saved.
         self._inputs = [
@@ -58,6 +60,9 @@ class Fused:
         for at, dtype, copies in self._inputs:
             if copies or tensors[at].dtype is not dtype:
                 tensors[at] = tensors[at].to(dtype, copy=True, memory_format=torch.contiguous_format)
+        for at in self._loose:
+            if tensors[at].grad_fn:  # A change in place would move it in the graph of a second derivative.
+                tensors[at] = private.untracked_view(tensors[at], tensors[at].shape)
         return _apply(self, *tensors)
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
@@ -95,11 +100,15 @@ class Fused:
         if self.on_unfused:
             self.on_unfused()
         differentiable, needs = torch.is_grad_enabled(), self.runner.needs
-        params, values = self.runner.recall(tensors[0], saved)
+        with torch.no_grad():
+            params, value = self.runner.recall(tensors, saved)
         with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
             # Without aliases, a tied weight or an input made from a weight would be counted twice.
-            aliases = [_at_value(tensor.view_as(tensor), params.get(at)) for at, tensor in enumerate(tensors)]
-            outputs = reference.run(self.workload, aliases, lambda at, y: _at_value(y, values.get(at)))
+            aliases = [
+                _at_value(one.view_as(one) if needed else one.detach(), params.get(at))
+                for at, (one, needed) in enumerate(zip_longest(tensors, needs))
+            ]
+            outputs = reference.run(self.workload, aliases, lambda at, y: _at_value(y, value(at, y.detach())))
         used = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None]
         wanted = [alias for alias, needed in zip(aliases, needs, strict=False) if needed]
         ends, given = zip(*used, strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -31,7 +31,8 @@ class Recalled(NamedTuple):
     """What a forward saw, whatever has been changed in place since."""
 
     params: dict[int, Tensor]  # By their place among the tensors.
-    values: dict[int, Tensor]  # By the op whose result each stands for.
+    #: From an op and its result as computed now, to that result as far as derivatives depend on it.
+    value: Callable[[int, Tensor], Tensor | None] = lambda at, result: None
 
 
 class Runner(ABC):
@@ -59,8 +60,8 @@ class Runner(ABC):
         """The gradient of each input and parameter, or None where it is not needed. All given is dense."""
 
     @abstractmethod
-    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
-        """With the tensors of ``reads``, enough for torch ops to find the gradients. ``like`` is an input."""
+    def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
+        """With the tensors of ``reads``, enough for torch ops to find the gradients."""
 
     def crowded(self) -> AbstractContextManager[None]:
         """Within this, a small batch runs the loops that otherwise only a large one would."""

@@ -59,8 +59,11 @@ def evaluate(
     given, masks = iter(tensors), list(tensors[count:])
     results: dict[int, Tensor] = {}
     for at, (op, dtype) in enumerate(zip(graph.ops, dtypes, strict=True)):
-        operands = [results[arg].to(dtype) for arg in op.args]
-        params = {role: next(given).to(dtype) for role in op.params}
+        operands, params = [results[arg] for arg in op.args], {role: next(given) for role in op.params}
+        mixed = op.kind == "batch_norm" and params["mean"].dtype is torch.float32
+        if op.kind not in ("add", "mul", "scale", "shift") and not mixed:
+            operands = [one.to(dtype) for one in operands]
+            params = {role: one.to(dtype) for role, one in params.items()}
         if op.kind == "input":
             result = next(given)
         elif op.kind == "linear":
@@ -69,7 +72,7 @@ def evaluate(
         elif op.kind in DROPOUTS and masks:
             result = operands[0] * masks.pop(0) * (1 / (1 - op.number))
         else:
-            result = _apply(op, operands, params, 1 if graph.channels_first else -1)
+            result = _apply(op, operands, params, 1 if graph.channels_first else -1).to(dtype)
         results[at] = watch(at, result) if watch else result
         for arg in op.args:
             if graph.users[arg][-1] == at:  # Memory must not peak above the original's.

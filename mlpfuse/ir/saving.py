@@ -29,6 +29,9 @@ def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int],
             )
         elif op.kind == "mul":
             args = tuple(arg for arg, other in zip(op.args, op.args[::-1], strict=True) if live[other])
+        elif op.kind == "activate":
+            kind, scaled = op.activation.kind, op.activation.kind == "sin" and op.activation.param != 1
+            args = op.args * (live[at] and not scaled and kind not in ("none", "relu", *_FROM_OUTPUT))
         elif op.kind in (*ROW_NORMS, "batch_norm") and live[at]:
             args = op.args
             params = [place for role, place in own.items() if role != "bias" or op.kind == "layer_norm"]

@@ -27,7 +27,7 @@ class Backward:
         self.pitches: dict[int, int] = defaultdict(int)  # Of the saved buffers and the deltas, by slot.
         block, source, slots = forward.block, forward.tape, forward.slots
         self._inner = storage(forward.workload.precision)
-        self._saved: dict[tuple[int, str], Place] = {}
+        self.saved: dict[tuple[int, str], Place] = {}
         self._grads: dict[int, list[int]] = defaultdict(list)
         self._terms: dict[int, list[tuple[int, Matrix]]] = defaultdict(list)  # Products not yet taken.
         owners = enumerate(block.param_names, slots.params)
@@ -169,11 +169,11 @@ class Backward:
 
     def _save(self, value: int, dtype: str) -> Place:
         forward = self.forward
-        if (value, dtype) not in self._saved:
+        if (value, dtype) not in self.saved:
             slot = forward.slots.saved + saved_dtypes(forward.workload).index(dtype)
-            place = self._saved[value, dtype] = self._reserve(slot, forward.tape[value].edge.width)
+            place = self.saved[value, dtype] = self._reserve(slot, forward.tape[value].edge.width)
             forward.tape.emit("store", forward.tape.rounded(value, dtype), place=place)
-        return self._saved[value, dtype]
+        return self.saved[value, dtype]
 
     def _reserve(self, slot: int, width: int) -> Place:
         """Rows stay aligned. The pitch is known only at the end."""

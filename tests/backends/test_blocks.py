@@ -20,7 +20,7 @@ from mlpfuse.backends.triton.launch import DoesNotFit
 from mlpfuse.ir import reference
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
-from tests.blocks import blocks
+from tests.blocks import blocks, needs_of
 from tests.chains import ALL_MODES, ON_GPU
 
 TRITON = backends.get("triton")
@@ -74,11 +74,7 @@ def test_inference_meets_the_contract(device, mode, block, first, data):
 @settings(max_examples=3)
 @given(block=blocks(), first=st.integers(0, 1), data=st.data())
 def test_training_meets_the_contract(device, mode, block, first, data):
-    flags = st.tuples(*[st.booleans() if flag else st.just(False) for flag in block.trainable])
-    needs = data.draw(
-        st.none() | flags.filter(lambda flags: all(block.spread(flags)[at] for at in block.outputs))
-    )
-    workload, layout = Workload.of(block, mode, training=True), Layout(needs_grad=needs)
+    workload, layout = Workload.of(block, mode, training=True), Layout(needs_grad=data.draw(needs_of(block)))
     check.enforce(TRITON, workload, errors(prepare(workload, device, layout, first), device, ROWS))
 
 

@@ -41,8 +41,8 @@ class ToyRunner(Runner):
         with torch.enable_grad():
             return list(torch.autograd.grad(self.forward(leaves)[0], leaves, grads))
 
-    def recall(self, like, saved):
-        return Recalled({}, {})
+    def recall(self, tensors, saved):
+        return Recalled({})
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,8 @@ class CudaRunner(Runner):
         self._forward.launch(blocks, _address(x), _address(y), _address(image), rows, *strides, *addresses)
         return [y], (image,) if self.saves else ()
 
-    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
-        return Recalled(dict(enumerate(unpack(self._image, saved[0]), 1)), {})
+    def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
+        return Recalled(dict(enumerate(unpack(self._image, saved[0]), 1)))
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]

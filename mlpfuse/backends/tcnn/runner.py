@@ -80,8 +80,8 @@ class TcnnRunner(Runner):
                 self._linear_output(wide, packed, self._alive(block, packed), target)
             return [activate(out, self._last.activation)], (packed,) if self.saves else ()
 
-    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
-        return Recalled(dict(enumerate(self._packing.unpack(saved[0], torch.float16), 1)), {})
+    def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
+        return Recalled(dict(enumerate(self._packing.unpack(saved[0], torch.float16), 1)))
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]

@@ -74,10 +74,10 @@ class ChainRunner(Runner):
             self._pass("forward", x, y, y, y, params, rows, x.stride())
         return [y], ()
 
-    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
+    def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
         places = zip(self.workload.graph.param_shapes, self._programs["pack"].targets, strict=True)
         params = (saved[0][at.offset :].as_strided(shape, (at.n_in, 1)[: len(shape)]) for shape, at in places)
-        return Recalled(dict(enumerate(params, 1)), {})
+        return Recalled(dict(enumerate(params, 1)))
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]

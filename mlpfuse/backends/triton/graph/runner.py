@@ -11,6 +11,7 @@ from mlpfuse.backends.buffers import summing_count
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.triton.chain.runner import LEAST_ROWS_SUMMED, load_kernels, piece_rows
 from mlpfuse.backends.triton.graph.builds import builds
+from mlpfuse.backends.triton.graph.recall import recall
 from mlpfuse.ir.reference import DTYPES, shaped
 from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
 from mlpfuse.schedule.slots import Slots, saved_dtypes
@@ -53,8 +54,9 @@ class GraphRunner(Runner):
         self._kernels["forward"].launch(self._tiles(rows, plane), 1, pointers, rows, plane)
         return outputs, [packed, *saved] if self._backward else ()
 
-    def recall(self, like: Tensor, saved: Sequence[Tensor]) -> Recalled:
-        return Recalled({}, {})
+    def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
+        assert self._backward is not None
+        return recall(self._backward, tensors, saved)
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
