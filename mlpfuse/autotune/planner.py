@@ -29,6 +29,7 @@ from mlpfuse.cost.plan import (
     is_safe,
     with_chains_fused,
 )
+from mlpfuse.cost.rivals import EAGER, Rival
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.ir.workload import Workload
@@ -79,8 +80,9 @@ class Planner:
     def prices(self, workload: Workload) -> Prices:
         known = self._prices  # Replaced when a timing ends, and that must not inherit older prices.
         if workload not in known:
-            estimator = self._borrowed if self._borrowed and not self._timed(workload) else self.estimator
-            known[workload] = Prices(self.space(workload), estimator)
+            timed = self._timed(workload)
+            estimator = self._borrowed if self._borrowed and not timed else self.estimator
+            known[workload] = Prices(self.space(workload), estimator, timed=timed)
         return known[workload]
 
     def decide(
@@ -89,7 +91,7 @@ class Planner:
         rows: int,
         *,
         device_only: bool = False,
-        compiled: bool = False,
+        rival: Rival = EAGER,
         may_measure: bool = False,
         exclude: Excluded = frozenset(),
     ) -> Decision:
@@ -99,7 +101,7 @@ class Planner:
             return Decision(spans, "forced" if spans else self._obstacles(workload) or "its kernels failed")
         if self.gpu == INTERPRETER and self.device is not None:
             return Decision((), f"the tensors are on {self.device.type}, and fusing needs a CUDA GPU")
-        decision, unsure = self._judge(workload, max(rows, 1), device_only, exclude)
+        decision, unsure = self._judge(workload, max(rows, 1), device_only, rival, exclude)
         decision, unsure = self._noted(decision), unsure or self._lost_a_rival(workload, decision)
         if not unsure or not self._can_time(workload):
             return decision
@@ -111,8 +113,8 @@ class Planner:
             if cached := store.cached_table(self.gpu):  # Another thread or process may have done it since.
                 self._learn(cached)
             if self._can_time(workload):
-                self._time(workload)
-        return self._noted(self._judge(workload, max(rows, 1), device_only, exclude)[0])
+                self._time(workload, rows)
+        return self._noted(self._judge(workload, max(rows, 1), device_only, rival, exclude)[0])
 
     def _noted(self, decision: Decision) -> Decision:
         return replace(decision, reason=f"{decision.reason}; {self._note}") if self._note else decision
@@ -129,7 +131,7 @@ class Planner:
         return reasons.causes({**self.space(workload).refusals(), **self.absent})
 
     def _judge(
-        self, workload: Workload, rows: int, device_only: bool, exclude: Excluded
+        self, workload: Workload, rows: int, device_only: bool, rival: Rival, exclude: Excluded
     ) -> tuple[Decision, bool]:
         """The decision, and whether timing the chain might change it."""
         if len(workload.graph.layers) < 2:
@@ -137,34 +139,37 @@ class Planner:
         if not workload.is_chain and is_too_heavy(workload):
             return Decision((), "a block this large is fused only in fp16 or bf16, or under autocast"), False
         prices = self.prices(workload)
-        eager = prices.eager(rows)
+        eager, device_only = rival.plan(prices, rows), device_only or rival.compiled
         if not prices.fusable:
-            return self._unfusable(prices, eager, rows, device_only), False
+            return self._unfusable(prices, prices.eager(rows), rows, device_only), False
         fused = prices.best(rows, device_only, exclude)
         if fused is None or eager is None:
             return Decision((), self._unpriced(prices, exclude)), not prices.all_failed
         times = eager.price.wall(device_only), fused.price.wall(device_only)
-        words = reasons.comparison(fused, eager, rows, device_only)
+        words = reasons.comparison(fused, eager, rows, device_only, rival.name)
         borrowed = prices.estimator is self._borrowed
         if borrowed:
             words += f", by the table of {prices.estimator.table.gpu.name}"
-        if gains(fused, eager, device_only) and (not borrowed or times[0] > BORROWED_GAIN * times[1]):
-            rival = self._rival(workload, eager, rows, device_only)
-            if rival < fused.price.wall(device_only, 0 if fused.measured else 1):
+        believed = not borrowed or times[0] > BORROWED_GAIN * times[1]
+        if believed and gains(fused, eager, device_only, rival.compiled):
+            chains = math.inf if rival.compiled else self._chains_alone(workload, eager, rows, device_only)
+            if chains < fused.price.wall(device_only, 0 if fused.measured else 1):
                 why = f"fusing only the chains inside is about as fast or faster: {words}"
-                return Decision((), why, *times), not fused.measured and fused.price.wall(
-                    device_only, -1
-                ) < rival
+                hopeful = not fused.measured and fused.price.wall(device_only, -1) < chains
+                return Decision((), why, *times), hopeful
             words += f"; {reasons.split(fused.spans)}" if len(fused.spans) > 1 else ""
             tail = FAR_TAIL_OF_BLOCKS if prices.space.is_block else FAR_TAIL
-            return Decision(fused.spans, words, *times), not is_safe(fused, eager, device_only, tail)
+            safe = is_safe(fused, eager, device_only, tail)
+            if not safe and workload in self._untimable:
+                return Decision((), f"timing it failed: {self._untimable[workload]}", *times), False
+            return Decision(fused.spans, words, *times), not safe
         verdict = "too close to call" if times[1] < times[0] else "slower fused"
         notes = "; ".join(filter(None, [f"{verdict}: {words}", reasons.causes(self.absent)]))
         hope = eager.price.wall(device_only, 1) - fused.price.wall(device_only, -1)
         guessed = borrowed or not (fused.measured and eager.measured)
         return Decision((), notes, *times), guessed and hope > max(_WORTH_TIMING_US, 0.1 * times[0])
 
-    def _rival(self, workload: Workload, eager: Plan, rows: int, device_only: bool) -> float:
+    def _chains_alone(self, workload: Workload, eager: Plan, rows: int, device_only: bool) -> float:
         """A block's time with only its chains fused; infinite where none would be."""
         pairs = []
         for inner in map(workload.on, workload.graph.chains) if not workload.is_chain else ():
@@ -212,12 +217,12 @@ class Planner:
         self.estimator.add(news)
         self._prices = {}
 
-    def _time(self, workload: Workload) -> None:
+    def _time(self, workload: Workload, rows: int) -> None:
         from mlpfuse.autotune.benchmarker import summary
         from mlpfuse.autotune.local import time_candidates, worth_timing
 
         table, prices = self.estimator.table, self.prices(workload)
-        likely = filter(None, (prices.best(rows) for rows in (ROWS[2], ROWS[-1])))
+        likely = filter(None, map(prices.best, (rows, ROWS[2], ROWS[-1])))
         hints = [(span.start, span.stop) for plan in likely for span in plan.spans if span.backend != "torch"]
         own = {key for key, series in table.series.items() if series.own} | set(table.failures)
         try:

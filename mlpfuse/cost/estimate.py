@@ -16,7 +16,7 @@ from mlpfuse.cost.table import ROWS, Candidate, Series, Table
 FEWEST_WORKLOADS = 6
 #: Two timings of one candidate differ by about this share.
 DEVICE_NOISE, HOST_NOISE = 0.015, 0.04
-#: The doubt of a series that stands in for another of the same padded shape.
+#: The standard error of a series that stands in for another of the same padded shape.
 TWIN_STANDARD_ERROR = 0.05
 
 
@@ -37,6 +37,10 @@ class Price(NamedTuple):
             self.device_standard_error + other.device_standard_error,
             max(self.fixed, other.fixed),
         )
+
+    def scaled(self, host: float, device: float) -> Price:
+        factors = (host, device, host, device, 1)
+        return Price(*(value * factor for value, factor in zip(self, factors, strict=True)))
 
     def wall(self, device_only: bool = False, standard_errors: float = 0.0) -> float:
         """The host queues work while the device does it, so the slower of the two sets the pace."""

@@ -13,7 +13,7 @@ from mlpfuse.cost.table import Candidate
 
 Excluded = frozenset[tuple[int, int, str, str]]
 
-#: Beyond the doubts of both sides, a fused plan must gain this share of the time.
+#: Beyond the standard errors of both sides, a fused plan must gain this share of the time.
 LEAST_GAIN = 0.02
 #: Host time for each layer that no series holds: checking its modules and parameters at every call.
 GUARD_US = 3.0
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
 
 def _cost(price: Price, device_only: bool) -> float:
-    """Doubts count against a plan, so that a measured one beats a guess of about the same time."""
+    """Standard errors count against a plan, so that a measured one beats a guess of about the same time."""
     device = price.device + 0.5 * price.device_standard_error
     host = 0 if device_only else price.fixed + price.host + 0.5 * price.host_standard_error
     return max(host, device) + _HIDDEN_SHARE * min(host, device)
@@ -64,9 +64,13 @@ def _front(plans: list[Plan], device_only: bool) -> list[Plan]:
 
 
 class Prices:
-    """The estimates for all spans of one workload, ready to be compared at any row count."""
+    """The estimates for all spans of one workload, ready to be compared at any row count.
 
-    def __init__(self, space: SearchSpace, estimator: Estimator) -> None:
+    Once its likeliest spans have been timed, guesses are left out. Those that are left are the ones that a
+    model flatters most, and its errors on spans of one chain go together.
+    """
+
+    def __init__(self, space: SearchSpace, estimator: Estimator, *, timed: bool = False) -> None:
         self.space, self.estimator, workload = space, estimator, space.workload
         ways = [
             (Span(start, stop, candidate.backend, candidate.config), candidate)
@@ -80,7 +84,7 @@ class Prices:
         self.all_failed = len(self.failures) == len(ways)
         self.fused: dict[int, list[tuple[Span, Estimate]]] = {}
         for (span, _), estimate in zip(ways, estimator.estimates([way for _, way in ways]), strict=True):
-            if estimate:
+            if estimate and (estimate.measured or not timed):
                 self.fused.setdefault(span.stop, []).append((span, estimate))
         layers = (
             []
@@ -145,7 +149,7 @@ def with_chains_fused(eager: Price, chains: Iterable[tuple[Price, Price]]) -> Pr
 
 
 def _beats(fused: Price, eager: Price, device_only: bool) -> bool:
-    """Beyond both doubts, which add as independent errors do."""
+    """Beyond both standard errors, which add as independent errors do."""
     ours, theirs = fused.wall(device_only), eager.wall(device_only)
     standard_error = math.hypot(fused.wall(device_only, 1) - ours, theirs - eager.wall(device_only, -1))
     return ours + standard_error < (1 - LEAST_GAIN) * theirs
@@ -157,8 +161,13 @@ def is_safe(fused: Plan, eager: Plan, device_only: bool, tail: float) -> bool:
     return fused.measured or worst < eager.price.wall(device_only)
 
 
-def gains(fused: Plan, eager: Plan, device_only: bool) -> bool:
-    """Whether fusing pays. A gain that only PyTorch's host time provides must also be safe."""
+def gains(fused: Plan, eager: Plan, device_only: bool, compiled: bool = False) -> bool:
+    """Whether fusing pays. A gain that only PyTorch's host time provides must also be safe.
+
+    A compiled graph may be replayed with no host time, or not, so there it must pay both ways.
+    """
+    if compiled:
+        return _beats(fused.price, eager.price, True) and fused.price.wall() <= eager.price.wall()
     if not _beats(fused.price, eager.price, device_only):
         return False
     return _beats(fused.price, eager.price, True) or is_safe(fused, eager, device_only, LIKELY_TAIL)

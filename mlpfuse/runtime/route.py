@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlpfuse.autotune.planner import planner_for
 from mlpfuse.backends.autograd import Fused
+from mlpfuse.cost import rivals
 from mlpfuse.cost.decision import Decision, Span
 from mlpfuse.ir import reference
 from mlpfuse.ir.workload import Layout, Workload
@@ -102,16 +103,20 @@ class Routes:
     ) -> Route:
         """The best plan whose kernels all compile, fit and give the right numbers."""
         planner = planner_for(self._device, self._options)
+        needs = self.layout.needs_grad
+        rival = rivals.Rival(compiled, rivals.spared(self.workload.graph, needs) if needs else 0.0)
         excluded = dict(self._failed)
         for _ in range(MAX_FAILURES):
             decision = planner.decide(
                 self.workload,
                 rows,
                 device_only=for_capture,
-                compiled=compiled,
+                rival=rival,
                 may_measure=may_prepare and not for_capture,
                 exclude=frozenset(excluded),
             )
+            if decision.provisional:  # It could not be timed now, and a guess alone is not trusted.
+                return Route(replace(decision, spans=()))
             if not decision.spans:
                 break
             segments = []

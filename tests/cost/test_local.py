@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 from dataclasses import dataclass, replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -115,6 +116,35 @@ def test_a_guessed_gain_under_twofold_is_timed_before_it_is_trusted(timed):
     modest = [one for one, guess in guesses.items() if guess.spans and guess.speedup < 2]
     assert modest and all(guesses[one].provisional for one in modest)
     assert "measured" in planner.decide(modest[0], 2**20, may_measure=True).reason
+
+
+def test_once_a_chain_is_timed_no_guess_for_another_split_is_trusted(timed, monkeypatch):
+    """A table that flatters every span of a chain must not send it to the spans that were not timed."""
+    chain = Workload.of(Chain.of((7, 50, 50, 50, 50, 50, 9)), training=True)
+    planner, series_of = toy.planner(toy.full_table(), toy.CPU), toy.series_of
+    guess = planner.decide(chain, 2**20)
+    assert guess.spans and guess.provisional
+
+    def slow_when_fused(candidate):
+        series = series_of(candidate)
+        return replace(
+            series, device_us=tuple(us * (9 if candidate.config else 1) for us in series.device_us)
+        )
+
+    monkeypatch.setattr(toy, "series_of", slow_when_fused)
+    decision = planner.decide(chain, 2**20, may_measure=True)
+    assert not decision.spans and "slower fused" in decision.reason and "measured" in decision.reason
+
+
+def test_a_guess_that_cannot_be_timed_is_not_trusted(monkeypatch):
+    planner = toy.planner(toy.full_table(), toy.CPU)
+    chain = Workload.of(Chain.of((7, 50, 50, 50, 50, 50, 9)), training=True)
+    monkeypatch.setattr(Planner, "benchmarker", lambda self: toy.benchmarker(offered=("no-memory",)))
+    monkeypatch.setattr(local, "time_candidates", Mock(side_effect=torch.OutOfMemoryError("out of memory")))
+    warn.forget("timing")
+    with pytest.warns(RuntimeWarning, match="could not be timed"):
+        decision = planner.decide(chain, 2**20, may_measure=True)
+    assert not decision.spans and "out of memory" in decision.reason
 
 
 def test_splits_are_found_without_a_table(timed):

@@ -114,7 +114,7 @@ def padded(workload):
 def series_of(candidate):
     """The formula. Fusing saves traffic and host time, but computes slowly, most of all in long backwards."""
     workload, backend, config = candidate
-    layers, size = workload.graph.layers, BYTES[workload.precision]
+    layers, size = (workload.graph.chain or workload.graph).layers, BYTES[workload.precision]
     passes, slowness = (3 if workload.training else 1), {"tf32": 2, "fp32": 12}.get(workload.precision, 1)
     if backend == "torch":
         host, fixed, latency = 25.0 * passes * len(layers), 0.0, 4.0 * passes * len(layers)

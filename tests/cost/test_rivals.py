@@ -1,0 +1,53 @@
+"""What a fused plan has to beat, by the shipped H100 table."""
+
+import pytest
+
+from mlpfuse.autotune.planner import planner_for
+from mlpfuse.cost import rivals
+from mlpfuse.ir.activations import Activation
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.workload import Workload
+from mlpfuse.options import Options
+from tests.cost import toy
+
+INDUCTOR = rivals.Rival(compiled=True)
+
+
+def decide(workload, rival):
+    return planner_for("h100", Options()).decide(workload, 2**20, rival=rival)
+
+
+def test_a_gain_that_only_merges_elementwise_ops_is_left_to_inductor():
+    sine = Activation("sin", 30.0)  # Two passes in eager, and one in Inductor.
+    chain = Chain((Layer(2, 256, True, sine), *[Layer(256, 256, True, sine)] * 2, Layer(256, 3)))
+    workload = Workload.of(chain, "fp32", training=True)
+    eager, compiled = decide(workload, rivals.EAGER), decide(workload, INDUCTOR)
+    assert compiled.torch_us < eager.torch_us / rivals.INDUCTOR_MARGIN
+    assert eager.spans and not compiled.spans and "Inductor" in compiled.reason
+
+
+def test_a_gain_in_memory_traffic_holds_against_inductor():
+    decision = decide(Workload.of(Chain.of((32, 64, 64, 3)), "fp16-autocast", training=True), INDUCTOR)
+    assert decision.spans and decision.speedup > 2
+
+
+def test_without_single_layers_in_the_table_inductor_is_a_share_of_eager():
+    planner = toy.planner(toy.small_table())
+    eager, compiled = (planner.decide(toy.FIELD, 2**20, rival=one) for one in (rivals.EAGER, INDUCTOR))
+    assert compiled.torch_us == pytest.approx(eager.torch_us * 0.4 / 1.15)
+
+
+@pytest.mark.parametrize(
+    ("needs", "share"),
+    [
+        ((True, True, True), 0),
+        ((False, True, True), 1 / 4),
+        ((True, False, False), 1 / 3),
+        ((False, False, True), 7 / 12),
+    ],
+)
+def test_gradients_that_nobody_needs_make_pytorch_cheaper(needs, share):
+    workload = Workload.of(Chain.of((96, 64, 32), bias=False), training=True)
+    assert rivals.spared(workload.graph, needs) == pytest.approx(share)
+    spared = decide(workload, rivals.Rival(spared=share))
+    assert spared.torch_us == pytest.approx(decide(workload, rivals.EAGER).torch_us * (1 - share / 2))
