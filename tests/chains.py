@@ -23,14 +23,19 @@ needs_hopper = pytest.mark.skipif(
     ON_GPU and torch.cuda.get_device_capability() != (9, 0), reason="the CUDA kernels need a Hopper card"
 )
 
-PARAMS = {"leaky_relu": [0.01, 0.2], "elu": [1.0, 0.5], "softplus": [1.0, 100.0], "sin": [1.0, 30.0]}
+_OTHER_PARAMS = {"leaky_relu": 0.2, "softplus": 100.0, "sin": 30.0}
+#: The default, and another value where the kind has a parameter.
+PARAMS = {
+    kind: [one.default, _OTHER_PARAMS.get(kind, one.default / 2)] if one.default else [0.0]
+    for kind, one in ACTIVATIONS.items()
+}
 
 
 @st.composite
 def activations(draw, kinds=tuple(ACTIVATIONS)):
     kind = draw(st.sampled_from(kinds))
     gain, shift = draw(st.sampled_from([(1.0, 0.0), (1.0, 0.0), (1.0, 0.0), (1.5, 0.0), (1.0, -0.5)]))
-    return Activation(kind, draw(st.sampled_from(PARAMS.get(kind, [0.0]))), gain=gain, shift=shift)
+    return Activation(kind, draw(st.sampled_from(PARAMS[kind])), gain=gain, shift=shift)
 
 
 @st.composite

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from mlpfuse.capture import private
+from mlpfuse.ir.activations import SPELLINGS
 from mlpfuse.match import formula, ops
 from mlpfuse.match.blocks.match import BlockMatch
 from mlpfuse.match.chains import Match
@@ -19,21 +20,7 @@ _PASSABLE = (
     ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC | {"cat", "chunk", "split", "getitem", "glu", "addcmul"}
 )
 _PASSABLE |= {"where", "gt", "ge", "lt", "le", "max", "maximum", "minimum", "threshold", "sign", "round"}
-_KNOWN = {
-    "relu",
-    "leaky_relu",
-    "elu",
-    "selu",
-    "tanh",
-    "sigmoid",
-    "silu",
-    "gelu",
-    "softplus",
-    "mish",
-    "exp",
-    "sin",
-}
-_KNOWN |= ops.RESHAPES | ops.ARITHMETIC | {"contiguous", "clone", "neg", "erf", "square"}
+_KNOWN = ops.RESHAPES | ops.ARITHMETIC | {*SPELLINGS, "contiguous", "clone", "neg", "erf", "square"}
 
 _FUSED_NORMS = "LayerNorm and RMSNorm of up to 256 features are, and BatchNorm in eval mode"
 _IN_BLOCKS = (

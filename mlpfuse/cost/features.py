@@ -11,9 +11,6 @@ from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.graph import DROPOUTS, ROW_NORMS
 from mlpfuse.ir.workload import BYTES, Workload, storage
 
-#: Arithmetic for each element inside a fused kernel, on a scale where 1 is one special function.
-_EFFORT = {"none": 0, "relu": 0, "leaky_relu": 0.2, "softplus": 2, "mish": 2.5, "gelu": 1.5, "sin": 2}
-
 
 class Features(NamedTuple):
     latency: list[float]  # Device work that does not grow with the rows, the most telling terms first.
@@ -27,14 +24,11 @@ def family(precision: str) -> str:
     return "half" if BYTES[precision] == 2 else precision
 
 
-def _effort(activation: Activation) -> float:
-    return _EFFORT.get(activation.kind, 1)
-
-
 def _passes(activation: Activation) -> int:
     """The elementwise kernels that PyTorch launches."""
-    scaled_sine = activation.kind == "sin" and activation.param != 1
-    return (activation.kind != "none") + scaled_sine + (activation.gain != 1) + (activation.shift != 0)
+    return sum(
+        (activation.kind != "none", activation.frequency != 1, activation.gain != 1, activation.shift != 0)
+    )
 
 
 def _misalignment(width: int, size: int) -> float:
@@ -49,16 +43,16 @@ def _round_up(value: int, unit: int) -> int:
 def of_torch_layer(workload: Workload) -> Features:
     """For a single layer. A chain in PyTorch costs the sum of its layers."""
     (layer,) = workload.chain.layers
-    dtype, n_in, n_out, kind = storage(workload.baseline), layer.n_in, layer.n_out, layer.activation.kind
+    dtype, n_in, n_out = storage(workload.baseline), layer.n_in, layer.n_out
     size, passes = BYTES[dtype], _passes(layer.activation)
     casts = (workload.param_dtype != dtype) * (1 + layer.bias)
     cast_in, widened = workload.input_dtype != dtype, workload.output_dtype != dtype
     # Autocast runs these in fp32, which adds a cast on either side.
-    promoted = bool(casts) and kind in ("softplus", "exp")
+    promoted = bool(casts) and layer.activation.definition.widens
     odd_in, odd_out = _misalignment(n_in, size), _misalignment(n_out, size)
     odd, weights = max(odd_in, odd_out), n_in * n_out
     flops = _round_up(n_in, 32) * _round_up(n_out, 64)
-    effort = _effort(layer.activation)
+    effort = layer.activation.definition.effort
     return Features(
         [
             1,
@@ -98,8 +92,8 @@ def of_fused(workload: Workload, padded: Sequence[int], config: str) -> Features
     count, casts = len(chain.param_shapes), workload.param_dtype != storage(workload.precision)
     layers = [(layer, a, b) for layer, (a, b) in zip(chain.layers, pairwise(padded), strict=True)]
     flops, outputs, hidden = sum(a * b for _, a, b in layers), sum(padded[1:]), padded[1:-1] or padded[-1:]
-    effort = sum(_effort(layer.activation) * b for layer, _, b in layers)
-    sines = sum(b for layer, _, b in layers if layer.activation.kind == "sin")
+    effort = sum(layer.activation.definition.effort * b for layer, _, b in layers)
+    sines = sum(b for layer, _, b in layers if layer.activation.definition.periodic)
     crowded = sum(a * b for _, a, b in layers if min(a, b) > 128)  # Such tiles fill the registers.
     # The model's own weights stream slowly where their rows are misaligned or need a cast.
     direct = not workload.training and not config.startswith("packed")
@@ -129,7 +123,9 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
     shapes = [(layer.n_in, layer.n_out) for layer in block.layers]
     flops = sum(_round_up(a, 64 if a > 32 else 16) * _round_up(b, 64 if b > 32 else 16) for a, b in shapes)
     ends_bytes = sum(block.sizes[at] * BYTES[workload.dtypes[at]] for at in ends)
-    effort = sum(_effort(block.ops[at].activation) * block.sizes[at] for at in block.where("activate"))
+    effort = sum(
+        block.ops[at].activation.definition.effort * block.sizes[at] for at in block.where("activate")
+    )
     norms, outputs = len(block.where(*ROW_NORMS)), traffic("linear")
     work: list[float] = [flops, outputs, ends_bytes, traffic(*ROW_NORMS), traffic(*DROPOUTS), effort]
     if fused:

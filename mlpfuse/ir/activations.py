@@ -1,30 +1,19 @@
-"""Elementwise activations."""
+"""Elementwise activations. Matching, kernels, costs and tests follow from one entry of ``ACTIVATIONS``."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-#: Each kind of activation, with the default of its parameter.
-ACTIVATIONS: dict[str, float] = {
-    "none": 0.0,
-    "relu": 0.0,
-    "leaky_relu": 0.01,  # negative slope
-    "elu": 1.0,  # alpha
-    "tanh": 0.0,
-    "sigmoid": 0.0,
-    "silu": 0.0,
-    "gelu": 0.0,
-    "gelu_tanh": 0.0,
-    "softplus": 1.0,  # beta
-    "mish": 0.0,
-    "exp": 0.0,
-    "sin": 1.0,  # omega
-}
+from mlpfuse.ir import expression as ex
+from mlpfuse.ir.expression import Expr, Z, where
+
+LOG2E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -44,31 +33,258 @@ class Activation:
     @classmethod
     def of(cls, kind: str) -> Activation:
         """This kind with PyTorch's default parameter."""
-        return cls(kind, ACTIVATIONS.get(kind, 0.0))
+        return cls(kind, cls(kind).definition.default)
 
+    @property
+    def definition(self) -> Definition:
+        return ACTIVATIONS[self.kind]
+
+    @property
+    def expression(self) -> Expr:
+        return self.definition.expression(Z, self) * self.gain + self.shift
+
+    @property
+    def plain_relu(self) -> bool:
+        """Kernels have single instructions for this one, and read its derivative from its output's sign."""
+        return self == Activation("relu")
+
+    @property
+    def has_kink(self) -> bool:
+        return self.definition.kink(self)
+
+    @property
+    def frequency(self) -> float:
+        return self.param if self.definition.periodic else 1.0
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A kind of activation, before its gain and shift."""
+
+    expression: Callable[[Expr, Activation], Expr]
+    reference: Callable[[Tensor, Activation], Tensor]
+    #: For each name that PyTorch has for it, be that of a function or a method, in place or not: a function
+    #: of the op's arguments after the input, which gives None for values that are not supported.
+    spellings: Mapping[str, Callable[..., Activation | None]] = field(default_factory=dict)
+    module: Callable[[], nn.Module] | None = None
+    default: float = 0.0  # Of the parameter.
+    #: The activation of ``scale * z``, where that is again of this kind.
+    rescaled: Callable[[Activation, float], Activation | None] = lambda act, scale: None
+    #: Cheaper forms of the value and first derivative. The flag allows the errors that 16-bit results hide.
+    tuned: Callable[[Expr, Activation, bool], tuple[Expr, Expr]] | None = None
+    #: The derivative as a function of the output, where PyTorch takes it so: from the output as rounded.
+    from_output: Callable[[Expr], Expr] | None = None
+    gates: bool = False  # Where the derivative is zero the gradient is zero, even from an infinite one.
+    kink: Callable[[Activation], bool] = lambda act: False  # The derivative jumps at zero.
+    periodic: bool = False  # The parameter is a frequency, which PyTorch applies in a pass of its own.
+    widens: bool = False  # CUDA autocast runs it in fp32.
+    effort: float = 1.0  # Arithmetic for each element of a fused kernel, where 1 is one special function.
+
+    @property
+    def derivative_from_output(self) -> bool:
+        return self.from_output is not None
+
+    @property
+    def saves_output(self) -> bool:
+        """Whether PyTorch keeps the output for the backward, and not the input, when it is not in place."""
+        return self.derivative_from_output or self.gates
+
+
+def _homogeneous(act: Activation, scale: float) -> Activation | None:
+    return replace(act, gain=act.gain * scale) if scale > 0 else None
+
+
+def _tuned_elu(z: Expr, act: Activation, fast: bool) -> tuple[Expr, Expr]:
+    below = where(z > -(2.0**-11), z, ex.exp(z) - 1) if fast else ex.expm1(z)
+    # With alpha 1 the fast form already gives z on the positive side.
+    value = below if fast and act.param == 1 else where(z <= 0, act.param * below, z)
+    return value, where(z <= 0, act.param * ex.exp(z), 1)
+
+
+def _gated(z: Expr, gate: Expr, inner_derivative: Expr | float) -> tuple[Expr, Expr]:
+    """``z * gate``, where the gate is a sigmoid."""
+    return z * gate, gate + z * gate * (1 - gate) * inner_derivative
+
+
+def _normal_cdf(z: Expr) -> Expr:
+    return 0.5 + 0.5 * ex.erf(z * math.sqrt(0.5))
+
+
+def _spelled_gelu(approximate: str = "none") -> Activation | None:
+    return {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}.get(approximate)
+
+
+def _tuned_gelu(z: Expr, act: Activation, fast: bool) -> tuple[Expr, Expr]:
+    density = ex.exp2(z * z * (-0.5 * LOG2E) - math.log2(math.sqrt(2 * math.pi)))
+    if not fast:
+        return z * _normal_cdf(z), _normal_cdf(z) + z * density
+    # A minimax fit to log2 of the normal tail: GELU is off by under 1e-5, for one special instruction.
+    fit = -1, -1.1503673, -0.461999081, -0.0494854035, 0.00609491443, -0.000336779663
+    tail = ex.exp2(ex.polynomial(abs(z), *fit))
+    below = tail - abs(z) * density
+    return ex.apply("max", z, 0) - abs(z) * tail, where(z > 0, 1 - below, below)
+
+
+# (1 + tanh u) / 2 is sigmoid(2 u), which keeps its relative accuracy in the tail.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _tuned_gelu_tanh(z: Expr, act: Activation, fast: bool) -> tuple[Expr, Expr]:
+    gate = ex.reciprocal(1 + ex.exp2(z * (z * z * (-_CUBIC * LOG2E) - _LINEAR * LOG2E)))
+    return _gated(z, gate, z * z * (3 * _CUBIC) + _LINEAR)
+
+
+def _softplus(z: Expr, act: Activation) -> Expr:
+    return where(z * act.param > act.threshold, z, ex.softplus(z * act.param) / act.param)
+
+
+def _tuned_softplus(z: Expr, act: Activation, fast: bool) -> tuple[Expr, Expr]:
+    scaled = z * act.param
+    small = ex.exp(-abs(scaled))  # The value needs it too.
+    derivative = where(scaled < 0, small, 1) * ex.reciprocal(1 + small)
+    return _softplus(z, act), where(scaled > act.threshold, 1, derivative)
+
+
+def _tuned_mish(z: Expr, act: Activation, fast: bool) -> tuple[Expr, Expr]:
+    capped = ex.apply("min", z, 20)
+    grown = ex.exp(capped)
+    top = grown * (grown + 2)
+    inverse = ex.reciprocal(top + 2)
+    gate = top * inverse  # tanh(softplus(z))
+    return z * gate, gate + 4 * capped * (grown * inverse) * ((grown + 1) * inverse)
+
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+ACTIVATIONS: dict[str, Definition] = {
+    "none": Definition(lambda z, act: z, lambda z, act: z, effort=0),
+    "relu": Definition(
+        lambda z, act: where(z <= 0, 0, z),
+        lambda z, act: torch.relu(z),
+        {"relu": lambda inplace=False: Activation("relu")},
+        nn.ReLU,
+        rescaled=_homogeneous,
+        gates=True,
+        kink=lambda act: True,
+        effort=0,
+    ),
+    "leaky_relu": Definition(
+        lambda z, act: where(z > 0, z, z * act.param),
+        lambda z, act: F.leaky_relu(z, act.param),
+        {"leaky_relu": lambda negative_slope=0.01, inplace=False: Activation("leaky_relu", negative_slope)},
+        nn.LeakyReLU,
+        default=0.01,
+        rescaled=_homogeneous,
+        kink=lambda act: True,
+        effort=0.2,
+    ),
+    "elu": Definition(
+        lambda z, act: where(z <= 0, act.param * ex.expm1(z), z),
+        lambda z, act: F.elu(z, act.param),
+        {
+            "elu": lambda alpha=1.0, inplace=False: Activation("elu", alpha),
+            "selu": lambda inplace=False: Activation("elu", _SELU_ALPHA, gain=_SELU_SCALE),
+            "celu": lambda alpha=1.0, inplace=False: Activation("elu", 1.0) if alpha == 1 else None,
+        },
+        nn.ELU,
+        default=1.0,
+        tuned=_tuned_elu,
+        kink=lambda act: act.param != 1,
+    ),
+    "tanh": Definition(
+        lambda z, act: ex.tanh(z),
+        lambda z, act: torch.tanh(z),
+        {"tanh": lambda: Activation("tanh")},
+        nn.Tanh,
+        from_output=lambda y: 1 - y * y,
+    ),
+    "sigmoid": Definition(
+        lambda z, act: ex.sigmoid(z),
+        lambda z, act: torch.sigmoid(z),
+        {"sigmoid": lambda: Activation("sigmoid")},
+        nn.Sigmoid,
+        from_output=lambda y: y - y * y,
+    ),
+    "silu": Definition(
+        lambda z, act: z * ex.sigmoid(z),
+        lambda z, act: F.silu(z),
+        {"silu": lambda inplace=False: Activation("silu")},
+        nn.SiLU,
+        tuned=lambda z, act, fast: _gated(z, ex.sigmoid(z), 1),
+    ),
+    "gelu": Definition(
+        lambda z, act: z * _normal_cdf(z),
+        lambda z, act: F.gelu(z),
+        {"gelu": _spelled_gelu},
+        nn.GELU,
+        tuned=_tuned_gelu,
+        effort=1.5,
+    ),
+    "gelu_tanh": Definition(
+        lambda z, act: z * ex.sigmoid(z * (_LINEAR + _CUBIC * (z * z))),
+        lambda z, act: F.gelu(z, approximate="tanh"),
+        module=lambda: nn.GELU("tanh"),
+        tuned=_tuned_gelu_tanh,
+    ),
+    "softplus": Definition(
+        _softplus,
+        lambda z, act: F.softplus(z, act.param, act.threshold),
+        {
+            "softplus": lambda beta=1.0, threshold=20.0: (
+                Activation("softplus", beta, threshold) if beta > 0 else None
+            )
+        },
+        nn.Softplus,
+        default=1.0,
+        rescaled=lambda act, scale: _homogeneous(replace(act, param=act.param * scale), scale),
+        tuned=_tuned_softplus,
+        widens=True,
+        effort=2,
+    ),
+    "mish": Definition(
+        lambda z, act: z * ex.tanh(ex.softplus(z)),
+        lambda z, act: F.mish(z),
+        {"mish": lambda inplace=False: Activation("mish")},
+        nn.Mish,
+        tuned=_tuned_mish,
+        effort=2.5,
+    ),
+    "exp": Definition(
+        lambda z, act: ex.exp(z),
+        lambda z, act: torch.exp(z),
+        {"exp": lambda: Activation("exp")},
+        from_output=lambda y: y,
+        widens=True,
+    ),
+    "sin": Definition(
+        lambda z, act: ex.sin(z * act.param),
+        lambda z, act: torch.sin(z if act.param == 1 else act.param * z),
+        {"sin": lambda: Activation("sin", 1.0)},
+        default=1.0,
+        rescaled=lambda act, scale: replace(act, param=act.param * scale),
+        periodic=True,
+        effort=2,
+    ),
+}
 
 IDENTITY = Activation()
-
-
-_FUNCTIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
-    "none": lambda z, _: z,
-    "relu": lambda z, _: torch.relu(z),
-    "leaky_relu": lambda z, act: F.leaky_relu(z, act.param),
-    "elu": lambda z, act: F.elu(z, act.param),
-    "tanh": lambda z, _: torch.tanh(z),
-    "sigmoid": lambda z, _: torch.sigmoid(z),
-    "silu": lambda z, _: F.silu(z),
-    "gelu": lambda z, _: F.gelu(z),
-    "gelu_tanh": lambda z, _: F.gelu(z, approximate="tanh"),
-    "softplus": lambda z, act: F.softplus(z, act.param, act.threshold),
-    "mish": lambda z, _: F.mish(z),
-    "exp": lambda z, _: torch.exp(z),
-    "sin": lambda z, act: torch.sin(z if act.param == 1 else act.param * z),
-}
+SPELLINGS = {name: read for one in ACTIVATIONS.values() for name, read in one.spellings.items()}
 
 
 def activate(z: Tensor, activation: Activation) -> Tensor:
-    h = _FUNCTIONS[activation.kind](z, activation)
+    """In the ops that PyTorch itself would run."""
+    h = activation.definition.reference(z, activation)
     if activation.gain != 1:
         h = h * activation.gain
     return h + activation.shift if activation.shift else h
+
+
+def activation_vjp(grad: Tensor, z: Tensor, activation: Activation) -> Tensor:
+    """The gradient before the activation, without autograd."""
+    derivative = ex.evaluate(ex.differentiate(activation.expression), z)
+    return (
+        torch.where(derivative == 0, 0, grad * derivative)
+        if activation.definition.gates
+        else grad * derivative
+    )

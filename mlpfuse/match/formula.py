@@ -6,17 +6,19 @@ writing one function multiply out to the same terms. Nothing is sampled, so noth
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from mlpfuse.capture import private
-from mlpfuse.ir.activations import Activation
+from mlpfuse.ir.activations import ACTIVATIONS, SPELLINGS, Activation
 from mlpfuse.match import ops
 
 Factor = Activation | str | None
@@ -25,14 +27,13 @@ Formula = dict[tuple[int, Factor], float]
 Z: Formula = {(1, None): 1.0}
 _ONE = (0, None)
 _MAX_POWER = 4
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _CUBIC = math.sqrt(2 / math.pi)
 _SIGMOID, _SOFTPLUS, _RELU = Activation("sigmoid"), Activation.of("softplus"), Activation("relu")
 
 #: Ops that return their input itself.
 PASSES = frozenset({"contiguous", "pos"})
 #: CUDA autocast runs these in fp32.
-WIDENS = frozenset({"exp", "softplus", "pow", "square"})
+WIDENS = {"pow", "square"} | {name for one in ACTIVATIONS.values() if one.widens for name in one.spellings}
 
 
 def passes_through(node: Node) -> bool:
@@ -148,44 +149,29 @@ def _unary(node: Node, name: str, inner: Formula) -> Formula | None:
         return {(0, "tanh_softplus"): 1.0}
     if name == "relu" and inner == {(0, _RELU): 1.0}:
         return inner
-    activation = _named(node, name)
+    activation = _spelled(node, name)
     if activation is None or inner.keys() != Z.keys():
         return None
-    slope, gain = inner[1, None], activation.gain
-    if name == "sin":
-        activation = replace(activation, param=slope)
-    elif name in ("relu", "leaky_relu", "softplus") and slope > 0:
-        gain *= slope
-        if name == "softplus":
-            activation = replace(activation, param=activation.param * slope)
-    elif slope != 1:
-        return None
-    return {(0, replace(activation, gain=1.0)): gain}
+    if (scale := inner[1, None]) != 1:
+        activation = activation.definition.rescaled(activation, scale)
+    return None if activation is None else {(0, replace(activation, gain=1.0)): activation.gain}
 
 
-def _named(node: Node, name: str) -> Activation | None:
+def _spelled(node: Node, name: str) -> Activation | None:
     """The activation that a single op applies."""
-    if name in ("relu", "tanh", "sigmoid", "silu", "mish", "exp", "sin"):
-        return Activation.of(name)
-    if name == "gelu":
-        kind = {"none": "gelu", "tanh": "gelu_tanh"}.get(ops.argument(node, 1, "approximate", "none"))
-        return Activation(kind) if kind else None
-    if name == "selu":
-        return Activation("elu", _SELU_ALPHA, gain=_SELU_SCALE)
-    if name == "leaky_relu":
-        slope = number(ops.argument(node, 1, "negative_slope", 0.01))
-        return None if slope is None else Activation(name, slope)
-    if name in ("elu", "celu"):
-        alpha = number(ops.argument(node, 1, "alpha", 1.0))
-        scaled = any(not isinstance(arg, bool) for arg in node.args[2:]) or node.kwargs.keys() - {
-            "alpha",
-            "inplace",
-        }
-        return (
-            None if alpha is None or scaled or (name == "celu" and alpha != 1) else Activation("elu", alpha)
-        )
-    if name == "softplus":
-        beta = number(ops.argument(node, 1, "beta", 1.0))
-        threshold = number(ops.argument(node, 2, "threshold", 20.0))
-        return Activation(name, beta, threshold) if beta and beta > 0 and threshold is not None else None
-    return None
+    if name not in SPELLINGS:
+        return None
+    signature = inspect.signature(SPELLINGS[name])
+    try:
+        arguments = signature.bind(*node.args[1:], **node.kwargs).arguments
+    except TypeError:
+        return None
+    # Only the functions written in Python have this flag. In its place the built-in ELU takes a scale.
+    if isinstance(node.target, FunctionType):
+        arguments.pop("inplace", None)
+    for key, value in arguments.items():
+        kind = type(signature.parameters[key].default)
+        arguments[key] = number(value) if kind is float else value
+        if type(arguments[key]) is not kind:
+            return None
+    return SPELLINGS[name](**arguments)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 from torch.fx import Node
+
+from mlpfuse.ir.activations import SPELLINGS
 
 _OPERATORS = {"truediv": "div", "itruediv": "div_", "iadd": "add_", "isub": "sub_", "imul": "mul_"}
 _OPERATORS |= {name: name[1:] + "_" for name in ("ipow", "imod", "ifloordiv", "iand", "ior", "ixor")}
@@ -22,8 +25,13 @@ def _words(text: str) -> frozenset[str]:
 
 
 #: Where each functional form takes its ``inplace`` flag.
-_INPLACE_FLAG = dict.fromkeys(_words("relu relu6 selu silu mish hardswish hardsigmoid"), 1)
-_INPLACE_FLAG |= dict.fromkeys(_words("elu celu leaky_relu"), 2) | {"rrelu": 4, "hardtanh": 3, "threshold": 3}
+_INPLACE_FLAG = {"relu6": 1, "hardswish": 1, "hardsigmoid": 1, "rrelu": 4, "hardtanh": 3, "threshold": 3}
+_INPLACE_FLAG |= {
+    name: position
+    for name, read in SPELLINGS.items()
+    for position, parameter in enumerate(inspect.signature(read).parameters, 1)
+    if parameter == "inplace"
+}
 
 DROPOUTS = _words("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 _INPLACE_FLAG |= dict.fromkeys(DROPOUTS, 3)
@@ -34,10 +42,9 @@ NORMS = _words("layer_norm rms_norm batch_norm frozen_norm group_norm instance_n
 CONVOLUTIONS = _words("conv1d conv2d conv3d")
 CASTS = _words("to float half bfloat16 double type_as")
 ARITHMETIC = _words("add sub mul div pow")
-POINTWISE = DROPOUTS | _words(
-    "relu relu6 leaky_relu elu selu celu silu mish gelu tanh sigmoid softplus exp sin cos erf log log1p abs "
-    "neg square sqrt rsqrt clamp clip clamp_min clamp_max hardtanh hardswish hardsigmoid softsign prelu "
-    "log_sigmoid tanhshrink contiguous clone detach"
+POINTWISE = DROPOUTS.union(SPELLINGS) | _words(
+    "relu6 cos erf log log1p abs neg square sqrt rsqrt clamp clip clamp_min clamp_max hardtanh hardswish "
+    "hardsigmoid softsign prelu log_sigmoid tanhshrink contiguous clone detach"
 )
 SAME_SHAPE = POINTWISE | NORMS | CASTS | _words("softmax log_softmax")
 

@@ -46,7 +46,11 @@ class Edge:
 
     @property
     def plain_relu(self) -> bool:
-        return self.activation == Activation("relu")
+        return self.activation.plain_relu
+
+    @property
+    def gates(self) -> bool:
+        return self.activation.definition.gates
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Program:
     resident: bool = False  # Weights are loaded once, before a loop over tiles.
     rolled: bool = False  # Loops over slices are not unrolled.
     input: str = "dense"  # As in Layout.
-    backward: bool = False  # Edges multiply by their activation's slope instead of applying it.
+    backward: bool = False  # Edges multiply by their activation's derivative instead of applying it.
     stores_output: bool = True
     saved_pitch: int = 0
     sums_pitch: int = 0

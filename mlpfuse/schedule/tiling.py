@@ -95,10 +95,11 @@ def reduction(workload: Workload, needs: tuple[bool, ...]) -> Reduction:
     return Reduction(tuple(starts), sizes, pitch)
 
 
-def _kept(workload: Workload, edge: int, activation: Activation) -> str:
+def kept_dtype(workload: Workload, edge: int, activation: Activation) -> str:
+    """The dtype in which PyTorch keeps the output of this edge's activation."""
     if edge == len(workload.chain.layers):
         return workload.output_dtype
-    widened = activation.kind == "exp" and workload.param_dtype == "fp32"
+    widened = activation.definition.widens and workload.param_dtype == "fp32"
     return "fp32" if widened else storage(workload.precision)
 
 
@@ -110,7 +111,7 @@ def program(
     activations = [IDENTITY, *(layer.activation for layer in chain.layers)]
     edges, pitch = [], 0
     for at, (width, tile, activation) in enumerate(zip(chain.widths, tiles, activations, strict=True)):
-        edge = Edge(width, tile, workload.precision, activation, kept=_kept(workload, at, activation))
+        edge = Edge(width, tile, workload.precision, activation, kept=kept_dtype(workload, at, activation))
         if saves and at > 0 and not (at == len(chain.layers) and edge.linear):
             edge = replace(edge, saved=pitch)
             pitch += edge.stored

@@ -127,7 +127,10 @@ inline u32 rounded(float value) {
 }
 inline u32 pair_of(float first, float second) { return rounded(first) | rounded(second) << 16; }
 inline u32 relu_pair_of(float a, float b) { return pair_of(a <= 0 ? 0 : a, b <= 0 ? 0 : b); }
-inline u32 pair_product(u32 a, u32 b) { return pair_of(first_of(a) * first_of(b), second_of(a) * second_of(b)); }
+inline u32 pair_times(u32 a, u32 b) { return pair_of(first_of(a) * first_of(b), second_of(a) * second_of(b)); }
+inline u32 less_square(u32 a, u32 b) {
+    return pair_of(first_of(a) - first_of(b) * first_of(b), second_of(a) - second_of(b) * second_of(b));
+}
 inline u32 gated(u32 pair, u32 gate) {
     return pair & ((first_of(gate) == 0 ? 0 : 0xffff) | (second_of(gate) == 0 ? 0 : 0xffff0000));
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.image import CONSTANT_LINES, LINE_BYTES, Image, Layer
 from mlpfuse.backends.cuda.schedule import LINES_PER_COLUMN, Schedule, Step, schedule
 from mlpfuse.backends.cuda.source import GROUP_THREADS, IDLE_REGISTERS, TILE, Build, operand_registers
@@ -30,7 +31,7 @@ class Slot:
     share: int
     values: int
     deltas: int
-    keeps_slopes: bool
+    keeps_derivatives: bool
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Pass:
             "SUMS_BEFORE": sums_before,
         }
         threads = self.teams * self.groups * GROUP_THREADS
-        return Build.of("backward", constants, threads, self.shared_bytes)
+        return Build.of("backward", constants, threads, self.shared_bytes, forms.source(self.image.workload))
 
     def gradients(self, sums_before: int) -> Iterator[Gradient]:
         rows = sums_before, self.teams, self.pitch
@@ -150,7 +151,7 @@ def _pass(image: Image, wanted: Wanted, needs_input: bool, slices: int, gpu: Gpu
                 shares[at],
                 order.places.get(("values", at), ABSENT),
                 order.places.get(("deltas", at), ABSENT),
-                at in order.with_slopes,
+                at in order.with_derivatives,
             )
             for at in range(len(edges))
         )

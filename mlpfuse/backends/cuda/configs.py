@@ -9,7 +9,7 @@ import functools
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from mlpfuse.backends.cuda import backward, forward
+from mlpfuse.backends.cuda import backward, forms, forward
 from mlpfuse.backends.cuda.source import Build
 from mlpfuse.backends.cuda.sums import reduction
 from mlpfuse.backends.device import Gpu
@@ -19,7 +19,6 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 MAX_LAYERS = 12
 #: Biases stay in shared memory, at 16 bytes each.
 MAX_WIDTH = 4096
-_LARGEST_FLOAT = 3e38
 
 
 @dataclass(frozen=True)
@@ -64,11 +63,8 @@ def _obstacle(workload: Workload, gpu: Gpu) -> str | None:
         return f"too wide: both ends and one side of each layer must be {MAX_WHOLE_WIDTH} or less"
     if max(widths) > MAX_WIDTH:
         return f"too wide: the CUDA kernels take widths up to {MAX_WIDTH}"
-    for one in (layer.activation for layer in chain.layers):
-        if not all(
-            abs(number) < _LARGEST_FLOAT for number in (one.param, one.threshold, one.gain, one.shift)
-        ):
-            return "an activation has a constant that is not finite in fp32"
+    if not forms.has_finite_constants(workload):
+        return "an activation has a constant that is not finite in fp32"
     return None
 
 

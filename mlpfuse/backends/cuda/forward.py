@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.image import LINE_BYTES, Edge, Image, edges_of, weight_lines
 from mlpfuse.backends.cuda.source import GROUP_THREADS, IDLE_REGISTERS, Build, operand_registers
 from mlpfuse.backends.device import Gpu
@@ -61,7 +62,8 @@ class Forward:
             "SIGNALS": signals,
         }
         shared = (signals + self.stages) * LINE_BYTES
-        found = {"forward": Build.of("forward", constants, self.groups * GROUP_THREADS, shared)}
+        threads = self.groups * GROUP_THREADS
+        found = {"forward": Build.of("forward", constants, threads, shared, forms.source(image.workload))}
         if self.streamed:
             found["pack"] = Build.of("pack", gathering | {"BLOCKS": PACK_BLOCKS}, PACK_THREADS)
         return found

@@ -23,13 +23,9 @@ class Edge:
     padded: int
     run: int  # How many neighbouring features one thread holds.
     sliced: bool  # The forward never holds these values whole.
-    kind: str
-    param: float
-    threshold: float
-    gain: float
-    shift: float
     linear: bool
     plain_relu: bool
+    gates: bool
 
     @property
     def unit(self) -> int:
@@ -65,10 +61,8 @@ class Source:
 
 
 def _edge(width: int, padded: int, run: int, sliced: bool, activation: Activation) -> Edge:
-    numbers = activation.param, activation.threshold, activation.gain, activation.shift
-    param, threshold, gain, shift = map(float, numbers)
-    linear, relu = activation == IDENTITY, activation == Activation("relu")
-    return Edge(width, padded, run, sliced, activation.kind, param, threshold, gain, shift, linear, relu)
+    linear, gates = activation == IDENTITY, activation.definition.gates
+    return Edge(width, padded, run, sliced, linear, activation.plain_relu, gates)
 
 
 def _end(width: int, activation: Activation) -> Edge:

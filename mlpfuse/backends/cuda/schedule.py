@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlpfuse.backends.cuda.image import Edge
 from mlpfuse.backends.cuda.sums import Wanted
 
-#: An edge's "values" or "deltas". Until a delta is known, its place may hold the slope.
+#: An edge's "values" or "deltas". Until a delta is known, its place may hold the derivative.
 Tile = tuple[str, int]
 LINES_PER_COLUMN = 8
 
@@ -26,7 +26,7 @@ class Step:
 class Schedule:
     steps: tuple[Step, ...]
     summed_in: dict[int, int]  # For each wanted layer, the step that sums its gradients.
-    with_slopes: frozenset[int]  # The edges whose slopes are kept on the way ahead.
+    with_derivatives: frozenset[int]  # The edges whose derivatives are kept on the way ahead.
     places: dict[Tile, int]
     lines: int
 
@@ -43,29 +43,31 @@ def schedule(edges: Sequence[Edge], held: Sequence[int], wanted: Wanted, needs_i
         Step("input" if needs_input else "sums", 0),
     )
     summed_in = {layer: top + max(0, top - 1 - layer) for layer in wanted}
-    with_slopes = frozenset(at for at in returns_to if not (edges[at].linear or edges[at].plain_relu))
+    with_derivatives = frozenset(at for at in returns_to if not (edges[at].linear or edges[at].plain_relu))
 
     # The ends are written before the first step.
     uses: dict[Tile, list[int]] = {("values", 0): [-1], ("deltas", depth): [-1]}
     for at, step in enumerate(steps):
-        for tile in _touched(step, edges, wanted, with_slopes):
+        for tile in _touched(step, edges, wanted, with_derivatives):
             uses.setdefault(tile, []).append(at)
     for layer, at in summed_in.items():
         for tile in [("deltas", layer + 1), ("values", layer)][: 1 + wanted[layer][0]]:
             uses.setdefault(tile, []).append(at)
 
     lifetimes = {tile: (min(at), max(at)) for tile, at in uses.items()}
-    return Schedule(steps, summed_in, with_slopes, *_first_fit(lifetimes, held))
+    return Schedule(steps, summed_in, with_derivatives, *_first_fit(lifetimes, held))
 
 
-def _touched(step: Step, edges: Sequence[Edge], wanted: Wanted, with_slopes: frozenset[int]) -> list[Tile]:
+def _touched(
+    step: Step, edges: Sequence[Edge], wanted: Wanted, with_derivatives: frozenset[int]
+) -> list[Tile]:
     """The tiles that a step reads or writes, apart from its sums."""
     at, tiles = step.edge, []
     if step.kind in ("ahead", "turn"):
         tiles.append(("values", at - 1))
     if step.kind in ("turn", "back", "input") and at < len(edges) - 1:
         tiles.append(("deltas", at + 1))
-    if step.kind in ("turn", "back") or at in with_slopes:
+    if step.kind in ("turn", "back") or at in with_derivatives:
         tiles.append(("deltas", at))
     summed_later = step.kind == "turn" and wanted.get(at, (False, False))[0]
     if step.kind == "ahead" or summed_later or (step.kind == "back" and edges[at].plain_relu):

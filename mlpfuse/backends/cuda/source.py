@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.resources
-import math
 from dataclasses import astuple, dataclass, fields, is_dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ TILE = 64
 #: Of the registers that products cannot use, about this many are free to hold the next tile.
 IDLE_REGISTERS = 8
 
-_TYPES = {bool: "bool", int: "int", float: "float", str: "const char*"}
+_TYPES = {bool: "bool", int: "int", str: "const char*"}
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,13 @@ class Build:
     plan: str
     threads: int
     shared_bytes: int
+    forms: str = ""  # The functions of its activations.
 
     @classmethod
-    def of(cls, name: str, constants: dict[str, Any], threads: int, shared_bytes: int = 0) -> Build:
-        return cls(name, header(constants | {"THREADS": threads}), threads, shared_bytes)
+    def of(
+        cls, name: str, constants: dict[str, Any], threads: int, shared_bytes: int = 0, forms: str = ""
+    ) -> Build:
+        return cls(name, header(constants | {"THREADS": threads}), threads, shared_bytes, forms)
 
     @property
     def symbol(self) -> str:
@@ -40,7 +42,7 @@ class Build:
     @property
     def headers(self) -> dict[str, str]:
         shared = {name: text for name, text in files().items() if not name.endswith(".cu")}
-        return shared | {"plan.h": self.plan}
+        return shared | {"plan.h": self.plan, "forms.h": self.forms}
 
 
 def operand_registers(groups: int) -> int:
@@ -57,9 +59,6 @@ def _literal(value: Any) -> str:
     if isinstance(value, str):
         assert value.isidentifier()  # The package's own names, never a user's text.
         return f'"{value}"'
-    if isinstance(value, float):
-        assert math.isfinite(value)
-        return f"float({value!r})"
     return str(int(value))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.linalg import vector_norm
 
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.tcnn.packing import Packing, Shape, pad16
-from mlpfuse.ir.activations import IDENTITY, Activation, activate
+from mlpfuse.ir.activations import IDENTITY, activate, activation_vjp
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Layout, Workload
 
@@ -26,25 +26,6 @@ GRADIENT_SUM = 2.0**12  # The aim for the largest sum that can arise, a sixteent
 
 #: tinycudann keeps its streams, arenas and current parameters in unguarded state.
 LOCK = threading.RLock()
-
-_aten = torch.ops.aten
-
-# Spelled out, since autograd records nothing inside a registered op.
-_BACKWARD: dict[str, Callable[[Tensor, Tensor, Activation], Tensor]] = {
-    "none": lambda grad, z, _: grad,
-    "relu": lambda grad, z, _: _aten.threshold_backward(grad, z, 0),
-    "leaky_relu": lambda grad, z, act: _aten.leaky_relu_backward(grad, z, act.param, False),
-    "elu": lambda grad, z, act: _aten.elu_backward(grad, act.param, 1, 1, False, z),
-    "tanh": lambda grad, z, _: _aten.tanh_backward(grad, z.tanh()),
-    "sigmoid": lambda grad, z, _: _aten.sigmoid_backward(grad, z.sigmoid()),
-    "silu": lambda grad, z, _: _aten.silu_backward(grad, z),
-    "gelu": lambda grad, z, _: _aten.gelu_backward(grad, z),
-    "gelu_tanh": lambda grad, z, _: _aten.gelu_backward(grad, z, approximate="tanh"),
-    "softplus": lambda grad, z, act: _aten.softplus_backward(grad, z, act.param, act.threshold),
-    "mish": lambda grad, z, _: _aten.mish_backward(grad, z),
-    "exp": lambda grad, z, _: grad * z.exp(),
-    "sin": lambda grad, z, act: grad * act.param * (act.param * z).cos(),
-}
 
 
 class TcnnRunner(Runner):
@@ -142,7 +123,7 @@ class TcnnRunner(Runner):
         alive = self._alive(rows, packed)
         if (activation := self._last.activation) != IDENTITY:
             z = self._linear_output(wide, packed, alive, grad.new_empty(grad.shape, dtype=torch.float32))
-            grad = _BACKWARD[activation.kind](grad.float() * activation.gain, z, activation)
+            grad = activation_vjp(grad.float(), z, activation)
         if self._last.bias:
             total[n_params:] += grad.sum(0, dtype=torch.float32)
 

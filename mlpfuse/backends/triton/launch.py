@@ -17,6 +17,7 @@ from triton.compiler import ASTSource
 
 from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.triton import ptxas
+from mlpfuse.backends.triton.forms import with_forms
 
 
 class DoesNotFit(RuntimeError):
@@ -104,7 +105,7 @@ class Build:
         source = ASTSource(
             self.function,
             {**signature, constant_name: "constexpr"},
-            {constant_name: _Constant(self.constant)},
+            {constant_name: _Constant(with_forms(self.constant))},
             {path: [["tt.divisibility", 16]] for path in aligned},
         )
         target = GPUTarget("cuda", gpu.capability[0] * 10 + gpu.capability[1], 32)
@@ -152,7 +153,7 @@ class Interpreted:
     _one_at_a_time = threading.Lock()  # The interpreter keeps its state in globals.
 
     def __init__(self, build: Build) -> None:
-        self._build = build
+        self._function, self._constant = build.function, with_forms(build.constant)
 
     @staticmethod
     def address(tensor: torch.Tensor) -> torch.Tensor:
@@ -160,7 +161,7 @@ class Interpreted:
 
     def launch(self, across: int, down: int, *arguments: Any) -> None:
         with self._one_at_a_time, numpy.errstate(all="ignore"):
-            self._build.function[across, down](*arguments, self._build.constant)
+            self._function[across, down](*arguments, self._constant)
 
 
 Kernel = Compiled | Interpreted

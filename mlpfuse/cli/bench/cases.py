@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mlpfuse.cli.bench.peers import Contestant, Setup, tinycudann_variants
 from mlpfuse.cli.bench.steps import Step, autocast
+from mlpfuse.ir.activations import ACTIVATIONS
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import BYTES, MODES, Precision, Workload, storage
@@ -45,19 +46,7 @@ class Sine(nn.Module):
         return torch.sin(z)
 
 
-MODULES = {
-    "relu": nn.ReLU,
-    "leaky_relu": nn.LeakyReLU,
-    "elu": nn.ELU,
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
-    "silu": nn.SiLU,
-    "gelu": nn.GELU,
-    "gelu_tanh": lambda: nn.GELU("tanh"),
-    "softplus": nn.Softplus,
-    "mish": nn.Mish,
-    "sin": Sine,
-}
+MODULES = {kind: one.module for kind, one in ACTIVATIONS.items() if one.module} | {"sin": Sine}
 
 
 def parse_widths(text: str) -> tuple[int, ...]:
@@ -102,7 +91,7 @@ class ChainJob:
     def model(self) -> nn.Sequential:
         layers: list[nn.Module] = []
         for n_in, n_out in pairwise(self.widths):
-            layers += [nn.Linear(n_in, n_out, self.bias), MODULES[self.activation]()]  # type: ignore[operator]
+            layers += [nn.Linear(n_in, n_out, self.bias), MODULES[self.activation]()]
         return nn.Sequential(*layers[:-1])
 
     @property

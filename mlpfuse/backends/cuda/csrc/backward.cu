@@ -22,14 +22,14 @@ using OverRows = Cores<64, 8, true>;
 
 constexpr int TEAM_THREADS = GROUPS * GROUP_THREADS, TEAMS = THREADS / TEAM_THREADS;
 constexpr int STEP_COUNT = sizeof(STEPS) / sizeof(Step);
-// An fp32 output's gradient and slope can each be beyond 16 bits' range where their product is not.
+// An fp32 output's gradient and derivative can each be beyond 16 bits' range where their product is not.
 constexpr bool WIDE_TURN = WIDE_OUTPUT && !EDGES[DEPTH].linear;
 constexpr bool FINDS_INPUT = same(STEPS[STEP_COUNT - 1].kind, "input");
 
 template <int EDGE> constexpr int HELD = SLOTS[EDGE].held;
 template <int EDGE> constexpr int SHARE = SLOTS[EDGE].share;
 template <int EDGE> constexpr int VALUES = SLOTS[EDGE].values;
-template <int EDGE> constexpr int DELTAS = SLOTS[EDGE].deltas;  // Until a delta is known, its slope is here.
+template <int EDGE> constexpr int DELTAS = SLOTS[EDGE].deltas;  // Until a delta is known, its derivative is here.
 
 struct Member {
     Rows<0, WIDE_INPUT> x, x_grad;
@@ -49,6 +49,9 @@ struct Member {
     }
     template <int EDGE> INLINE int in_whole(int column) const {
         return column + (EDGES[EDGE].sliced ? slice * HELD<EDGE> : 0);
+    }
+    template <int EDGE> INLINE u32 cleared(u32 pair, int column, int index) const {
+        return without_padding<EDGE>(pair, in_whole<EDGE>(column), index);
     }
 
     INLINE int line(int slot, int column = 0) const { return team * TEAM_LINES + slot + 8 * column; }
@@ -78,10 +81,9 @@ struct Member {
     }
 
     // Waits for those columns, while LATER batches of products may still run.
-    template <int EDGE, int N, int LATER = 0> INLINE void await_edge(float* z, int column) const {
+    template <int N, int LATER = 0> INLINE void await_edge(float* z) const {
         await_products<LATER>();
         pin_all<N / 2>(z);
-        clear_padding<EDGE, N>(z, in_whole<EDGE>(column));
     }
 
     // Starts N columns of the gradient of an edge after its activation.
@@ -156,42 +158,42 @@ struct Member {
         }
     }
 
-    // Keeps an edge's values, and the slopes that a later step needs.
+    // Keeps an edge's values, and the derivatives that a later step needs.
     template <int EDGE, int N> INLINE void ahead(int column) {
         float z[N / 2];
         recompute<EDGE, N>(z, column);
-        await_edge<EDGE, N>(z, column);
+        await_edge<N>(z);
         UNROLLED for (int at = 0; at < N; at += 16) {
-            u32 values[4], slopes[4];
+            u32 values[4], derivatives[4];
             UNROLLED for (int i = 0; i < 4; ++i) {
-                values[i] = value_pair<EDGE>(z + at / 2 + 2 * i);
-                slopes[i] = slope_pair<EDGE>(z + at / 2 + 2 * i);
+                values[i] = cleared<EDGE>(value_pair<EDGE>(z + at / 2 + 2 * i), column + at, i);
+                derivatives[i] = cleared<EDGE>(derivative_pair<EDGE>(z + at / 2 + 2 * i), column + at, i);
             }
             if (!owns<EDGE>(column + at)) continue;
             store_cores(cores(VALUES<EDGE>, column + at), values);
-            if constexpr (SLOTS[EDGE].keeps_slopes) store_cores(cores(DELTAS<EDGE>, column + at), slopes);
+            if constexpr (SLOTS[EDGE].keeps_derivatives) store_cores(cores(DELTAS<EDGE>, column + at), derivatives);
         }
     }
 
-    // At the last activation the forward and the backward meet, and its slopes stay in registers.
+    // At the last activation the forward and the backward meet, and its derivatives stay in registers.
     template <int EDGE, int N> INLINE void turn(int column) {
         float z[N / 2], carried[N / 2];
-        u32 slopes[N / 4];
+        u32 derivatives[N / 4];
         recompute<EDGE, N>(z, column);
         if constexpr (EDGE < DEPTH) carry_back<EDGE, N>(carried, column);
         commit_products();
-        await_edge<EDGE, N, 1>(z, column);
+        await_edge<N, 1>(z);
         UNROLLED for (int at = 0; at < N; at += 16) {
             u32 values[4];
             UNROLLED for (int i = 0; i < 4; ++i) {
-                values[i] = value_pair<EDGE>(z + at / 2 + 2 * i);
-                slopes[at / 4 + i] = slope_pair<EDGE>(z + at / 2 + 2 * i);
+                values[i] = cleared<EDGE>(value_pair<EDGE>(z + at / 2 + 2 * i), column + at, i);
+                derivatives[at / 4 + i] = derivative_pair<EDGE>(z + at / 2 + 2 * i);
             }
             if (VALUES<EDGE> < 0 || !owns<EDGE>(column + at)) continue;
             store_cores(cores(VALUES<EDGE>, column + at), values);
         }
         await_products();
-        store_deltas<EDGE, N>(carried, slopes, column);
+        store_deltas<EDGE, N>(carried, derivatives, column);
     }
 
     // The turn at an fp32 output, whose gradient comes straight from global memory.
@@ -199,15 +201,18 @@ struct Member {
         float z[N / 2], carried[N / 2];
         grad.load_wide<N>(carried, tile, column);
         recompute<DEPTH, N>(z, column);
-        await_edge<DEPTH, N>(z, column);
+        await_edge<N>(z);
         UNROLLED for (int i = 0; i < N / 2; ++i) {
-            constexpr bool RELU = same(EDGES[DEPTH].kind, "relu");
-            carried[i] = RELU && z[i] <= 0 ? 0 : carried[i] * activation<DEPTH>(z[i]).slope;
+            constexpr bool GATES = EDGES[DEPTH].gates;
+            float factor = derivative<DEPTH>(z[i]);
+            carried[i] = GATES && factor == 0 ? 0 : carried[i] * factor;
         }
         UNROLLED for (int at = 0; at < N; at += 16) {
             u32 deltas[4];
             const float* pairs = carried + at / 2;
-            UNROLLED for (int i = 0; i < 4; ++i) deltas[i] = pair_of(pairs[2 * i], pairs[2 * i + 1]);
+            UNROLLED for (int i = 0; i < 4; ++i) {
+                deltas[i] = cleared<DEPTH>(pair_of(pairs[2 * i], pairs[2 * i + 1]), column + at, i);
+            }
             if (owns<DEPTH>(column + at)) store_cores(cores(DELTAS<DEPTH>, column + at), deltas);
         }
     }
@@ -223,24 +228,21 @@ struct Member {
         store_deltas<EDGE, N>(carried, nullptr, column);
     }
 
-    template <int EDGE, int N> INLINE void store_deltas(float* carried, const u32* known_slopes, int column) {
-        if constexpr (EDGE < DEPTH) {
-            pin_all<N / 2>(carried);
-            clear_padding<EDGE, N>(carried, in_whole<EDGE>(column));
-        }
+    template <int EDGE, int N> INLINE void store_deltas(float* carried, const u32* known_derivatives, int column) {
+        if constexpr (EDGE < DEPTH) pin_all<N / 2>(carried);
         UNROLLED for (int at = 0; at < N; at += 16) {
             if (!owns<EDGE>(column + at)) continue;
-            u32 slopes[4] = {}, deltas[4];
-            if (known_slopes) {
-                UNROLLED for (int i = 0; i < 4; ++i) slopes[i] = known_slopes[at / 4 + i];
+            u32 derivatives[4] = {}, deltas[4];
+            if (known_derivatives) {
+                UNROLLED for (int i = 0; i < 4; ++i) derivatives[i] = known_derivatives[at / 4 + i];
             } else if constexpr (!EDGES[EDGE].linear) {
-                load_cores(cores(EDGES[EDGE].plain_relu ? VALUES<EDGE> : DELTAS<EDGE>, column + at), slopes);
+                load_cores(cores(EDGES[EDGE].plain_relu ? VALUES<EDGE> : DELTAS<EDGE>, column + at), derivatives);
             }
             if constexpr (EDGE == DEPTH) load_cores(cores(DELTAS<EDGE>, column + at), deltas);
             UNROLLED for (int i = 0; i < 4; ++i) {
                 const float* pair = carried + at / 2 + 2 * i;
                 if constexpr (EDGE < DEPTH) deltas[i] = pair_of(pair[0], pair[1]);
-                deltas[i] = pull_back<EDGE>(deltas[i], slopes[i]);
+                deltas[i] = cleared<EDGE>(vjp<EDGE>(deltas[i], derivatives[i]), column + at, i);
             }
             store_cores(cores(DELTAS<EDGE>, column + at), deltas);
         }

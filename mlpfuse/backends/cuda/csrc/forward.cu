@@ -38,11 +38,12 @@ struct Pass {
     template <int EDGE, int N> INLINE void activate(float* sums, u32* pairs, int column) {
         pin_all<N / 2>(sums);
         if constexpr (EDGE == DEPTH) {
-            UNROLLED for (int i = 0; i < N / 2; ++i) sums[i] = activation<EDGE>(sums[i]).value;
+            UNROLLED for (int i = 0; i < N / 2; ++i) sums[i] = value<EDGE>(sums[i]);
             y.store<N>(sums, tile, column);
         } else {
-            clear_padding<EDGE, N>(sums, column);
-            UNROLLED for (int i = 0; i < N / 4; ++i) pairs[i] = value_pair<EDGE>(sums + 2 * i);
+            UNROLLED for (int i = 0; i < N / 4; ++i) {
+                pairs[i] = without_padding<EDGE>(value_pair<EDGE>(sums + 2 * i), column, i);
+            }
             pin_all<N / 4>(pairs);
         }
     }

@@ -94,7 +94,6 @@ INLINE float first_of(u32 pair) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(pair)));
     return value;
 }
-INLINE float second_of(u32 pair) { return BFLOAT ? __uint_as_float(pair & 0xffff0000) : first_of(pair >> 16); }
 
 // Clamps, rounds and packs in one instruction, and keeps NaN.
 INLINE u32 relu_pair_of(float first, float second) {
@@ -103,9 +102,18 @@ INLINE u32 relu_pair_of(float first, float second) {
     return pair;
 }
 
-INLINE u32 pair_product(u32 a, u32 b) {
+INLINE u32 pair_times(u32 a, u32 b) {
     u32 pair;
     asm("mul." HALF "x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+    return pair;
+}
+
+// a - b * b, rounded once.
+INLINE u32 less_square(u32 a, u32 b) {
+    u32 pair;
+    asm("{ .reg .b32 minus; neg." HALF "x2 minus, %2; fma.rn." HALF "x2 %0, minus, %2, %1; }"
+        : "=r"(pair)
+        : "r"(a), "r"(b));
     return pair;
 }
 

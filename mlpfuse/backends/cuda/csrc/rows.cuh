@@ -15,14 +15,13 @@ template <int EDGE> INLINE int column_of(int feature) {
     return feature - within + within % RUN / 2 * 8 + within / RUN * 2 + within % 2;
 }
 
-// Padding has zero weights, which would turn an infinite input into NaN for the real columns after it.
-template <int EDGE, int COLUMNS> INLINE void clear_padding(float* sums, int first) {
+// Clears padded columns in pair `index` of those from column `first` on. They can be infinite or NaN where no
+// real one is, and the zero weights after them would spread that.
+template <int EDGE> INLINE u32 without_padding(u32 pair, int first, int index) {
     constexpr int WIDTH = EDGES[EDGE].width;
-    if constexpr (WIDTH != EDGES[EDGE].padded) {
-        UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
-            if (feature_at<EDGE>(first + i / 4 * 8 + 2 * own_pair() + i % 2) >= WIDTH) sums[i] = 0;
-        }
-    }
+    if constexpr (WIDTH == EDGES[EDGE].padded) return pair;
+    int feature = feature_at<EDGE>(first + index / 2 * 8 + 2 * own_pair());
+    return feature >= WIDTH ? 0 : WIDTH % 2 && feature == WIDTH - 1 ? pair & 0xffff : pair;
 }
 
 // COUNT values, of which the first `valid` exist. They are fp32 if WIDE, and otherwise two to a word.

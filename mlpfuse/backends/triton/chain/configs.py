@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from mlpfuse.backends.device import Gpu
-from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.workload import BYTES, Workload, storage
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, padded, tile_widths
 
@@ -169,7 +169,9 @@ def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
             # Saving passes through shared memory, where a third stage would crowd out the second program.
             forward, backward = replace(forward, stages=2), replace(backward, stages=2)
         # Saved values other than ReLU's pass through registers, and want small tiles (1053 against 1328).
-        as_saved = all(layer.activation in (IDENTITY, Activation("relu")) for layer in workload.chain.layers)
+        as_saved = all(
+            layer.activation == IDENTITY or layer.activation.plain_relu for layer in workload.chain.layers
+        )
         if _is_half(workload) and as_saved and max(widths) > 64:
             return Config(forward, method, backward, Tiling(64, 8, 4, slice=128))
         rows = 128 if _is_half(workload) and not as_saved else 64

@@ -9,7 +9,7 @@ Run over transposed weights in reverse order, it carries gradients back through 
 import triton
 import triton.language as tl
 
-from mlpfuse.backends.triton.activations import activate, pull_back, slope_at
+from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
 from mlpfuse.backends.triton.tiles import (
     dynamic_range,
     in_every_row,
@@ -36,12 +36,12 @@ def _cross(
     EDGE: tl.constexpr = P.edges[AT]
     saved, deltas = buffers
     if P.backward:
-        slope = z if EDGE.linear else slope_at(load_saved(saved, span, column, EDGE, P), EDGE, P)
-        h = pull_back(z, slope, EDGE)
+        derivative = z if EDGE.linear else derivative_at(load_saved(saved, span, column, EDGE, P), EDGE, P)
+        h = vjp(z, derivative, EDGE)
     else:
         h = activate(z, EDGE, P)
         if EDGE.saved >= 0:
-            # ReLU's output tells its slope too, and spares the weight gradient an activation.
+            # ReLU's output tells its derivative too, and spares the weight gradient an activation.
             store_saved(saved, h if EDGE.plain_relu else z, span, column, EDGE, P)
     if P.depth > AT and (AT > 0 or not EDGE.linear):
         h = without_padding(h, column, EDGE)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mlpfuse.backends.triton.activations import activate, pull_back, slope_at
+from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
 from mlpfuse.backends.triton.sums import (
     add_bias_sum,
     finish_bias_sum,
@@ -49,7 +49,7 @@ def pair_input_kernel(
         first, second = load_weight(params, 0, column, 0, P), load_weight(params, column, 0, 1, P)
         z = multiply(x_tile, first, in_every_row(load_bias(params, column, 0, P), P), P)
         carried = multiply(grad_tile, tl.trans(second), tl.zeros(z.shape, tl.float32), P)
-        delta = without_padding(pull_back(carried, slope_at(z, HIDDEN, P), HIDDEN), column, HIDDEN)
+        delta = without_padding(vjp(carried, derivative_at(z, HIDDEN, P), HIDDEN), column, HIDDEN)
         total = multiply(delta, tl.trans(first), total, P)
     store_rows(x_grad, total, span, 0, P.edges[0], P)
 
@@ -75,7 +75,7 @@ def pair_weights_kernel(
         x_tile, grad_tile = _load_ends(x, grad, tile_span(tile, rows, P), P, REPEAT=True)
         z = multiply(first, tl.trans(x_tile), bias, P)
         carried = multiply(second, tl.trans(grad_tile), tl.zeros(z.shape, tl.float32), P)
-        delta = pull_back(carried, slope_at(z, HIDDEN, P), HIDDEN)
+        delta = vjp(carried, derivative_at(z, HIDDEN, P), HIDDEN)
         second_sum = multiply(activate(z, HIDDEN, P), grad_tile, second_sum, P)
         first_sum = multiply(delta, x_tile, first_sum, P)
         first_bias_sum += tl.sum(delta.to(tl.float32), 1)

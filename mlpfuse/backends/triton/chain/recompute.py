@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from mlpfuse.backends.triton.activations import activate, pull_back, slope_at
+from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
 from mlpfuse.backends.triton.sums import (
     add_bias_sum,
     add_weight_sum,
@@ -34,18 +34,18 @@ from mlpfuse.backends.triton.tiles import (
 
 @triton.jit
 def _replay(h: tl.tensor, weights: tl.tuple, biases: tl.tuple, params: tl.tuple, P: tl.constexpr) -> tl.tuple:
-    """Each layer's input, and the slope of its activation."""
+    """Each layer's input, and the derivative of its activation."""
     inputs = ()
-    slopes = ()
+    derivatives = ()
     for layer in tl.static_range(P.depth):
         inputs += (h,)
         bias = biases[layer] if P.holds_biases else load_bias(params, 0, layer, P)
         z = multiply(h, weights[layer], in_every_row(bias, P), P)
         h = without_padding(activate(z, P.edges[layer + 1], P), 0, P.edges[layer + 1])
-        slope = h if P.edges[layer + 1].plain_relu else slope_at(z, P.edges[layer + 1], P)
-        # An fp32 output can have a slope beyond fp16's range, where its product with the gradient is not.
-        slopes += (slope if layer + 1 == P.depth else slope.to(h.dtype),)
-    return inputs, slopes
+        derivative = h if P.edges[layer + 1].plain_relu else derivative_at(z, P.edges[layer + 1], P)
+        # An fp32 output's derivative can be beyond fp16's range where its product with the gradient is not.
+        derivatives += (derivative if layer + 1 == P.depth else derivative.to(h.dtype),)
+    return inputs, derivatives
 
 
 @triton.jit
@@ -76,11 +76,11 @@ def recompute_kernel(
     for tile in dynamic_range(tl.program_id(0), tile_count(rows, P), tl.num_programs(0)):
         h, x_ahead = next_rows(x, (FIRST.width, 1), x_ahead, tile, rows, FIRST, P, REPEAT=True)
         carried, grad_ahead = next_rows(grad, (LAST.width, 1), grad_ahead, tile, rows, LAST, P)
-        inputs, slopes = _replay(rounded(h, P.precision), weights, biases, params, P)
+        inputs, derivatives = _replay(rounded(h, P.precision), weights, biases, params, P)
         new_weight_sums = ()
         new_bias_sums = ()
         for at in tl.static_range(P.depth - 1, -1, -1):
-            delta = pull_back(carried, slopes[at], P.edges[at + 1])
+            delta = vjp(carried, derivatives[at], P.edges[at + 1])
             if at + 1 < P.depth or not LAST.linear:
                 delta = without_padding(delta, 0, P.edges[at + 1])
             # The compiler drops the sums that are never stored.

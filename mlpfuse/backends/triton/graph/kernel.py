@@ -9,7 +9,7 @@ A whole value is a tuple of tiles side by side. Inside a loop a sliced value is 
 import triton
 import triton.language as tl
 
-from mlpfuse.backends.triton.activations import activate, pull_back, slope_at
+from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
 from mlpfuse.backends.triton.graph.memory import addresses, block_span, load_tile, store_column_sum
 from mlpfuse.backends.triton.graph.norms import standardise, standardise_back
 from mlpfuse.backends.triton.tiles import (
@@ -54,7 +54,7 @@ def _elementwise(
     elif STEP.kind == "activate":
         result = activate(a.to(tl.float32), EDGE, F)
     elif STEP.kind == "pull_back":
-        result = pull_back(a, slope_at(b, EDGE, F), EDGE)
+        result = vjp(a, derivative_at(b, EDGE, F), EDGE)
     elif STEP.kind == "add":
         result = a.to(tl.float32) + b.to(tl.float32)
     elif STEP.kind == "sub":
