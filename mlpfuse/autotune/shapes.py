@@ -6,14 +6,26 @@ import math
 from dataclasses import replace
 from random import Random
 
-from mlpfuse.ir.activations import ACTIVATIONS
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import Workload
 
 NARROWEST, WIDEST = 3, 4096
 
 _ROUND = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
-_KINDS = [kind for kind in ACTIVATIONS if kind not in ("none", "exp")]  # Stacked exp overflows.
+#: Fixed, since one more would change every later draw of the grid. Other kinds are priced by their effort.
+_KINDS = (
+    "relu",
+    "leaky_relu",
+    "elu",
+    "tanh",
+    "sigmoid",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "softplus",
+    "mish",
+    "sin",
+)
 
 
 def log_uniform(random: Random, low: float, high: float) -> int:
