@@ -23,7 +23,7 @@ class Sketch:
         return len(self.ops) - 1
 
     def activate(self, x: int, kind: str) -> int:
-        gives = "wide" if kind in ("exp", "softplus") else ""
+        gives = "wide" if Activation(kind).definition.widens else ""
         return x if kind == "none" else self.op("activate", x, activation=Activation.of(kind), gives=gives)
 
     def layer(self, x: int, width: int, activation: str = "none", *, bias: bool = True) -> int:

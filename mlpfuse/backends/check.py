@@ -13,7 +13,6 @@ from torch import Tensor
 
 from mlpfuse.backends.autograd import Fused
 from mlpfuse.backends.protocol import Backend, Runner
-from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.graph import DROPOUTS
 from mlpfuse.ir.reference import DTYPES, evaluate, matmul_precision
 from mlpfuse.ir.workload import Layout, Workload
@@ -37,15 +36,6 @@ class Errors:
     torch_gradient: float | None = None
 
 
-def steepness(activation: Activation) -> float:
-    """The layer before a steep sine is started small, as its users do; otherwise the chain is chaotic."""
-    return max(1.0, abs(activation.param)) if activation.kind == "sin" else 1.0
-
-
-def has_kink(activation: Activation) -> bool:
-    return activation.kind in ("relu", "leaky_relu") or (activation.kind == "elu" and activation.param != 1)
-
-
 def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -> list[Tensor]:
     """Inputs as matrices, layers as ``nn.Linear`` starts them, and norms as training might leave them.
 
@@ -55,7 +45,8 @@ def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -
     for (at, role), shape in zip(graph.param_names, graph.param_shapes, strict=True):
         centre, bound = float(role in ("weight", "var")), 0.5
         if graph.ops[at].kind == "linear":
-            steepest = max(steepness(graph.ops[user].activation) for user in (at, *graph.users[at]))
+            # The layer before a steep sine is started small, as its users do; otherwise it is chaotic.
+            steepest = max(abs(graph.ops[user].activation.frequency) for user in (at, *graph.users[at]))
             centre, bound = 0.0, 1 / math.sqrt(graph.sizes[graph.ops[at].args[0]]) / steepest
         param = torch.empty(shape, device=device, dtype=DTYPES[workload.param_dtype])
         params.append(param.uniform_(centre - bound, centre + bound, generator=generator))
@@ -113,7 +104,7 @@ def _references(
     clear = torch.ones(len(exact[0]), 1, dtype=torch.bool, device=exact[0].device)
 
     def watch(at: int, z: Tensor) -> Tensor:
-        if any(has_kink(graph.ops[user].activation) for user in graph.users[at]):
+        if any(graph.ops[user].activation.has_kink for user in graph.users[at]):
             size = z.detach().abs()
             near = (size > 0) & (size <= KINK_MARGIN[workload.precision] * size.square().mean().sqrt())
             clear.logical_and_(~near.any(1, keepdim=True))

@@ -53,6 +53,11 @@ class Activation:
         return self.definition.kink(self)
 
     @property
+    def saves_input(self) -> bool:
+        """Whether PyTorch keeps the very tensor that it was given for the backward."""
+        return self.kind != "none" and self.frequency == 1 and not self.definition.saves_output
+
+    @property
     def frequency(self) -> float:
         return self.param if self.definition.periodic else 1.0
 

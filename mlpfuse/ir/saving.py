@@ -8,7 +8,6 @@ from dataclasses import replace
 from mlpfuse.ir.graph import DROPOUTS, ROW_NORMS, Graph, Op
 from mlpfuse.ir.workload import Workload
 
-_FROM_OUTPUT = ("sigmoid", "tanh", "exp")
 _ELEMENTWISE = ("activate", "scale", "shift", *DROPOUTS)
 
 
@@ -30,8 +29,7 @@ def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int],
         elif op.kind == "mul":
             args = tuple(arg for arg, other in zip(op.args, op.args[::-1], strict=True) if live[other])
         elif op.kind == "activate":
-            kind, scaled = op.activation.kind, op.activation.kind == "sin" and op.activation.param != 1
-            args = op.args * (live[at] and not scaled and kind not in ("none", "relu", *_FROM_OUTPUT))
+            args = op.args * (live[at] and op.activation.saves_input)
         elif op.kind in (*ROW_NORMS, "batch_norm") and live[at]:
             args = op.args
             params = [place for role, place in own.items() if role != "bias" or op.kind == "layer_norm"]
@@ -42,7 +40,7 @@ def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int],
         )
         saved.update(params if op.kind != "linear" or workload.param_dtype == dtypes[at] else ())
     last = graph.ops[-1].activation
-    return saved, last.kind in ("relu", *_FROM_OUTPUT) and (last.gain, last.shift) == (1, 0)
+    return saved, last.definition.saves_output and (last.gain, last.shift) == (1, 0)
 
 
 def exposed_activation(graph: Graph) -> int | None:
@@ -56,7 +54,7 @@ def exposed_activation(graph: Graph) -> int | None:
         inner = [arg for arg in op.args if arg >= graph.input_count]
         if op.kind not in (*_ELEMENTWISE, "mul") or len(inner) != 1:
             return found
-        found, (at,) = at if op.activation.kind in _FROM_OUTPUT else found, inner
+        found, (at,) = at if op.activation.definition.derivative_from_output else found, inner
 
 
 def cut(workload: Workload, at: int) -> tuple[Workload, Workload] | None:

@@ -120,6 +120,7 @@ def test_the_facts_of_a_definition_are_pytorchs(activation):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
         y = activate(z, unscaled)
+    assert activation.saves_input == any(one is z for one in saved)
     assert definition.saves_output == any(one is y for one in saved)
     (derivative,) = torch.autograd.grad(y.sum(), z, retain_graph=True)
     torch.testing.assert_close(activation_vjp(torch.ones_like(z), z.detach(), unscaled), derivative)
