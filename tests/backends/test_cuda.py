@@ -127,7 +127,7 @@ def test_each_way_of_fitting_is_right_and_repeats_bit_for_bit(device, config, mo
 
 
 def test_a_layer_taken_in_chunks_and_streamed(device):
-    """Products that read their sums while undefined were merged by the compiler, one chunk into the next."""
+    """Matmuls that read their sums while undefined were merged by the compiler, one chunk into the next."""
     workload = Workload.of(Chain.of([64, 256, 256, 250, 16]), "bf16")
     assert CUDA.configs(workload, INTERPRETER) == ("streamed",)
     check.enforce(CUDA, workload, check.errors(prepare(workload, device), device, rows=ROWS))

@@ -1,6 +1,6 @@
 // Stands in for hardware.cuh, so that the CUDA kernels run on a CPU. Each thread is a fibre.
 //
-// It is as unkind as the hardware may be: a warp runs as far ahead as barriers let it, products read their
+// It is as unkind as the hardware may be: a warp runs as far ahead as barriers let it, matmuls read their
 // operands only when they are waited for, and shared memory holds NaN until a copy into it has been awaited.
 
 #include <math.h>
@@ -176,9 +176,9 @@ inline float quick_cos(float x) { return cosf(x); }
     }
 }
 
-inline void begin_products() {}
-inline void commit_products() { ++fibres[current].batch; }
-template <int RUNNING = 0> void await_products() {
+inline void begin_matmuls() {}
+inline void commit_matmuls() { ++fibres[current].batch; }
+template <int RUNNING = 0> void await_matmuls() {
     Fibre& own = fibres[current];
     sync_warp();
     while (own.first_job < own.job_count && own.jobs[own.first_job].batch < own.batch - RUNNING) {
@@ -189,7 +189,7 @@ template <int RUNNING = 0> void await_products() {
 }
 template <class Value> void pin(Value&) {}
 
-template <int N> struct Product {
+template <int N> struct Matmul {
     static_assert(N % 8 == 0 && N <= 256);
 
     template <int STEP, class Matrix> static Operand step_of(Matrix matrix) {
@@ -197,7 +197,7 @@ template <int N> struct Product {
     }
     static void start(float* sums, const u32* held, Operand a, Operand b, bool add) {
         Fibre& own = fibres[current];
-        if (own.job_count == 256) fail("too many products are running");
+        if (own.job_count == 256) fail("too many matmuls are running");
         own.jobs[own.job_count++] = {sums, held, a, b, N, own.batch, add};
     }
     template <bool ADD, int STEP, class A, class B> static void of_shared(float* sums, A a, B b) {
@@ -248,7 +248,7 @@ extern "C" [[gnu::visibility("default")]] const char* launch(int count, int shar
             for (int warp = 0; warp < WARPS; ++warp) moved |= run_warp(block % 2 ? WARPS - 1 - warp : warp);
         }
         for (const Fibre& fibre : fibres) {
-            if (!fault && (!fibre.ended || fibre.job_count)) fault = "a deadlock, or a product left running";
+            if (!fault && (!fibre.ended || fibre.job_count)) fault = "a deadlock, or a matmul left running";
         }
         for (const Signal& signal : signals) {
             if (!fault && signal.from) fault = "a copy left running";

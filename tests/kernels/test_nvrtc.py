@@ -28,7 +28,7 @@ def builds(name):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_kernels_fit_the_chip_and_keep_their_products_in_the_background(name):
+def test_kernels_fit_the_chip_and_keep_their_matmuls_in_the_background(name):
     for build in builds(name).values():
         binary, log = nvrtc.compile_anew(build, b"--ptxas-options=-v")
         assert build.symbol.encode() in binary and build.shared_bytes <= INTERPRETER.shared_memory

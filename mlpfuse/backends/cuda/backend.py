@@ -8,7 +8,7 @@ import importlib
 import torch
 
 from mlpfuse.backends.cuda import configs
-from mlpfuse.backends.cuda.image import edges_of
+from mlpfuse.backends.cuda.packed import edges_of
 from mlpfuse.backends.cuda.runner import CudaRunner
 from mlpfuse.backends.device import Gpu, gpu_of
 from mlpfuse.backends.protocol import contract_limit

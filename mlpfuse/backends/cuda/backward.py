@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from mlpfuse.backends.cuda import forms
-from mlpfuse.backends.cuda.image import CONSTANT_LINES, LINE_BYTES, Image, Layer
+from mlpfuse.backends.cuda.packed import CONSTANT_LINES, LINE_BYTES, Layer, PackedWeights
 from mlpfuse.backends.cuda.schedule import LINES_PER_COLUMN, Schedule, Step, schedule
-from mlpfuse.backends.cuda.source import GROUP_THREADS, IDLE_REGISTERS, TILE, Build, operand_registers
+from mlpfuse.backends.cuda.source import IDLE_REGISTERS, TILE, WARPGROUP_THREADS, Build, operand_registers
 from mlpfuse.backends.cuda.sums import Gradient, Sum, Wanted, share_out
 from mlpfuse.backends.device import Gpu
 from mlpfuse.schedule.program import ABSENT
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, round_up
 
-#: Teams on a multiprocessor and groups in each, best first. Teams fill each other's waits.
+#: Teams on a multiprocessor and warpgroups in each, best first. Teams fill each other's waits.
 SHAPES = ((3, 1), (2, 1), (1, 2))
 #: Each slice rounds the input's gradient again.
 MOST_SLICES = 4
@@ -25,7 +25,7 @@ _INPUT = -1
 
 @dataclass(frozen=True)
 class Slot:
-    """An edge in shared memory: its columns there, one group's share of them, and its two tiles."""
+    """An edge in shared memory: its columns there, one warpgroup's share of them, and its two tiles."""
 
     held: int
     share: int
@@ -36,7 +36,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Copy:
-    """Lines of the image that go to shared memory. Each slice takes them from ``advance`` further on."""
+    """Lines of packed weights that go to shared memory. Each slice starts ``advance`` further on."""
 
     target: int
     source: int
@@ -48,9 +48,9 @@ class Copy:
 class Pass:
     """One launch. It runs the whole chain again, and sums the gradients of some layers."""
 
-    image: Image
+    packed: PackedWeights
     teams: int
-    groups: int
+    warpgroups: int
     slices: int
     schedule: Schedule
     slots: tuple[Slot, ...]
@@ -66,9 +66,9 @@ class Pass:
 
     def _weights(self) -> tuple[tuple[Layer, ...], tuple[Copy, ...]]:
         """Where the layers lie in shared memory, and how they get there."""
-        image, start = self.image, self.teams * self.schedule.lines
+        packed, start = self.packed, self.teams * self.schedule.lines
         if self.slices == 1:
-            return tuple(layer.moved(start) for layer in image.layers), (Copy(start, 0, image.lines),)
+            return tuple(layer.moved(start) for layer in packed.layers), (Copy(start, 0, packed.lines),)
         copies, layers = [Copy(start, 0, CONSTANT_LINES)], []
 
         def copy(source: int, lines: int, sliced: bool) -> int:
@@ -77,7 +77,7 @@ class Pass:
             copies.append(Copy(copies[-1].target + copies[-1].lines, source, lines, lines * sliced))
             return copies[-1].target
 
-        for at, layer in enumerate(image.layers):
+        for at, layer in enumerate(packed.layers):
             n_in, n_out = self.slots[at].held, self.slots[at + 1].held
             weight = copy(layer.weight, n_in * n_out // 8, True)
             layers.append(replace(layer, weight=weight, bias=copy(layer.bias, n_out, at == 0)))
@@ -85,11 +85,11 @@ class Pass:
 
     def build(self, sums_before: int) -> Build:
         layers, copies = self._weights()
-        constants = self.image.constants() | {
+        constants = self.packed.constants() | {
             "LAYERS": layers,
             "COPIES": copies,
             "HALVES": copies[0].target,
-            "GROUPS": self.groups,
+            "WARPGROUPS": self.warpgroups,
             "SLICES": self.slices,
             "STEPS": self.schedule.steps,
             "SLOTS": self.slots,
@@ -99,8 +99,8 @@ class Pass:
             "SUMS_PITCH": self.pitch,
             "SUMS_BEFORE": sums_before,
         }
-        threads = self.teams * self.groups * GROUP_THREADS
-        return Build.of("backward", constants, threads, self.shared_bytes, forms.source(self.image.workload))
+        threads = self.teams * self.warpgroups * WARPGROUP_THREADS
+        return Build.of("backward", constants, threads, self.shared_bytes, forms.source(self.packed.workload))
 
     def gradients(self, sums_before: int) -> Iterator[Gradient]:
         rows = sums_before, self.teams, self.pitch
@@ -108,11 +108,11 @@ class Pass:
             if one.blocks:
                 yield Gradient(layer, False, one.turned, *rows, one.at, one.bias_at - one.at)
             if one.bias_blocks:
-                yield Gradient(layer, True, False, *rows, one.bias_at, self.image.edges[layer + 1].padded)
+                yield Gradient(layer, True, False, *rows, one.bias_at, self.packed.edges[layer + 1].padded)
 
 
 def _registers(step: Step) -> int:
-    """A turn has two products running, and each takes half a register for a column."""
+    """A turn has two matmuls running, and each takes half a register for a column."""
     return {"turn": step.chunk, "sums": 0}.get(step.kind, step.chunk // 2)
 
 
@@ -122,19 +122,19 @@ def _chunked(step: Step, share: int, unit: int, room: int) -> Step | None:
     return next((way for way in ways if _registers(way) <= room), None)
 
 
-def _pass(image: Image, wanted: Wanted, needs_input: bool, slices: int, gpu: Gpu) -> Pass | None:
+def _pass(packed: PackedWeights, wanted: Wanted, needs_input: bool, slices: int, gpu: Gpu) -> Pass | None:
     """With the best shape of teams that fits."""
-    edges = image.edges
+    edges = packed.edges
     held = [edge.padded // (slices if edge.sliced else 1) for edge in edges]
-    if max(held) > MAX_WHOLE_WIDTH or image.lines // slices * LINE_BYTES > gpu.shared_memory:
+    if max(held) > MAX_WHOLE_WIDTH or packed.lines // slices * LINE_BYTES > gpu.shared_memory:
         return None
     order = schedule(edges, held, wanted, needs_input)
-    for teams, groups in SHAPES:
+    for teams, warpgroups in SHAPES:
         shares = [
-            round_up(-(-columns // groups), edge.unit) for edge, columns in zip(edges, held, strict=True)
+            round_up(-(-columns // warpgroups), edge.unit) for edge, columns in zip(edges, held, strict=True)
         ]
-        sums, pitch = share_out(image, held, wanted, groups)
-        room = operand_registers(teams * groups) - sum(one.registers for one in sums)
+        sums, pitch = share_out(packed, held, wanted, warpgroups)
+        room = operand_registers(teams * warpgroups) - sum(one.registers for one in sums)
         room_beside_ends = room - max(0, (shares[0] + shares[-1]) // 4 - IDLE_REGISTERS)
         rooms = [room] * (len(order.steps) - 1) + [room_beside_ends]
         chunked = [
@@ -156,27 +156,27 @@ def _pass(image: Image, wanted: Wanted, needs_input: bool, slices: int, gpu: Gpu
             for at in range(len(edges))
         )
         timed = tuple(replace(one, step=order.summed_in.get(layer, ABSENT)) for layer, one in enumerate(sums))
-        found = Pass(image, teams, groups, slices, replace(order, steps=steps), slots, timed, pitch)
+        found = Pass(packed, teams, warpgroups, slices, replace(order, steps=steps), slots, timed, pitch)
         if found.shared_bytes <= gpu.shared_memory:
             return found
     return None
 
 
-def _slice_counts(image: Image) -> list[int]:
+def _slice_counts(packed: PackedWeights) -> list[int]:
     """Between two layers, and with no activation after them, slices of the hidden edge are independent."""
-    _, hidden, *rest = image.edges
-    if len(rest) > 1 or not (hidden.sliced and rest[0].linear) or image.workload.input_dtype == "fp32":
+    _, hidden, *rest = packed.edges
+    if len(rest) > 1 or not (hidden.sliced and rest[0].linear) or packed.workload.input_dtype == "fp32":
         return [1]
     return [count for count in range(1, MOST_SLICES + 1) if hidden.padded % (count * TILE) == 0]
 
 
-def plan(image: Image, needs: Sequence[bool], gpu: Gpu) -> tuple[Pass, ...]:
+def plan(packed: PackedWeights, needs: Sequence[bool], gpu: Gpu) -> tuple[Pass, ...]:
     """The passes for the gradients that ``needs`` flags, as in ``Layout``. Empty where they do not fit."""
     flags = iter(needs[1:])
-    pairs = [(next(flags), layer.bias and next(flags)) for layer in image.workload.chain.layers]
+    pairs = [(next(flags), layer.bias and next(flags)) for layer in packed.workload.chain.layers]
     wanted = {at: pair for at, pair in enumerate(pairs) if any(pair)}
-    for slices in _slice_counts(image):
-        if found := _pass(image, wanted, needs[0], slices, gpu):
+    for slices in _slice_counts(packed):
+        if found := _pass(packed, wanted, needs[0], slices, gpu):
             return (found,)
     passes: list[Pass] = []
     left = [_INPUT] * needs[0] + sorted(wanted)
@@ -184,7 +184,7 @@ def plan(image: Image, needs: Sequence[bool], gpu: Gpu) -> tuple[Pass, ...]:
         # The last layers first, since their passes need not go all the way back.
         for start in range(len(left)):
             part = {layer: wanted[layer] for layer in left[start:] if layer != _INPUT}
-            if found := _pass(image, part, left[start] == _INPUT, 1, gpu):
+            if found := _pass(packed, part, left[start] == _INPUT, 1, gpu):
                 break
         else:
             return ()

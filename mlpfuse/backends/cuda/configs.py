@@ -46,7 +46,7 @@ class Plan:
             found[f"backward {at}"] = one.build(before)
             gradients += list(one.gradients(before))
         if gradients:
-            found["reduce"], blocks = reduction(self.forward.image, gradients)
+            found["reduce"], blocks = reduction(self.forward.packed, gradients)
         return found, blocks
 
 
@@ -78,5 +78,5 @@ def plan(workload: Workload, gpu: Gpu, layout: Layout) -> Plan | str:
         return "too wide: its values do not fit in registers, or its biases in shared memory"
     if not workload.training:
         return Plan(ahead)
-    passes = backward.plan(ahead.image, layout.needed(workload), gpu)
+    passes = backward.plan(ahead.packed, layout.needed(workload), gpu)
     return Plan(ahead, passes) if passes else "too wide: its weights and gradients do not fit on the chip"

@@ -1,18 +1,18 @@
-"""Planning the forward: how many groups share a multiprocessor, and which weights are streamed."""
+"""Planning the forward: how many warpgroups share a multiprocessor, and which weights are streamed."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from mlpfuse.backends.cuda import forms
-from mlpfuse.backends.cuda.image import LINE_BYTES, Edge, Image, edges_of, weight_lines
-from mlpfuse.backends.cuda.source import GROUP_THREADS, IDLE_REGISTERS, Build, operand_registers
+from mlpfuse.backends.cuda.packed import LINE_BYTES, Edge, PackedWeights, edges_of, weight_lines
+from mlpfuse.backends.cuda.source import IDLE_REGISTERS, WARPGROUP_THREADS, Build, operand_registers
 from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.workload import Layout, Workload
 
-#: Groups on a multiprocessor. More of them fill more of each other's waits, and have fewer registers.
-GROUP_COUNTS = (6, 4, 3, 2)
-#: The columns of a wide layer that one product gives.
+#: Warpgroups on a multiprocessor. More of them fill more of each other's waits, and have fewer registers.
+WARPGROUP_COUNTS = (6, 4, 3, 2)
+#: The columns of a wide layer that one matmul gives.
 CHUNK = 64
 #: Two pieces may be in use while a third arrives.
 FEWEST_STAGES, MOST_STAGES = 3, 8
@@ -21,7 +21,7 @@ PACK_BLOCKS, PACK_THREADS = 32, 256
 
 @dataclass(frozen=True)
 class Piece:
-    """A part of the image that passes through the ring."""
+    """A part of the packed weights that passes through the ring."""
 
     line: int
     lines: int
@@ -29,30 +29,30 @@ class Piece:
 
 @dataclass(frozen=True)
 class Forward:
-    image: Image
-    groups: int
-    chunks: tuple[int, ...]  # For each layer, the columns that one product gives.
+    packed: PackedWeights
+    warpgroups: int
+    chunks: tuple[int, ...]  # For each layer, the columns that one matmul gives.
     loads_early: bool  # The next tile's input waits in registers.
     streamed: tuple[int, ...]
     stages: int
 
     def builds(self, layout: Layout) -> dict[str, Build]:
-        image = self.image
-        resident = min((image.layers[at].weight for at in self.streamed), default=image.lines)
+        packed = self.packed
+        resident = min((packed.layers[at].weight for at in self.streamed), default=packed.lines)
         pieces = tuple(
-            Piece(image.layers[at].weight + start, lines)
-            for at, start, lines in _pieces(image.edges, self.chunks)
+            Piece(packed.layers[at].weight + start, lines)
+            for at, start, lines in _pieces(packed.edges, self.chunks)
             if at in self.streamed
         ) or (Piece(0, 0),)
         stage_lines = max(piece.lines for piece in pieces)
         signals = resident + self.stages * stage_lines
-        gathering = image.gathering(layout)
+        gathering = packed.gathering(layout)
         constants = gathering | {
             "DENSE_INPUT": layout.input == "dense",
             "STRIDED_INPUT": layout.input == "strided",
             "CHUNKS": self.chunks,
             "LOADS_EARLY": self.loads_early,
-            "SAVES_IMAGE": image.workload.training and not self.streamed,
+            "SAVES_PACKED": packed.workload.training and not self.streamed,
             "HALVES": 0,
             "STREAMS": bool(self.streamed),
             "PIECES": pieces,
@@ -62,8 +62,8 @@ class Forward:
             "SIGNALS": signals,
         }
         shared = (signals + self.stages) * LINE_BYTES
-        threads = self.groups * GROUP_THREADS
-        found = {"forward": Build.of("forward", constants, threads, shared, forms.source(image.workload))}
+        threads = self.warpgroups * WARPGROUP_THREADS
+        found = {"forward": Build.of("forward", constants, threads, shared, forms.source(packed.workload))}
         if self.streamed:
             found["pack"] = Build.of("pack", gathering | {"BLOCKS": PACK_BLOCKS}, PACK_THREADS)
         return found
@@ -95,13 +95,15 @@ def _registers(edges: tuple[Edge, ...], at: int, chunk: int) -> int:
     return before // 4 + summed // 2 + (after - summed) // 4 * (at + 2 < len(edges))
 
 
-def _streaming(image: Image, chunks: tuple[int, ...], gpu: Gpu) -> tuple[tuple[int, ...], int] | None:
+def _streaming(
+    packed: PackedWeights, chunks: tuple[int, ...], gpu: Gpu
+) -> tuple[tuple[int, ...], int] | None:
     """The layers to stream, the largest first, and the stages of their ring. None if nothing fits."""
-    sizes = [weight_lines(image.edges, at) for at in range(len(chunks))]
-    room = gpu.shared_memory // LINE_BYTES - (image.lines - sum(sizes)) - MOST_STAGES
+    sizes = [weight_lines(packed.edges, at) for at in range(len(chunks))]
+    room = gpu.shared_memory // LINE_BYTES - (packed.lines - sum(sizes)) - MOST_STAGES
     if sum(sizes) <= room:
         return (), 1
-    pieces = _pieces(image.edges, chunks)
+    pieces = _pieces(packed.edges, chunks)
     order = sorted(range(len(sizes)), key=lambda at: (-sizes[at], -at))
     for count in range(1, len(order) + 1):
         stage_lines = max(lines for at, _, lines in pieces if at in order[:count])
@@ -112,10 +114,10 @@ def _streaming(image: Image, chunks: tuple[int, ...], gpu: Gpu) -> tuple[tuple[i
 
 
 def plan(workload: Workload, gpu: Gpu) -> Forward | None:
-    """As many groups as the registers allow. None where the chain does not fit."""
+    """As many warpgroups as the registers allow. None where the chain does not fit."""
     edges = edges_of(workload)
     chunks = (CHUNK,) * (len(edges) - 1)
-    streaming = _streaming(Image.of(workload), chunks, gpu)
+    streaming = _streaming(PackedWeights.of(workload), chunks, gpu)
     if streaming is None:
         return None
     streamed, stages = streaming
@@ -125,10 +127,11 @@ def plan(workload: Workload, gpu: Gpu) -> Forward | None:
         )
     used = max(_registers(edges, at, chunk) for at, chunk in enumerate(chunks))
     with_next_input = used + max(0, edges[0].padded // 4 - IDLE_REGISTERS)
-    groups = next(
-        (count for count in GROUP_COUNTS if with_next_input <= operand_registers(count)), GROUP_COUNTS[-1]
+    warpgroups = next(
+        (count for count in WARPGROUP_COUNTS if with_next_input <= operand_registers(count)),
+        WARPGROUP_COUNTS[-1],
     )
-    if used > operand_registers(groups):
+    if used > operand_registers(warpgroups):
         return None
-    loads_early = with_next_input <= operand_registers(groups)
-    return Forward(Image.of(workload, streamed), groups, chunks, loads_early, streamed, stages)
+    loads_early = with_next_input <= operand_registers(warpgroups)
+    return Forward(PackedWeights.of(workload, streamed), warpgroups, chunks, loads_early, streamed, stages)

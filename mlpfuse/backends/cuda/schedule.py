@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlpfuse.backends.cuda.image import Edge
+from mlpfuse.backends.cuda.packed import Edge
 from mlpfuse.backends.cuda.sums import Wanted
 
 #: An edge's "values" or "deltas". Until a delta is known, its place may hold the derivative.
@@ -19,7 +19,7 @@ class Step:
 
     kind: str
     edge: int
-    chunk: int = 16  # The columns that one product gives.
+    chunk: int = 16  # The columns that one matmul gives.
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import importlib.resources
 from dataclasses import astuple, dataclass, fields, is_dataclass
 from typing import Any
 
-GROUP_THREADS = 128
+WARPGROUP_THREADS = 128
 TILE = 64
-#: Of the registers that products cannot use, about this many are free to hold the next tile.
+#: Of the registers that matmuls cannot use, about this many are free to hold the next tile.
 IDLE_REGISTERS = 8
 
 _TYPES = {bool: "bool", int: "int", str: "const char*"}
@@ -45,10 +45,10 @@ class Build:
         return shared | {"plan.h": self.plan, "forms.h": self.forms}
 
 
-def operand_registers(groups: int) -> int:
-    """How many registers of each thread products can use, with this many groups on a multiprocessor."""
+def operand_registers(warpgroups: int) -> int:
+    """How many registers of each thread matmuls can use, with this many warpgroups on a multiprocessor."""
     # ptxas keeps the first 24 and the last few for the rest of the kernel.
-    return min(256, 65536 // (groups * GROUP_THREADS) // 8 * 8) - 32
+    return min(256, 65536 // (warpgroups * WARPGROUP_THREADS) // 8 * 8) - 32
 
 
 def _literal(value: Any) -> str:
@@ -79,8 +79,8 @@ def header(constants: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _product_sizes() -> str:
-    """Inline assembly numbers its operands, so each width of a product needs its own list of them."""
+def _matmul_sizes() -> str:
+    """Inline assembly numbers its operands, so each width of a matmul needs its own list of them."""
     lines = []
     for width in range(8, 257, 8):
         count = width // 2
@@ -88,7 +88,7 @@ def _product_sizes() -> str:
         others = ", ".join(f'"%{count + at}"' for at in range(9))
         operands = ", ".join(f"AS(d[{at}])" for at in range(count))
         lines.append(f"#define OPERANDS_{width}(AS) {operands}")
-        lines.append(f'DEFINE_PRODUCT({width}, "{{{sums}}}", {others})')
+        lines.append(f'DEFINE_MATMUL({width}, "{{{sums}}}", {others})')
     return "\n".join(lines) + "\n"
 
 
@@ -98,4 +98,4 @@ def files() -> dict[str, str]:
         importlib.resources.files(__package__).joinpath("csrc").iterdir(), key=lambda path: path.name
     )
     texts = {path.name: path.read_text("utf-8") for path in paths if path.name.endswith((".cu", ".cuh"))}
-    return texts | {"product_sizes.h": _product_sizes()}
+    return texts | {"matmul_sizes.h": _matmul_sizes()}

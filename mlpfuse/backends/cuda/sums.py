@@ -1,11 +1,11 @@
-"""How the groups of a team share the weight gradients, and how all teams' sums are added up."""
+"""How the warpgroups of a team share the weight gradients, and how all teams' sums are added up."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mlpfuse.backends.cuda.image import LINE_BYTES, Image
+from mlpfuse.backends.cuda.packed import LINE_BYTES, PackedWeights
 from mlpfuse.backends.cuda.source import TILE, Build
 from mlpfuse.schedule.program import ABSENT
 from mlpfuse.schedule.tiling import round_up
@@ -19,13 +19,13 @@ Wanted = Mapping[int, tuple[bool, bool]]
 
 @dataclass(frozen=True)
 class Sum:
-    """One group's part of a layer's gradients: ``blocks`` of 64 rows by ``columns``."""
+    """One warpgroup's part of a layer's gradients: ``blocks`` of 64 rows by ``columns``."""
 
     step: int = ABSENT
     turned: bool = False  # The rows are the layer's inputs, not its outputs.
     blocks: int = 0
     columns: int = 0
-    across: int = 1  # Groups side by side.
+    across: int = 1  # Warpgroups side by side.
     bias_blocks: int = 0
     first: int = 0  # Among the thread's registers.
     bias_first: int = 0
@@ -41,28 +41,30 @@ class Sum:
         return self.weight_registers + 4 * self.bias_blocks
 
 
-def _cut(n_in: int, n_out: int, groups: int) -> Sum:
-    """With the fewest registers, and then the widest products."""
+def _cut(n_in: int, n_out: int, warpgroups: int) -> Sum:
+    """With the fewest registers, and then the widest matmuls."""
     ways = []
     for turned, (tall, flat) in enumerate([(n_out, n_in), (n_in, n_out)]):
         blocks = -(-tall // TILE)
-        for down in range(1, groups + 1):
-            if groups % down == blocks % down == 0:
-                columns = round_up(-(-flat * down // groups), 8)
-                ways.append(Sum(ABSENT, bool(turned), blocks // down, columns, groups // down))
+        for down in range(1, warpgroups + 1):
+            if warpgroups % down == blocks % down == 0:
+                columns = round_up(-(-flat * down // warpgroups), 8)
+                ways.append(Sum(ABSENT, bool(turned), blocks // down, columns, warpgroups // down))
     return min(ways, key=lambda way: (way.registers, way.blocks))
 
 
-def share_out(image: Image, held: Sequence[int], wanted: Wanted, groups: int) -> tuple[list[Sum], int]:
+def share_out(
+    packed: PackedWeights, held: Sequence[int], wanted: Wanted, warpgroups: int
+) -> tuple[list[Sum], int]:
     """Each layer's sum, and the length of a row of partial sums. ``held`` are the edges' columns on chip."""
     sums, register, at = [], 0, 0
     for layer in range(len(held) - 1):
         weight, bias = wanted.get(layer, (False, False))
-        one = _cut(held[layer], held[layer + 1], groups) if weight else Sum()
-        n_in, n_out = (edge.padded for edge in image.edges[layer : layer + 2])
+        one = _cut(held[layer], held[layer + 1], warpgroups) if weight else Sum()
+        n_in, n_out = (edge.padded for edge in packed.edges[layer : layer + 2])
         one = replace(
             one,
-            bias_blocks=-(-held[layer + 1] // (TILE * groups)) * bias,
+            bias_blocks=-(-held[layer + 1] // (TILE * warpgroups)) * bias,
             first=register,
             bias_first=register + one.weight_registers,
             at=at,
@@ -88,11 +90,11 @@ class Gradient:
     first_block: int = 0
 
 
-def reduction(image: Image, gradients: Sequence[Gradient]) -> tuple[Build, int]:
+def reduction(packed: PackedWeights, gradients: Sequence[Gradient]) -> tuple[Build, int]:
     """The kernel, which takes the gradients in the order of the parameters, and its number of blocks."""
     placed, blocks = [], 0
     for gradient in sorted(gradients, key=lambda one: (one.layer, one.is_bias)):
         placed.append(replace(gradient, first_block=blocks))
         blocks += -(-gradient.size // REDUCE_SUMS)
-    constants = image.constants() | {"GRADIENTS": tuple(placed)}
+    constants = packed.constants() | {"GRADIENTS": tuple(placed)}
     return Build.of("reduce", constants, REDUCE_THREADS, REDUCE_THREADS * LINE_BYTES), blocks

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.cuda.image import Edge, Image
+from mlpfuse.backends.cuda.packed import Edge, PackedWeights
 from mlpfuse.schedule.program import ABSENT
 
 
@@ -18,10 +18,10 @@ def _columns(edge: Edge, device: torch.device) -> Tensor:
     return features - within + within % edge.run // 2 * 8 + within // edge.run * 2 + within % 2
 
 
-def unpack(image: Image, packed: Tensor) -> Iterator[Tensor]:
+def unpack(packed: PackedWeights, buffer: Tensor) -> Iterator[Tensor]:
     """Each weight, then its bias if any."""
-    lines, columns = packed.view(-1, 8), [_columns(edge, packed.device) for edge in image.edges]
-    for layer, ins, outs in zip(image.layers, columns, columns[1:], strict=False):
+    lines, columns = buffer.view(-1, 8), [_columns(edge, buffer.device) for edge in packed.edges]
+    for layer, ins, outs in zip(packed.layers, columns, columns[1:], strict=False):
         rows = layer.weight + outs // 8 * layer.out_stride + outs % 8
         yield lines[rows[:, None] + ins // 8 * layer.in_stride, ins % 8]
         if layer.bias != ABSENT:

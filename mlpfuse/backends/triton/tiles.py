@@ -55,7 +55,7 @@ def _split(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """``total + a @ b`` in fp32. Strict fp32 is six products of bf16 parts, which keeps fp32's range."""
+    """``total + a @ b`` in fp32. Strict fp32 is six matmuls of bf16 parts, which keeps fp32's range."""
     if P.precision == "fp32" and COMPILED:
         a_high, a_middle, a_low = _split(a)
         b_high, b_middle, b_low = _split(b)

@@ -1,26 +1,26 @@
-// The backward, which needs nothing saved but the input. A team of groups runs a tile forward again and then
-// back, through shared memory. Each group takes a share of every edge's columns, and keeps a share of every
+// The backward, which needs nothing saved but the input. A team of warpgroups runs a tile forward again and then
+// back, through shared memory. Each warpgroup takes a share of every edge's columns, and keeps a share of every
 // weight gradient in its registers from the first tile to the last.
 //
-// Steps end in a barrier with no product running, so a slot is free in the step after its last reader's.
+// Steps end in a barrier with no matmul running, so a slot is free in the step after its last reader's.
 
 #include "basics.cuh"
 #include "activations.cuh"
-#include "products.cuh"
+#include "matmuls.cuh"
 #include "rows.cuh"
 
 struct Arguments {
     void *x, *grad, *x_grad;
-    const Line* image;
+    const Line* packed;
     float* sums;
     i64 rows;
 };
 
-// A tile in shared memory takes 8 lines for each column. Products sum over its columns, or over its rows.
+// A tile in shared memory takes 8 lines for each column. Matmuls sum over its columns, or over its rows.
 using OverColumns = Cores<8, 64, false>;
 using OverRows = Cores<64, 8, true>;
 
-constexpr int TEAM_THREADS = GROUPS * GROUP_THREADS, TEAMS = THREADS / TEAM_THREADS;
+constexpr int TEAM_THREADS = WARPGROUPS * WARPGROUP_THREADS, TEAMS = THREADS / TEAM_THREADS;
 constexpr int STEP_COUNT = sizeof(STEPS) / sizeof(Step);
 // An fp32 output's gradient and derivative can each be beyond 16 bits' range where their product is not.
 constexpr bool WIDE_TURN = WIDE_OUTPUT && !EDGES[DEPTH].linear;
@@ -34,18 +34,19 @@ template <int EDGE> constexpr int DELTAS = SLOTS[EDGE].deltas;  // Until a delta
 struct Member {
     Rows<0, WIDE_INPUT> x, x_grad;
     Rows<DEPTH, WIDE_OUTPUT> grad;
-    int team, group, slice;
+    int team, warpgroup, slice;
     i64 tile;
     u32 next_x[SHARE<0> / 4], next_grad[SHARE<DEPTH> / 4];
     float sums[SUM_REGISTERS];
 
-    // Where shares do not come out even they overlap, and the columns before `owned` are another group's.
-    template <int EDGE> INLINE int owned() const { return group * SHARE<EDGE>; }
+    // Where shares do not come out even they overlap, and the columns before `owned` are another warpgroup's.
+    template <int EDGE> INLINE int owned() const { return warpgroup * SHARE<EDGE>; }
     template <int EDGE> INLINE int first() const {
-        return GROUPS * SHARE<EDGE> == HELD<EDGE> ? owned<EDGE>() : least(owned<EDGE>(), HELD<EDGE> - SHARE<EDGE>);
+        if (WARPGROUPS * SHARE<EDGE> == HELD<EDGE>) return owned<EDGE>();
+        return least(owned<EDGE>(), HELD<EDGE> - SHARE<EDGE>);
     }
     template <int EDGE> INLINE bool owns(int column) const {
-        return GROUPS * SHARE<EDGE> == HELD<EDGE> || column >= owned<EDGE>();
+        return WARPGROUPS * SHARE<EDGE> == HELD<EDGE> || column >= owned<EDGE>();
     }
     template <int EDGE> INLINE int in_whole(int column) const {
         return column + (EDGES[EDGE].sliced ? slice * HELD<EDGE> : 0);
@@ -75,14 +76,14 @@ struct Member {
     template <int EDGE, int N> INLINE void recompute(float* z, int column) const {
         constexpr Layer PLACE = LAYERS[EDGE - 1];
         int weights = PLACE.weight + column * (PLACE.out_stride / 8);
-        begin_products();
+        begin_matmuls();
         apply_layer<EDGE - 1, N, HELD<EDGE - 1>>(z, OverColumns{line(VALUES<EDGE - 1>)}, weights, column);
-        commit_products();
+        commit_matmuls();
     }
 
-    // Waits for those columns, while LATER batches of products may still run.
+    // Waits for those columns, while LATER batches of matmuls may still run.
     template <int N, int LATER = 0> INLINE void await_edge(float* z) const {
-        await_products<LATER>();
+        await_matmuls<LATER>();
         pin_all<N / 2>(z);
     }
 
@@ -103,15 +104,15 @@ struct Member {
 
     template <int LAYER> INLINE int sum_row(int block) const {
         constexpr Sum SUM = SUMS[LAYER];
-        return TILE * (group / SUM.across * SUM.blocks + block);
+        return TILE * (warpgroup / SUM.across * SUM.blocks + block);
     }
     template <int LAYER> INLINE int sum_column() const {
         constexpr Sum SUM = SUMS[LAYER];
-        return least(group % SUM.across * SUM.columns, HELD<Sides<LAYER>::FLAT> - SUM.columns);
+        return least(warpgroup % SUM.across * SUM.columns, HELD<Sides<LAYER>::FLAT> - SUM.columns);
     }
     template <int LAYER> INLINE int bias_row(int block) const {
         constexpr int BLOCKS = SUMS[LAYER].bias_blocks;
-        return TILE * least(group * BLOCKS + block, (HELD<LAYER + 1> - 1) / TILE);
+        return TILE * least(warpgroup * BLOCKS + block, (HELD<LAYER + 1> - 1) / TILE);
     }
 
     // A block of 64 may reach past its slot. What it finds there ends up in rows that are never stored.
@@ -134,7 +135,7 @@ struct Member {
         EACH(LAYER, DEPTH, 1)
             if constexpr (SUMS[LAYER].step == STEP) add_to_sums<LAYER>();
         END
-        commit_products();
+        commit_matmuls();
     }
 
     template <int LAYER> INLINE void store_sums(float* row) {
@@ -181,7 +182,7 @@ struct Member {
         u32 derivatives[N / 4];
         recompute<EDGE, N>(z, column);
         if constexpr (EDGE < DEPTH) carry_back<EDGE, N>(carried, column);
-        commit_products();
+        commit_matmuls();
         await_edge<N, 1>(z);
         UNROLLED for (int at = 0; at < N; at += 16) {
             u32 values[4];
@@ -192,7 +193,7 @@ struct Member {
             if (VALUES<EDGE> < 0 || !owns<EDGE>(column + at)) continue;
             store_cores(cores(VALUES<EDGE>, column + at), values);
         }
-        await_products();
+        await_matmuls();
         store_deltas<EDGE, N>(carried, derivatives, column);
     }
 
@@ -217,14 +218,14 @@ struct Member {
         }
     }
 
-    // Weight gradients are summed behind the last chunk's product, while that chunk is worked on.
+    // Weight gradients are summed behind the last chunk's matmul, while that chunk is worked on.
     template <int EDGE, int N, int STEP, bool SUMMING> INLINE void back(int column) {
         float carried[N / 2];
-        begin_products();
+        begin_matmuls();
         carry_back<EDGE, N>(carried, column);
-        commit_products();
+        commit_matmuls();
         if constexpr (SUMMING) add_sums_of_step<STEP>();
-        await_products<SUMMING>();
+        await_matmuls<SUMMING>();
         store_deltas<EDGE, N>(carried, nullptr, column);
     }
 
@@ -252,13 +253,13 @@ struct Member {
     template <int N, int STEP, bool SUMMING> INLINE void input_gradient(int column, i64 next) {
         float carried[N / 2];
         if constexpr (SUMMING) load_ends(next);
-        begin_products();
+        begin_matmuls();
         carry_back<0, N>(carried, column);
-        commit_products();
+        commit_matmuls();
         if constexpr (SUMMING) add_sums_of_step<STEP>();
-        await_products<SUMMING>();
+        await_matmuls<SUMMING>();
         pin_all<N / 2>(carried);
-        int from = GROUPS * SHARE<0> == HELD<0> ? 0 : owned<0>();
+        int from = WARPGROUPS * SHARE<0> == HELD<0> ? 0 : owned<0>();
         if (slice == 0) x_grad.store<N>(carried, tile, column, from);
         else x_grad.store<N, (SLICES > 1)>(carried, tile, column, from);
     }
@@ -268,7 +269,7 @@ struct Member {
 #define IS(KIND) constexpr(same(STEPS[STEP].kind, KIND))
         if IS("sums") {
             load_ends(next);
-            begin_products();
+            begin_matmuls();
             add_sums_of_step<STEP>();
         } else {
             EACH(AT, SHARE<EDGE>, CHUNK)
@@ -283,7 +284,7 @@ struct Member {
             END
         }
 #undef IS
-        await_products();
+        await_matmuls();
         // The last step writes no shared memory, and a fence would wait for its global loads and stores.
         if constexpr (STEP + 1 < STEP_COUNT) fence_shared();
         sync_team<TEAM_THREADS>(team);
@@ -293,18 +294,18 @@ struct Member {
 KERNEL(hopper_backward)(const Arguments call) {
     // Slices keep memory busy, which then takes longer to answer.
     constexpr int TILES_AHEAD = SLICES > 1 ? 2 : 1;
-    const int index = uniform(thread_index() / GROUP_THREADS);
+    const int index = uniform(thread_index() / WARPGROUP_THREADS);
     const i64 blocks = block_count(), tiles = (call.rows + TILE - 1) / TILE, stride = blocks * TEAMS;
     const bool leads = thread_index() % TEAM_THREADS == 0;
     Member member{{call.x, call.rows}, {call.x_grad, call.rows}, {call.grad, call.rows}};
-    member.team = TEAMS > 1 ? index / GROUPS : 0, member.group = GROUPS > 1 ? index % GROUPS : 0;
+    member.team = TEAMS > 1 ? index / WARPGROUPS : 0, member.warpgroup = WARPGROUPS > 1 ? index % WARPGROUPS : 0;
 
     ROLLED for (int slice = 0; slice < SLICES; ++slice) {
         member.slice = slice, member.tile = block_index() + blocks * member.team;
         member.load_ends(member.tile);
         EACH(COPY, sizeof(COPIES) / sizeof(Copy), 1)
             constexpr Copy PART = COPIES[COPY];
-            copy_to_shared<PART.lines>(PART.target, call.image + PART.source + slice * PART.advance);
+            copy_to_shared<PART.lines>(PART.target, call.packed + PART.source + slice * PART.advance);
         END
         UNROLLED for (float& sum : member.sums) sum = 0;
         pin_all<SUM_REGISTERS>(member.sums);

@@ -43,8 +43,8 @@ template <int LINES> INLINE void copy_to_shared(int to, const Line* from) {
     }
 }
 
-// Four warps make a group, which multiplies a tile of 64 rows.
-constexpr int TILE = 64, GROUP_THREADS = 128;
+// Four warps make a warpgroup, which multiplies a tile of 64 rows.
+constexpr int TILE = 64, WARPGROUP_THREADS = 128;
 
 INLINE int lane() { return thread_index() & 31; }
 // Of every 8 columns a thread holds pair `own_pair`, in two rows: `own_row` and the eighth after it.

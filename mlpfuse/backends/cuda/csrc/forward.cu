@@ -1,16 +1,16 @@
-// The forward. Each group carries a tile of rows through all layers, in registers. Groups never wait for each
-// other, so one's activations overlap another's products.
+// The forward. Each warpgroup carries a tile of rows through all layers, in registers. They never wait for
+// each other, so one's activations overlap another's matmuls.
 
 #include "basics.cuh"
 #include "activations.cuh"
-#include "products.cuh"
+#include "matmuls.cuh"
 #include "rows.cuh"
-#include "image.cuh"
+#include "packed.cuh"
 #include "ring.cuh"
 
 struct Arguments {
     void *x, *y;
-    Line* image;  // Read if any layer is streamed. Else written, if the backward needs it.
+    Line* packed;  // Read if any layer is streamed. Else written, if the backward needs it.
     i64 rows, row_stride, column_stride;
     Parameters params;
 };
@@ -54,10 +54,10 @@ struct Pass {
             constexpr int N = least(CHUNK, OUTS - COLUMN);
             float sums[N / 2];
             int line = weights<LAYER>(COLUMN);
-            begin_products();
+            begin_matmuls();
             apply_layer<LAYER, N, INS>(sums, before, line, COLUMN);
-            commit_products();
-            await_products();
+            commit_matmuls();
+            await_matmuls();
             leave<LAYER>();
             activate<LAYER + 1, N>(sums, after + COLUMN / 4, COLUMN);
         END
@@ -72,11 +72,11 @@ struct Pass {
 
         int first = weights<LAYER>(0);
         pin_all<OUTS / 2>(sums);
-        begin_products();
+        begin_matmuls();
         if constexpr (LAYERS[LAYER + 1].bias >= 0) start_from_bias<LAYER + 1, OUTS>(sums, 0);
         apply_layer<LAYER, SLICE, INS>(slice, before, first, 0);
-        commit_products();
-        await_products();
+        commit_matmuls();
+        await_matmuls();
         leave<LAYER>();
 
         auto advance = [&](auto more, int column) __attribute__((always_inline)) {
@@ -84,11 +84,11 @@ struct Pass {
             activate<LAYER + 1, SLICE>(slice, hidden, column);
             int second = weights<LAYER + 1>(column);
             if constexpr (MORE) first = weights<LAYER>(column + SLICE);
-            begin_products();
+            begin_matmuls();
             multiply<OUTS, SLICE, true>(sums, hidden, Weight<LAYER + 1>{second});
             if constexpr (MORE) apply_layer<LAYER, SLICE, INS>(slice, before, first, column + SLICE);
-            commit_products();
-            await_products();
+            commit_matmuls();
+            await_matmuls();
             leave<LAYER + 1>();
             if constexpr (MORE) leave<LAYER>();
         };
@@ -107,35 +107,36 @@ struct Pass {
 };
 
 KERNEL(hopper_forward)(const Arguments call) {
-    constexpr int GROUPS = THREADS / GROUP_THREADS, INS = EDGES[0].padded;
-    const i64 tiles = (call.rows + TILE - 1) / TILE, stride = i64(block_count()) * GROUPS;
+    constexpr int WARPGROUPS = THREADS / WARPGROUP_THREADS, INS = EDGES[0].padded;
+    const i64 tiles = (call.rows + TILE - 1) / TILE, stride = i64(block_count()) * WARPGROUPS;
     const u32 rounds = (tiles - block_index() + stride - 1) / stride;
-    const bool leads = DENSE_INPUT && thread_index() % GROUP_THREADS == 0;
+    const bool leads = DENSE_INPUT && thread_index() % WARPGROUP_THREADS == 0;
 
     Rows<0, WIDE_INPUT, STRIDED_INPUT> x{call.x, call.rows};
     if constexpr (!DENSE_INPUT) x.row_stride = call.row_stride;
     if constexpr (STRIDED_INPUT) x.column_stride = call.column_stride;
-    const int group = uniform(thread_index() / GROUP_THREADS);
-    Pass pass{{call.image, rounds * Ring::COUNT}, {call.y, call.rows}, block_index() + i64(block_count()) * group};
+    const int warpgroup = uniform(thread_index() / WARPGROUP_THREADS);
+    const i64 first_tile = block_index() + i64(block_count()) * warpgroup;
+    Pass pass{{call.packed, rounds * Ring::COUNT}, {call.y, call.rows}, first_tile};
     if (leads) x.expect(pass.tile), x.expect(pass.tile + stride);
 
     if constexpr (STREAMS) {
         if (thread_index() == 0) pass.ring.start();
-        copy_to_shared<RING>(0, call.image);
+        copy_to_shared<RING>(0, call.packed);
     } else {
-        gather_image<THREADS>(shared(0), call.params, thread_index());
+        gather_packed<THREADS>(shared(0), call.params, thread_index());
     }
     fence_shared();
     sync_block();
-    if constexpr (SAVES_IMAGE) {
+    if constexpr (SAVES_PACKED) {
         for (int line = block_index() * THREADS + thread_index(); line < RING; line += block_count() * THREADS) {
-            call.image[line] = *shared(line);
+            call.packed[line] = *shared(line);
         }
     }
 
     u32 inputs[INS / 4], next[INS / 4];
     if constexpr (LOADS_EARLY) x.load<INS>(next, pass.tile, 0);
-    // A group with no rows left still has to pass through the ring.
+    // A warpgroup with no rows left still has to pass through the ring.
     ROLLED for (u32 round = 0; round < rounds && (STREAMS || pass.tile < tiles); ++round, pass.tile += stride) {
         if (leads) x.expect(pass.tile + 2 * stride);
         if constexpr (LOADS_EARLY) {

@@ -153,21 +153,21 @@ APPROXIMATE(quick_tanh, "tanh.approx")
 APPROXIMATE(quick_sin, "sin.approx.ftz")
 APPROXIMATE(quick_cos, "cos.approx.ftz")
 
-// Products run in the background. They start after `begin`, and a batch of them is closed by `commit`.
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Matmuls run in the background. They start after `begin`, and a batch of them is closed by `commit`.
+INLINE void begin_matmuls() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_matmuls() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits until at most the latest RUNNING batches are unfinished.
-template <int RUNNING = 0> INLINE void await_products() {
+template <int RUNNING = 0> INLINE void await_matmuls() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
 }
 
-// The compiler does not know that products touch registers later. This keeps their uses on one side of it.
+// The compiler does not know that matmuls touch registers later. This keeps their uses on one side of it.
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // d (64 x N) is set to, or with ADD increased by, step STEP of a (64 x 16) times b (16 x N).
-template <int N> struct Product;
+template <int N> struct Matmul;
 
 // Descriptors are put together from halves, since ptxas before 13.3 can get their 64-bit sums wrong.
 #define DESCRIBE(NAME, LINE, LOW, HIGH) \
@@ -177,14 +177,14 @@ template <int N> struct Product;
         "n"(2 * STEP * TYPE::ALONG + (TYPE::ALONG << 16)), "n"(TYPE::ACROSS)
 #define MULTIPLY(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF "." HALF " "
 
-// Sums that are only set must be plain outputs. Read while undefined, two products' sums get merged into one.
+// Sums that are only set must be plain outputs. Read while undefined, two matmuls' sums get merged into one.
 #define WITH_SUMS(N, TEXT, ...)                                              \
     if constexpr (ADD) asm volatile(TEXT : OPERANDS_##N("+f") : __VA_ARGS__); \
     else asm volatile(TEXT : OPERANDS_##N("=f") : __VA_ARGS__)
 
 // SUMS names the operands of d, and P0 to P8 those that follow.
-#define DEFINE_PRODUCT(N, SUMS, P0, P1, P2, P3, P4, P5, P6, P7, P8)                                           \
-    template <> struct Product<N> {                                                                           \
+#define DEFINE_MATMUL(N, SUMS, P0, P1, P2, P3, P4, P5, P6, P7, P8)                                            \
+    template <> struct Matmul<N> {                                                                            \
         template <bool ADD, int STEP, class A, class B> static INLINE void of_shared(float* d, A a, B b) {    \
             WITH_SUMS(N,                                                                                      \
                       "{ .reg .b32 low;" DESCRIBE("a", P0, P1, P2) DESCRIBE("b", P3, P4, P5) MULTIPLY(N) SUMS \
@@ -201,4 +201,4 @@ template <int N> struct Product;
         }                                                                                                     \
     };
 
-#include "product_sizes.h"
+#include "matmul_sizes.h"

@@ -1,14 +1,14 @@
-// Writes the image to global memory, for a forward that streams it.
+// Writes the packed weights to global memory, for a forward that streams them.
 
 #include "basics.cuh"
 #include "rows.cuh"
-#include "image.cuh"
+#include "packed.cuh"
 
 struct Arguments {
-    Line* image;
+    Line* packed;
     Parameters params;
 };
 
 KERNEL(hopper_pack)(const Arguments call) {
-    gather_image<BLOCKS * THREADS>(call.image, call.params, block_index() * THREADS + thread_index());
+    gather_packed<BLOCKS * THREADS>(call.packed, call.params, block_index() * THREADS + thread_index());
 }

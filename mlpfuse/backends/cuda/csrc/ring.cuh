@@ -1,17 +1,17 @@
-// Weights that do not fit in shared memory pass through a ring of stages, piece by piece. All groups take the
+// Weights that do not fit in shared memory pass through a ring of stages, piece by piece. All warpgroups take the
 // same pieces in the same order, each at its own pace. The last warp to leave a stage has it filled again.
 
 struct Ring {
     static constexpr u32 COUNT = sizeof(PIECES) / sizeof(Piece);
 
-    const Line* image;
+    const Line* packed;
     u32 total, taken = 0, left = 0;
 
     INLINE void fill(u32 number) const {
         if (number >= total) return;
         Piece piece = PIECES[number % COUNT];
         u32 stage = number % STAGES;
-        copy_and_signal(RING + stage * STAGE_LINES, image + piece.line, piece.lines, SIGNALS + stage);
+        copy_and_signal(RING + stage * STAGE_LINES, packed + piece.line, piece.lines, SIGNALS + stage);
     }
 
     // For one thread, before the block's first barrier.
@@ -28,7 +28,7 @@ struct Ring {
         return RING + stage * STAGE_LINES;
     }
 
-    // Leaves the oldest piece taken. The products that read it must have ended.
+    // Leaves the oldest piece taken. The matmuls that read it must have ended.
     INLINE void leave() {
         if (lane() == 0 && is_last_at<THREADS / 32>(SIGNALS + left % STAGES)) fill(left + STAGES);
         ++left;

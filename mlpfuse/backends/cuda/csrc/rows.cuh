@@ -1,4 +1,4 @@
-// Moving rows between global memory and the registers of a group.
+// Moving rows between global memory and the registers of a warpgroup.
 //
 // The tensor cores give a thread 2 of every 8 columns. At both ends of a chain the features are reordered,
 // in the weights, so that those columns stand for a run of up to 8 neighbours: one load or store.
@@ -118,7 +118,7 @@ template <int EDGE, bool WIDE, bool STRIDED = false> struct Rows {
         });
     }
 
-    // Columns before `owned` are left to another group.
+    // Columns before `owned` are left to another warpgroup.
     template <int COLUMNS, bool ADD = false>
     INLINE void store(const float* sums, i64 tile, int first, int owned = 0) const {
         each_run<COLUMNS>(tile, first, RUN_BODY {

@@ -65,7 +65,7 @@ def _resident_programs(workload: Workload, gpu: Gpu) -> int:
 
 
 def _resident(workload: Workload, gpu: Gpu) -> Tiling:
-    # Two groups of four warps hide each other's waits, best as separate programs (144 against 155).
+    # Two warpgroups hide each other's waits, best as separate programs (144 against 155).
     rows = 64 if _resident_programs(workload, gpu) > 1 else 128
     return Tiling(rows, rows // 16, 3, resident=True, whole_bytes=2**15)
 
@@ -88,7 +88,7 @@ def _streamed(workload: Workload, widths: tuple[int, ...], packs: bool) -> Tilin
     casts = workload.param_dtype == "fp32" and not packs
     tiles = tile_widths(widths, workload.precision, tiling)
     if _is_half(workload) and not casts and tiles[0] <= 128 and _live_registers(widths, tiles) <= 112:
-        # A second program fits, and its activations overlap the first one's products (612 against 820).
+        # A second program fits, and its activations overlap the first one's matmuls (612 against 820).
         return replace(tiling, stages=2, registers=128)
     # Between two layers of 256, an unrolled loop spills registers (2020 against 1434).
     crowded = any(min(before, after) > 128 for before, after in zip(tiles, tiles[2:], strict=False))

@@ -1,4 +1,4 @@
-"""The image of a chain: its parameters as the tensor cores read them. Offsets count lines of 16 bytes."""
+"""A chain's packed weights: its parameters as the tensor cores read them. Offsets count lines of 16 bytes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mlpfuse.schedule.program import ABSENT
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, round_up
 
 LINE_BYTES = 16
-#: The image starts with one core of the constant 0.5.
+#: The packed weights start with one core of the constant 0.5.
 CONSTANT_LINES = 8
 
 
@@ -88,14 +88,14 @@ def weight_lines(edges: tuple[Edge, ...], layer: int) -> int:
 
 
 @dataclass(frozen=True)
-class Image:
+class PackedWeights:
     workload: Workload
     edges: tuple[Edge, ...]
     layers: tuple[Layer, ...]
     lines: int
 
     @classmethod
-    def of(cls, workload: Workload, streamed: tuple[int, ...] = ()) -> Image:
+    def of(cls, workload: Workload, streamed: tuple[int, ...] = ()) -> PackedWeights:
         """Streamed layers come last, so that the rest is copied to shared memory in one piece."""
         chain, edges = workload.chain, edges_of(workload)
         depth, line = len(chain.layers), CONSTANT_LINES
@@ -124,7 +124,7 @@ class Image:
         }
 
     def gathering(self, layout: Layout) -> dict[str, Any]:
-        """The constants of a kernel that makes the image."""
+        """The constants of a kernel that packs the weights."""
         chain, sources = self.workload.chain, []
         strides = layout.param_strides or [(*shape[1:], 1) for shape in chain.param_shapes]
         for at, layer in enumerate(chain.layers):

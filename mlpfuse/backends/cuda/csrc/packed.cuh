@@ -1,9 +1,9 @@
-// Making the image: a chain's parameters, rounded, padded and cut into cores, as shared memory holds them.
+// Packing the weights: a chain's parameters, rounded, padded and cut into cores, as shared memory holds them.
 
 using Parameters = const void* [PARAMETER_COUNT];
 
 // The work is shared among WORKERS threads. Loops are unrolled so that many loads are in flight.
-template <int LAYER, int WORKERS> INLINE void gather_layer(Line* image, const Parameters& params, int worker) {
+template <int LAYER, int WORKERS> INLINE void gather_layer(Line* packed, const Parameters& params, int worker) {
     constexpr Layer PLACE = LAYERS[LAYER];
     constexpr Source SOURCE = SOURCES[LAYER];
     constexpr int INS = EDGES[LAYER].width, OUTS = EDGES[LAYER + 1].width;
@@ -22,7 +22,7 @@ template <int LAYER, int WORKERS> INLINE void gather_layer(Line* image, const Pa
         UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
             u32 at = first + turn * WORKERS + worker, in_core = at / 8 % IN_CORES;
             if (at >= LINES) continue;
-            Line* row = image + PLACE.weight + at / 8 / IN_CORES * PLACE.out_stride + at % 8;
+            Line* row = packed + PLACE.weight + at / 8 / IN_CORES * PLACE.out_stride + at % 8;
             if constexpr (EDGES[LAYER].run == 2) {
                 row[in_core * PLACE.in_stride] = lines[turn];
             } else {
@@ -36,7 +36,7 @@ template <int LAYER, int WORKERS> INLINE void gather_layer(Line* image, const Pa
 }
 
 // A bias is a line for each output, with the value first and zeros after it.
-template <int WORKERS> INLINE void gather_biases(Line* image, const Parameters& params, int worker) {
+template <int WORKERS> INLINE void gather_biases(Line* packed, const Parameters& params, int worker) {
     ROLLED for (int column = worker; column < WIDEST; column += WORKERS) {
         Line lines[DEPTH] = {};
         EACH(LAYER, DEPTH, 1)
@@ -50,16 +50,16 @@ template <int WORKERS> INLINE void gather_biases(Line* image, const Parameters& 
         END
         EACH(LAYER, DEPTH, 1)
             constexpr int BIAS = LAYERS[LAYER].bias, COLUMNS = EDGES[LAYER + 1].padded;
-            if (BIAS >= 0 && column < COLUMNS) image[BIAS + column] = lines[LAYER];
+            if (BIAS >= 0 && column < COLUMNS) packed[BIAS + column] = lines[LAYER];
         END
     }
 }
 
-template <int WORKERS> INLINE void gather_image(Line* image, const Parameters& params, int worker) {
+template <int WORKERS> INLINE void gather_packed(Line* packed, const Parameters& params, int worker) {
     u32 halves = pair_of(0.5f, 0.5f);
-    if (worker < 8) image[worker] = {{halves, halves, halves, halves}};
-    gather_biases<WORKERS>(image, params, worker);
+    if (worker < 8) packed[worker] = {{halves, halves, halves, halves}};
+    gather_biases<WORKERS>(packed, params, worker);
     EACH(LAYER, DEPTH, 1)
-        gather_layer<LAYER, WORKERS>(image, params, worker);
+        gather_layer<LAYER, WORKERS>(packed, params, worker);
     END
 }

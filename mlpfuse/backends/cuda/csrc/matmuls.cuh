@@ -1,4 +1,4 @@
-// Matrix products of one group. Matrices in shared memory are made of cores: 8 x 8 values in 8 lines.
+// Matmuls of one warpgroup. Matrices in shared memory are made of cores: 8 x 8 values in 8 lines.
 
 // Lines from one core to the next, across the result and along the sum. A line of a core runs along the sum,
 // or with TRANSPOSED across the result, so that one copy of a matrix serves the forward and the backward.
@@ -20,17 +20,17 @@ template <int COUNT, class Value> INLINE void pin_all(Value* values) {
 // sums (64 x N) is set to, or with ADD increased by, a (64 x K) times b (K x N).
 template <int N, int K, bool ADD, class A, class B> INLINE void multiply(float* sums, A a, B b) {
     EACH(STEP, K / 16, 1)
-        Product<N>::template of_shared<ADD || STEP != 0, STEP>(sums, a, b);
+        Matmul<N>::template of_shared<ADD || STEP != 0, STEP>(sums, a, b);
     END
 }
 
 template <int N, int K, bool ADD, class B> INLINE void multiply(float* sums, u32* a, B b) {
     EACH(STEP, K / 16, 1)
-        Product<N>::template of_registers<ADD || STEP != 0, STEP>(sums, a + 4 * STEP, b);
+        Matmul<N>::template of_registers<ADD || STEP != 0, STEP>(sums, a + 4 * STEP, b);
     END
 }
 
-// Sets every row of sums to the layer's bias. As a product it takes no registers and no arithmetic slots.
+// Sets every row of sums to the layer's bias. As a matmul it takes no registers and no arithmetic slots.
 template <int LAYER, int N> INLINE void start_from_bias(float* sums, int column) {
     constexpr int BIAS = LAYERS[LAYER].bias;
     multiply<N, 16, false>(sums, Halves{HALVES}, Cores<8, 0, false>{BIAS + column});
