@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.activations import ACTIVATIONS, IDENTITY, Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Workload
@@ -74,8 +74,9 @@ def test_a_row_of_zeros_would_overflow(device, method, mode, overflow):
         torch.testing.assert_close(found, plain, rtol=8 * torch.finfo(plain.dtype).eps, atol=0)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_the_activation_of_a_saved_zero_would_overflow(device, method):
+@pytest.mark.parametrize("method", [*METHODS, "graph", pytest.param("cuda", marks=needs_hopper)])
+def test_the_activation_of_zero_would_overflow(device, method):
+    """Padded columns hold that, and so would the padding rows of saved values."""
     chain = Chain((Layer(1, 1, True, Activation("exp", gain=2.0**17)), Layer(1, 1)))
     params = [[[1.0]], [-9.0], [[1.0]], [0.0]]
     for found, plain, _ in results(method, "fp16", device, chain, [[1.0]], params, [[2.0**-6]]):
@@ -124,3 +125,11 @@ def test_a_zero_derivative_meets_any_gradient_as_in_pytorch(device, method, mode
     for activation in (Activation("relu"), Activation("relu", gain=-2.0), Activation("exp")):
         for found, plain, _ in pointwise(method, mode, device, activation, z, grad):
             torch.testing.assert_close(found.nan_to_num(7, 7, 7), plain.nan_to_num(7, 7, 7))
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_a_derivative_at_zero_and_far_out_is_pytorchs(device, kind):
+    z, grad = torch.tensor(list(product([0.0, -0.0, 20.0, 21.0, -200.0, 200.0], [0.0, 1.0, math.inf]))).T
+    for found, plain, _ in pointwise("recompute", "fp32", device, Activation.of(kind), z, grad):
+        assert torch.equal(found.isfinite(), plain.isfinite())
+        torch.testing.assert_close(found[plain.isfinite()], plain[plain.isfinite()], rtol=1e-5, atol=1e-6)

@@ -15,15 +15,17 @@ from mlpfuse.ir.workload import Workload
 #: The most shared memory that one block may have, by compute capability.
 SHARED_MEMORY = {"80": 166912, "86": 101376, "89": 101376, "90": 232448}
 
-EVERY_ACTIVATION = Chain(tuple(Layer(16, 16, True, Activation.of(kind)) for kind in list(ACTIVATIONS)[1:]))
+_LAYERS = tuple(Layer(16, 16, True, Activation.of(kind)) for kind in list(ACTIVATIONS)[1:])
+#: In two chains, since one kernel takes 12 layers.
+EVERY_ACTIVATION = {f"activations {half}": Workload.of(Chain(_LAYERS[half::2])) for half in (0, 1)}
 WORKLOADS = {
     "field, training": Workload.of(Chain.of([32, 64, 64, 3]), "bf16-autocast", training=True),
     "block, training": Workload.of(Chain.of([128, 512, 128], "gelu"), "fp16", training=True),
     "wide256, training": Workload.of(Chain.of([64, 256, 256, 16]), "fp16-autocast", training=True),
     "wide ends": Workload.of(Chain.of([300, 100, 257], "elu"), "tf32"),
     "wide128, strict": Workload.of(Chain.of([64, 128, 128, 16]), "fp32"),
-    "every activation": Workload.of(EVERY_ACTIVATION, "fp16"),
     "gated, training": Workload.of(gated(64, 344, wrapped=True), "bf16-autocast", training=True),
+    **EVERY_ACTIVATION,
 }
 
 

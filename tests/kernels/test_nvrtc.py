@@ -19,7 +19,7 @@ WORKLOADS = {
     "slices": Workload.of(FITS["streamed+slices"], "fp16-autocast", training=True),
     "whole": Workload.of(FITS["resident+whole"], "bf16", training=True),
     "fp32 output": Workload.of(WIDENED, "fp16-autocast", training=True).on(WIDENED, output_dtype="fp32"),
-    "every activation": Workload.of(EVERY_ACTIVATION),
+    **EVERY_ACTIVATION,
 }
 
 
