@@ -190,7 +190,6 @@ ACTIVATIONS: dict[str, Definition] = {
         {
             "elu": lambda alpha=1.0, inplace=False: Activation("elu", alpha),
             "selu": lambda inplace=False: Activation("elu", _SELU_ALPHA, gain=_SELU_SCALE),
-            "celu": lambda alpha=1.0, inplace=False: Activation("elu", 1.0) if alpha == 1 else None,
         },
         nn.ELU,
         default=1.0,
@@ -270,6 +269,18 @@ ACTIVATIONS: dict[str, Definition] = {
         rescaled=lambda act, scale: replace(act, param=act.param * scale),
         periodic=True,
         effort=2,
+    ),
+    "celu": Definition(
+        lambda z, act: where(z <= 0, act.param * ex.expm1(z / act.param), z),
+        lambda z, act: F.celu(z, act.param),
+        # With alpha 1 it is ELU, which has a tuned form.
+        {
+            "celu": lambda alpha=1.0, inplace=False: (
+                Activation("elu" if alpha == 1 else "celu", alpha) if alpha else None
+            )
+        },
+        nn.CELU,
+        default=1.0,
     ),
 }
 

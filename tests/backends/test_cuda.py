@@ -126,6 +126,12 @@ def test_each_way_of_fitting_is_right_and_repeats_bit_for_bit(device, config, mo
     assert not any(one.isfinite().all() for one in gradients(runner, grad, x, params))
 
 
+def test_celu_with_any_alpha(device):
+    hidden = [Layer(24, 24, True, Activation("celu", alpha)) for alpha in (0.1, 100.0, -2.0)]
+    workload = Workload.of(Chain((*hidden, Layer(24, 3))), "fp16-autocast", training=True)
+    assert check.verify(CUDA, prepare(workload, device), device).gradient > 0
+
+
 def test_a_layer_taken_in_chunks_and_streamed(device):
     """Matmuls that read their sums while undefined were merged by the compiler, one chunk into the next."""
     workload = Workload.of(Chain.of([64, 256, 256, 250, 16]), "bf16")

@@ -139,6 +139,15 @@ def test_a_saved_backward_from_few_rows_to_many(device, widths, mode, config):
         assert all(one.isfinite().all() for one in gradients(runner, grad / rows, x, params))
 
 
+@pytest.mark.parametrize("mode", ["fp16-autocast", "fp32"])
+@pytest.mark.parametrize("alpha", [0.1, 100.0, -2.0])
+def test_celu_with_any_alpha(device, alpha, mode):
+    workload = Workload.of(
+        Chain((Layer(24, 40, True, Activation("celu", alpha)), Layer(40, 3))), mode, training=True
+    )
+    assert check.verify(TRITON, prepare(workload, device), device).gradient > 0
+
+
 def test_twelve_layers(device):
     workload = Workload.of(Chain.of([20] * 13, "tanh"), "fp16", training=True)
     assert check.verify(TRITON, prepare(workload, device), device).gradient > 0

@@ -111,3 +111,15 @@ def test_under_torch_compile(twins):
     twins.model = torch.compile(copy.deepcopy(twins.plain), backend=dynamo.backend, options=options)
     twins.agree(lambda model, x: list(through(cast)(model, x).values()), tolerance=HALF)
     assert ops.calls == {"cuda": 1, "cuda backward": 1}
+
+
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_celu_trains_fused(device, backend):
+    def build():
+        return nn.Sequential(
+            nn.Linear(32, 64), nn.CELU(0.1), nn.Linear(64, 48), nn.CELU(2.0, inplace=True), nn.Linear(48, 3)
+        )
+
+    x = torch.randn(700, 32, device=device)
+    twins = Twins(device, build, run=through(cast), x=x, tolerance=HALF, backends=[backend])
+    assert set(mlpfuse.activity(twins.model).chains[0].calls) == {backend}
