@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from mlpfuse.api import check_available, check_options
-from mlpfuse.capture import private
+from mlpfuse.capture import patches, private
 from mlpfuse.capture.state import disabled
 from mlpfuse.match import formula
 from mlpfuse.match.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
@@ -46,6 +46,7 @@ def fuse(root: GraphModule, options: Options) -> None:
     for module in root.modules():  # A checkpointed region is a graph of its own.
         if isinstance(module, GraphModule):
             for node in module.graph.nodes:
+                patches.hide_if_patched(node)
                 node.meta["owned"] = isinstance(example(node), nn.Parameter)
                 node.meta["pure"] = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.Size))
             chains = [isolate(module.graph, match) for match in find_chains(module.graph)]

@@ -14,7 +14,7 @@ from torch import nn
 
 import mlpfuse
 from mlpfuse import backends
-from mlpfuse.capture import private, variant
+from mlpfuse.capture import codegen, private, variant
 from mlpfuse.capture.install import state_of
 from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, reference_dispatchers, traces, twins
 from tests.zoo import CASES
@@ -63,6 +63,18 @@ def test_a_module_too_wide_to_gain_gets_its_own_method_back():
     assert "too wide" in entry.reason and entry.calls == {}
     assert b"mlpfuse" not in pickle.dumps(model)
     assert state_of(mlpfuse.restore(model)) is None
+
+
+def test_a_method_with_nothing_to_fuse_is_given_back(reference):
+    model, plain = twins(Net(lambda m, x: m.net(x).sum() * m.a(x), net=mlp(8, 8, 8), idle=mlp(8, 8, 8)))
+    model.idle.insert(2, nn.AlphaDropout())
+    x = torch.randn(2, 8)
+    for _ in range(codegen.IDLE_CALLS):
+        model(x), model.idle(x)
+    assert "forward" not in vars(model)
+    agree(model, plain, x)
+    model.eval().idle(x)
+    assert fused_calls(model) == {("net.0", "net.2"): codegen.IDLE_CALLS + 1, ("idle.0", "idle.3"): 1}
 
 
 @pytest.mark.gpu

@@ -22,9 +22,15 @@ from mlpfuse.capture.tracebacks import STACKS, Stack
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.match import BlockMatch
 from mlpfuse.match.rewrite import Isolated
+from mlpfuse.match.worklist import need, solve
 
 MISS = object()  # A variant's answer where its guards fail.
 ORIGINAL = object()  # Its answer where the method is best run as it is.
+IDLE = object()  # The same, given once, where it has long had nothing to fuse or to report.
+
+IDLE_CALLS = 100
+
+_LONGEST = 200  # Of an expression. Python's parser limits how deep one may nest.
 
 #: A variant: a function of the module and of the call's ``args`` and ``kwargs``.
 Run = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
@@ -69,6 +75,9 @@ def rewritten(
     early = [node for node in graph.nodes if "known" in node.meta and not node.meta["late"] and node.users]
     body = _Body(writer, graph, routes, blocks)
     wanted = [node.meta["known"].source for node in early]
+    wanted += [
+        held for node in graph.nodes if node.meta.get("late") for held in _pinned(node.meta["known"].source)
+    ]
     writer.check([guard for guard in guards if guard not in body.deferred], wanted)
     if not portable:
         writer.count(tally)
@@ -76,12 +85,13 @@ def rewritten(
     return writer.function()
 
 
-def unchanged(guards: Iterable[Guard], tally: Tally | None) -> Run:
+def unchanged(guards: Iterable[Guard], tally: Tally, *, reported: bool) -> Run:
     """A function that gives ``ORIGINAL`` and counts the call, or ``MISS``."""
     writer = _Writer(portable=False)
     writer.check(guards, [])
-    if tally is not None:
-        writer.count(tally)
+    writer.count(tally)
+    if not reported:
+        writer.line(f"if {writer.constant(tally)}.calls == {IDLE_CALLS}: return {writer.constant(IDLE)}")
     writer.line(f"return {writer.constant(ORIGINAL)}")
     return writer.function()
 
@@ -99,7 +109,7 @@ class _Writer:
         self.lines: list[str] = []
         self.indent = 2
         self.constants: dict[int, tuple[str, Any]] = {}
-        self.variables: dict[Source, str] = {}
+        self.expressions: dict[Source, str] = {}
         self.uses: Counter[Source] = Counter()
         self.stack: Stack = ()  # Where the lines being written were traced.
         self.stacks: list[Stack] = []
@@ -141,38 +151,48 @@ class _Writer:
         self.line(f"if not ({condition}): return {self.constant(MISS)}")
 
     def _count(self, template: str, parts: tuple[Source, ...]) -> None:
-        for index, source in enumerate(map(self._route, parts)):
-            if not self.uses[source]:
-                self._count(source.template, source.parts)
-            self.uses[source] += template.count(f"{{{index}}}")
+        waiting = [(template, parts)]
+        for template, parts in waiting:
+            for index, source in enumerate(map(self._route, parts)):
+                if not self.uses[source]:
+                    waiting.append((source.template, source.parts))
+                self.uses[source] += template.count(f"{{{index}}}")
 
     def _route(self, source: Source) -> Source:
         return source.portable if self.portable and source.portable else source
 
     def read(self, source: Source) -> str:
         """An expression for the value at the start of the call. One that is needed twice gets a variable."""
+        return solve(lambda: self._read(source))
+
+    def _read(self, source: Source) -> str:
         source = self._route(source)
         if not source.parts:
             return source.template or self.constant(source.constant)
-        if source not in self.variables:
-            expression = _enclose(source, source.template.format(*map(self.read, source.parts)))
-            if self.uses[source] <= 1:
-                return expression
-            self.variables[source] = f"s{len(self.variables)}"
-            self.line(f"{self.variables[source]} = {expression}")
-        return self.variables[source]
+        return need(self.expressions, source, lambda: self._spell(source))
+
+    def _spell(self, source: Source) -> str:
+        expression = _enclose(source, source.template.format(*map(self._read, source.parts)))
+        if self.uses[source] <= 1 and len(expression) < _LONGEST:
+            return expression
+        self.line(f"s{len(self.lines)} = {expression}")
+        return f"s{len(self.lines) - 1}"
 
     def read_again(self, source: Source) -> str:
+        """An expression for the value as it is now, from the objects that traced code held."""
         source = self._route(source)
-        if not source.parts:
-            return self.read(source)
-        return _enclose(source, source.template.format(*map(self.read_again, source.parts)))
+        parts = (self.read(part) if part.pinned else self.read_again(part) for part in source.parts)
+        return _enclose(source, source.template.format(*parts)) if source.parts else self.read(source)
 
     def function(self) -> Run:
         names, values = zip(*self.constants.values(), strict=True)
         head = [f"def build({', '.join(names)}):", "    def run(self, args, kwargs):"]
         text = "\n".join([*head, *self.lines, "    return run", ""])
         return _compile(text, (*[()] * len(head), *self.stacks))(*values)
+
+
+def _pinned(source: Source) -> list[Source]:
+    return [held for part in source.parts for held in ([part] if part.pinned else _pinned(part))]
 
 
 def _enclose(source: Source, expression: str) -> str:
@@ -241,8 +261,9 @@ class _Body:
         return f"{writer.constant(dispatcher)}({', '.join(tensors)})"
 
     def _release_inputs(self, nodes: Sequence[Node]) -> None:
-        inputs = (arg for node in nodes for arg in self.inputs[node] if arg not in nodes)
-        self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in nodes)
+        inside = set(nodes)
+        inputs = (arg for node in nodes for arg in self.inputs[node] if arg not in inside)
+        self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in inside)
 
     def _block(self, match: BlockMatch, dispatcher: Any) -> None:
         """Where the dispatcher declines, the blocks and chains inside still get their turn."""

@@ -34,6 +34,7 @@ class Source:
     parts: tuple[Source, ...] = ()
     constant: Any = None
     portable: Source | None = None  # The same value by a slower way, which Dynamo can follow.
+    pinned: bool = False  # Traced code holds the object, so a later read through it must not look it up anew.
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +45,9 @@ class Guard:
     parts: tuple[Source, ...]
     portable: bool = True  # False where Dynamo cannot follow it, or has no need to.
     eager: bool = True  # False where another guard implies it, one that Dynamo cannot follow.
-    volatile: bool = False  # It may well fail at every call, as the length of a log does.
+    # False where it is no use before the original: its failure gives no new chance to fuse, or it may well
+    # fail at every call, as the length of a log does.
+    loose: bool = True
 
 
 def is_name(text: str) -> bool:
@@ -58,6 +61,7 @@ class Guards:
     def __init__(self) -> None:
         self.all: dict[tuple[str, tuple[Source, ...]], Guard] = {}
         self.dead_ends: list[Guard] = []  # Branches that led into code that could not be traced.
+        self.derived: dict[object, Any] = {}  # What metadata propagation has found under these guards.
         self._sources: dict[Any, Source] = {}
 
     def constant(self, value: Any) -> Source:
@@ -77,6 +81,12 @@ class Guards:
         if is_name(name):
             return self.source("{0}." + name, owner)
         return self.source("getattr({0}, {1})", owner, name)
+
+    def member(self, module: Source, name: str) -> Source:
+        """An entry of a module's ``__dict__``."""
+        place = self.item(self.attribute(module, "__dict__"), name)
+        place.portable = self.attribute(module, name)
+        return place
 
     def item(self, container: Source, key: Any) -> Source:
         return self.source("{0}[{1}]", container, key)

@@ -140,6 +140,11 @@ def optimized(module: object) -> InstanceDict | None:
     return attributes if type(attributes) is InstanceDict else None
 
 
+def drop(module: nn.Module, name: str) -> None:
+    if (attributes := optimized(module)) is not None:
+        attributes.drop(name)
+
+
 def overrides(thing: object, name: str) -> bool:
     """Whether the object has an attribute of its own by this name, other than an optimized method."""
     attributes = optimized(thing)

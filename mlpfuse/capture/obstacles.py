@@ -119,7 +119,7 @@ def _reachable(first: _Layer, layers: dict[Node, _Layer]) -> Iterator[tuple[_Lay
 
 def _is_passable(node: Node, own: set[Node]) -> bool:
     name, foreign = ops.op_name(node), _foreign_inputs(node, own)
-    if node.target is ops.invoke:
+    if node.target is ops.invoke or "why" in node.meta:
         return not foreign
     return node.target is ops.unpack or (name in _PASSABLE and (name in ("mul", "cat") or not foreign))
 
@@ -164,6 +164,8 @@ def _op_obstacle(node: Node, own: set[Node]) -> str | None:
     name = ops.op_name(node)
     if node.target is ops.unpack:
         return None
+    if not name and node.target is not ops.invoke:
+        return node.meta.get("why")
     if node.meta.get("norm") or name in ops.NORMS:
         what = "is" if "module" in node.meta else f"{name} is"
         return f"{what} a normalisation between the layers that is not fused; {_FUSED_NORMS}"

@@ -26,6 +26,7 @@ GLOBAL_HOOKS = tuple(getattr(_base, "_global" + name, None) for name in HOOKS)
 jit_tracing: Any = getattr(torch._C, "_get_tracing_state", None)
 any_autocast: Any = getattr(torch._C, "_is_any_autocast_enabled", None)
 has_kernel: Any = getattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", None)
+nn_ops = torch._C._nn
 encoder_fast_path: Any = getattr(torch, "_transformer_encoder_layer_fwd", None)
 
 

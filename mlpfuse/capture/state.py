@@ -47,6 +47,7 @@ class State:
         self.built: list[Variant] = []  # Also those for torch.compile.
         self.failures: dict[str, str] = {}  # Why a method's latest trace ended early.
         self._dispatchers: dict[Any, Any] = {}
+        self._has_found: set[str] = set()
         self._rewrites: dict[str, int] = defaultdict(int)
         self._histories: dict[str, History] = defaultdict(dict)
         #: The variants of the module and of all its deep copies, and those of them that it has taken.
@@ -104,10 +105,14 @@ class State:
         place, others = 0 if variant.rewrites else self._rewrites[call.method], self.variants[call.method]
         self._rewrites[call.method] += variant.rewrites
         self.variants[call.method] = (*others[:place], variant.run, *others[place:])
-        attributes = instance.optimized(call.module)
-        if not variant.rewrites and attributes is not None and self.policy.is_hopeless(call.module):
+        if not variant.rewrites and self.policy.is_hopeless(call.module):
             variant.tally.counts = False
-            attributes.drop(call.method)
+            instance.drop(call.module, call.method)
+
+    def retire_if_idle(self, module: nn.Module, method: str) -> None:
+        """Give back a method in which no trace has found two layers together, so that it costs nothing."""
+        if method not in self._has_found:
+            instance.drop(module, method)
 
     def build(self, call: Call, *, portable: bool) -> Variant:
         debugger = sys.gettrace()
@@ -124,7 +129,10 @@ class State:
             )
         except Exception as error:  # Whatever went wrong here, the original is still right.
             _warn_once(f"mlpfuse could not rewrite {type(call.module).__name__}.{call.method}: {error!r}")
-            variant = Variant(codegen.unchanged([], None), False, codegen.Tally(), [], f"met {error!r}", {})
+            tally = codegen.Tally()
+            variant = Variant(
+                codegen.unchanged([], tally, reported=False), False, tally, [], f"met {error!r}", {}
+            )
         finally:
             if debugger:
                 sys.settrace(debugger)
@@ -134,6 +142,8 @@ class State:
     def _keep(self, call: Call, variant: Variant) -> Variant:
         if variant.failure:
             self.failures[call.method] = variant.failure
+        if variant.found:
+            self._has_found.add(call.method)
         self.built.append(variant)
         return variant
 

@@ -14,8 +14,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from mlpfuse.capture import compiled, instance, private, tracebacks
-from mlpfuse.capture.codegen import MISS, ORIGINAL
+from mlpfuse.capture.codegen import IDLE, MISS, ORIGINAL
 from mlpfuse.capture.instance import Method, Owner
+from mlpfuse.capture.private import jit_tracing
 from mlpfuse.capture.state import State
 from mlpfuse.private import constant_for_dynamo
 
@@ -41,7 +42,7 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
         return _relay(owner, name, function, args, kwargs)
     if is_dynamo_compiling():
         result = compiled.call(module, name, state, args, kwargs)
-    elif private.jit_tracing() or is_exporting() or (_debugged() and not state.policy.rehearses):
+    elif jit_tracing() or is_exporting() or (_debugged() and not state.policy.rehearses):
         result = ORIGINAL
     else:
         variants = state.variants[name]
@@ -56,9 +57,11 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
         except Exception as error:
             tracebacks.add_user_frames(error)
             raise
-    if result is ORIGINAL:
-        return function(module, *args, **kwargs)
-    return result
+    if result is IDLE:
+        state.retire_if_idle(module, name)
+    elif result is not ORIGINAL:
+        return result
+    return function(module, *args, **kwargs)
 
 
 @constant_for_dynamo

@@ -123,7 +123,7 @@ def build_variant(
             guards = [] if force else _still_off_the_gpu(call.module, traced)
             guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
             return Variant(
-                codegen.unchanged(guards, tally if found else None),
+                codegen.unchanged(guards, tally, reported=bool(found)),
                 False,
                 tally,
                 found,
@@ -184,7 +184,7 @@ def _loose_guards(
 ) -> list[Guard]:
     if own and not any(reasons[match] in (None, _TOO_WIDE) for match in own):
         return [_device_guard(own[0], traced)]
-    steady = [guard for guard in traced.guards.all.values() if guard.eager and not guard.volatile]
+    steady = [guard for guard in traced.guards.all.values() if guard.eager and guard.loose]
     hopeful = obstructed or traced.raised or any(reasons[match] is None for match in own)
     small = len(steady) <= _GUARDS_OF_SMALL_METHOD
     chosen = steady[: _GUARDS_WITH_OBSTACLE if hopeful or small else _GUARDS_WITHOUT]

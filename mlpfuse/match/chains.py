@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch.fx import Graph, Node
 
@@ -51,7 +52,7 @@ class Match:
     def names(self) -> tuple[str, ...]:
         return tuple(stage.dense.name for stage in self.stages)
 
-    @property
+    @cached_property
     def nodes(self) -> list[Node]:
         return [node for stage in self.stages for node in stage.nodes]
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from mlpfuse.match import ops
+from mlpfuse.match.worklist import need, solve
 
 _KEEPS_SHAPE = ops.POINTWISE | ops.CASTS | {"data", "normalize", "softmax", "triu", "tril"}
 _KEEPS_SHAPE |= {"_weight_norm", "renormed"}
@@ -105,8 +106,16 @@ def example(node: Node) -> Any:
 
 def fixed_shape(node: Any, *, inputs: bool = False) -> tuple[int, ...] | None:
     """The shape of a parameter or buffer, or a simple function of such. With ``inputs``, of an input too."""
+    return solve(lambda: _shape(node, inputs))
+
+
+def _shape(node: Any, inputs: bool) -> tuple[int, ...] | None:
     if not isinstance(node, Node):
         return None
+    return need(node.meta, f"fixed_shape_{inputs}", lambda: _derive_shape(node, inputs))
+
+
+def _derive_shape(node: Node, inputs: bool) -> tuple[int, ...] | None:
     if node.op in ("placeholder", "get_attr"):
         value = example(node)
         if not isinstance(value, Tensor) or value.is_nested or nn.parameter.is_lazy(value):
@@ -117,11 +126,11 @@ def fixed_shape(node: Any, *, inputs: bool = False) -> tuple[int, ...] | None:
     if not node.args or ops.is_in_place(node):
         return None
     if name in _KEEPS_SHAPE or _is_transpose(node):
-        shape = fixed_shape(node.args[0], inputs=inputs)
+        shape = _shape(node.args[0], inputs)
         return shape if shape is None or name in _KEEPS_SHAPE else shape[::-1]
     if name not in ops.ARITHMETIC:
         return None
-    shapes = [fixed_shape(arg, inputs=inputs) for arg in node.all_input_nodes if not arg.meta.get("pure")]
+    shapes = [_shape(arg, inputs) for arg in node.all_input_nodes if not arg.meta.get("pure")]
     if not shapes or None in shapes:
         return None
     return tuple(map(max, zip_longest(*(shape[::-1] for shape in shapes if shape), (), fillvalue=1)))[::-1]
@@ -129,9 +138,12 @@ def fixed_shape(node: Any, *, inputs: bool = False) -> tuple[int, ...] | None:
 
 def origins(node: Node) -> list[Node]:
     """The parameters, buffers and inputs that a weight is made from."""
-    if node.op in ("placeholder", "get_attr"):
-        return [node] if isinstance(example(node), Tensor) else []
-    return [origin for arg in node.all_input_nodes if not arg.meta.get("pure") for origin in origins(arg)]
+    waiting, seen = [node], dict[Node, None]()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen[node] = None
+            waiting += [arg for arg in reversed(node.all_input_nodes) if not arg.meta.get("pure")]
+    return [one for one in seen if one.op in ("placeholder", "get_attr") and isinstance(example(one), Tensor)]
 
 
 def _is_transpose(node: Node) -> bool:

@@ -13,6 +13,7 @@ from mlpfuse.match import ops
 from mlpfuse.match.chains import Match
 from mlpfuse.match.dense import input_of
 from mlpfuse.match.readings import reads_shape
+from mlpfuse.match.worklist import need, solve
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,17 @@ class _Outlines:
         return any(reads_shape(user, node) for node in self.members for user in node.users)
 
     def of(self, node: Node) -> Node:
-        if node not in self.members:
-            return node
-        if node not in self.made:
-            self.made[node] = self._make(node)
-        return self.made[node]
+        return solve(lambda: self._of(node))
+
+    def _of(self, node: Node) -> Node:
+        return need(self.made, node, lambda: self._make(node)) if node in self.members else node
 
     def _make(self, node: Node) -> Node:
         if node in self.denses:
             x = input_of(node)
-            recipe: tuple[Any, ...] = ("call_function", outline, (self.of(x), self.denses[node].n_out))
+            recipe: tuple[Any, ...] = ("call_function", outline, (self._of(x), self.denses[node].n_out))
         else:
-            inner = self.of(next(arg for arg in node.all_input_nodes if arg in self.members))
+            inner = self._of(next(arg for arg in node.all_input_nodes if arg in self.members))
             if not ops.is_reshape(node):
                 return inner
             recipe = (node.op, node.target, (inner, *node.args[1:]), node.kwargs)

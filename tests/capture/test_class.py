@@ -18,7 +18,7 @@ from torch.nn.utils import parametrize
 
 import mlpfuse
 from mlpfuse.capture import state
-from tests.capture.helpers import agree, fused_calls, mlp, twins
+from tests.capture.helpers import Net, agree, fused_calls, mlp, twins
 
 pytestmark = pytest.mark.usefixtures("reference")
 X = torch.arange(24.0).view(3, 8).sin()
@@ -186,9 +186,20 @@ def no_collector():
     gc.enable()
 
 
+def _counts(m, x):
+    m.count += 1
+    return m.a(x)
+
+
+def _branches(m, x):
+    return m.a(x) if m.b(x).sum() > 0 else m.c(x)
+
+
 @pytest.mark.parametrize("derive", [lambda model: model, copy.deepcopy])
 def test_deleting_a_model_frees_its_weights_at_once(derive, no_collector):
-    source = mlpfuse.optimize(nn.Sequential(Model(), mlp(8, 8, 8), nn.Softmax(-1)), force=True)
+    parts = Net(_counts, count=0), Model(), Net(_branches), mlp(8, 8, 8), nn.Softmax(-1), *mlp(8, 8, 8)
+    source = mlpfuse.optimize(nn.Sequential(*parts), force=True)
+    del parts
     model = derive(source)
     model(X).sum().backward()
     assert fused_calls(model)

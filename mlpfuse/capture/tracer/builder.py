@@ -21,6 +21,7 @@ from mlpfuse.capture.tracer.object_proxy import (
     ObjectProxy,
     Referent,
     is_constant,
+    is_from_torch,
     is_singleton,
     referent,
 )
@@ -42,10 +43,6 @@ def join(*names: Any) -> str:
     return ".".join(str(name) for name in names if name != "")
 
 
-def is_from_torch(thing: Any) -> bool:
-    return str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
-
-
 class VariableBuilder:
     def __init__(self, history: History) -> None:
         self.recorder = Recorder()
@@ -53,6 +50,7 @@ class VariableBuilder:
         self._history = history
         self._proxies: dict[Any, Any] = {}
         self._registries: set[int] = set()
+        self._class_dicts: dict[type, Mapping[str, Any]] = {}
         self.renormed: dict[int, Any] = {}  # By module, the weight that its hook has just made.
         self.recorder.journals += [self._proxies, self.renormed]
 
@@ -63,7 +61,8 @@ class VariableBuilder:
         """Let go of the call's tensors now. The graph is full of cycles, so it waits for the collector."""
         for node in self.recorder.givens:
             node.meta.clear()
-        self._proxies.clear()
+        for journal in self.recorder.journals:
+            journal.clear()
 
     # Values
 
@@ -84,7 +83,7 @@ class VariableBuilder:
             require("type({0}) is {1} and " + same, source, kind, value)
             return value
         if kind is tuple:
-            require("type({0}) is tuple and len({0}) == {1}", source, len(value), volatile=True)
+            require("type({0}) is tuple and len({0}) == {1}", source, len(value), loose=False)
             return tuple(self._items(value, source, name, op))
         if kind in (types.MethodType, instance.Method):
             function, owner = (self._part(value, source, part) for part in ("__func__", "__self__"))
@@ -118,7 +117,10 @@ class VariableBuilder:
                 owner = getattr(value, "__self__", None) if type(value) is types.BuiltinFunctionType else None
                 bound = owner is not None and not isinstance(owner, types.ModuleType)
                 test = "{0} == {1}" if bound else "{0} is {1}"  # A bound method is made anew at each read.
-                self.guards.require(test, source, value, portable=bool(_root(source)))
+                held = bool(_root(source))
+                self.guards.require(
+                    test, source, value, portable=held, loose=held or not is_from_torch(value)
+                )
             source = self.guards.constant(value)
         if id(value) in self._proxies:
             known = self._proxies[id(value)]
@@ -127,7 +129,7 @@ class VariableBuilder:
             return known
         if source.template:
             self.guards.require("type({0}) is {1}", source, type(value))
-        seen = Referent(self, value, source, name)
+        seen, source.pinned = Referent(self, value, source, name), True
         plain = _CONTAINERS.get(type(value))
         if not plain and not isinstance(value, (nn.Module, *_CODE)):  # Code may tell sentinels apart by `is`.
             for other in self._proxies.get(type(value), ()):
@@ -146,17 +148,17 @@ class VariableBuilder:
         self.check_container(seen)
         structure = id(real) in self._registries
         if kind is list:
-            self.guards.require("len({0}) == {1}", source, len(real), volatile=True)
+            self.guards.require("len({0}) == {1}", source, len(real), loose=False)
             content: Any = self._items(real, source, name)
         elif kind is set:
             if not all(map(is_constant, real)):
                 raise Untraceable("reads a set of objects")
             content = frozenset(real)
-            self.guards.require("{0} == {1}", source, content, volatile=True)
+            self.guards.require("{0} == {1}", source, content, loose=False)
         else:
             if not all(map(is_constant, real)):
                 raise Untraceable("reads a dict whose keys are objects")
-            self.guards.require("[*{0}] == {1}", source, list(real), volatile=not structure)
+            self.guards.require("[*{0}] == {1}", source, list(real), loose=structure)
             item = self.guards.item
             content = {key: self.wrap(v, item(source, key), join(name, key)) for key, v in real.items()}
         frozen = FROZEN[kind](content)
@@ -165,7 +167,7 @@ class VariableBuilder:
 
     def global_variable(self, variables: dict[str, Any], name: str) -> Any:
         source = self.guards.item(self.guards.constant(variables), name)
-        self._check_unchanged(None, name, variables[name])
+        self._check_unchanged(variables, name, variables[name])
         if isinstance(variables[name], types.ModuleType) and variables["__name__"].startswith("torch."):
             source = self.guards.constant(variables[name])  # PyTorch's own imports stay as they are.
         return self.wrap(variables[name], source, name)
@@ -173,26 +175,56 @@ class VariableBuilder:
     # What an opaque call may have changed since the guards were tested
 
     def check_container(self, seen: Referent) -> None:
-        if not self.recorder.opaque_calls or id(seen.real) in self._registries:
+        if not self.recorder.opaque_calls:
             return
         items = seen.real.values() if isinstance(seen.real, dict) else seen.real
-        if not items or not all(map(callable, items)):
+        holds_code = id(seen.real) in self._registries or (items and all(map(callable, items)))
+        if not holds_code or self.recorder.may_have_changed(seen.real):
             raise Untraceable(f"reads {seen.name or 'a container'} after a call that may have changed it")
 
-    def _check_unchanged(self, owner: Any, name: str, value: Any) -> None:
-        calls = self.recorder.opaque_calls
-        if not calls or isinstance(value, (Tensor, types.ModuleType, nn.Module)):
+    def next_item(self, seen: Referent, key: object, item: Any) -> Any:
+        """What a loop that is under way gets from a container."""
+        if not self.recorder.may_have_changed(seen.real):
+            return item
+        if not isinstance(seen.real, dict):
+            raise Untraceable(f"loops over {seen.name or 'a list'} while a call may change it")
+        return self._late(seen.real[key], self.guards.item(seen.source, key), join(seen.name, key))
+
+    def _is_unsettled(self, module: nn.Module, name: str, member: object) -> bool:
+        """Whether only the real call can tell this attribute. Tensors are always read when they are used."""
+        if not self.recorder.opaque_calls or name in private.REGISTRIES or isinstance(member, property):
+            return False
+        of_class = member is not _ABSENT and not _binds(member) and name not in vars(module)
+        holders = (module, *(type(module).__mro__ if of_class else ()))
+        changed = any(map(self.recorder.may_have_changed, holders))
+        return changed and not isinstance(getattr(module, name, None), Tensor)
+
+    def _read_late(self, module: nn.Module, source: Source, path: str, name: str) -> Any:
+        if not hasattr(module, name):
+            raise Untraceable(f"reads {name} after a call that may have changed it")
+        return self._late(getattr(module, name), self.guards.attribute(source, name), join(path, name))
+
+    def _late(self, value: object, source: Source, name: str) -> Any:
+        why = self.recorder.why_unsettled()
+        return self.recorder.late(
+            source, describe(value, name) | {"why": why} if isinstance(value, nn.Module) else {}
+        )
+
+    def _check_unchanged(self, owner: object, name: str, value: object) -> None:
+        """For what belongs to no module. Data is never trusted after an opaque call, and code mostly is."""
+        recorder = self.recorder
+        if (
+            not recorder.opaque_calls
+            or isinstance(value, (Tensor, types.ModuleType))
+            or isinstance(owner, nn.Module)
+        ):
             return
-        if callable(value) and not (isinstance(owner, nn.Module) and self.recorder.after_hook()):
-            return
-        if isinstance(owner, (types.ModuleType, type)) and is_from_torch_or_math(owner):
-            return
-        if isinstance(owner, nn.Module) and name in private.REGISTRIES:
-            return
-        if isinstance(owner, nn.Module) and not self.recorder.after_hook():
-            built_in = type(owner).__module__.startswith("torch.nn.modules.")
-            reached = any(id(owner) in call.meta.get("reach", ()) for call in calls)
-            if built_in or name == "training" or not reached:
+        if isinstance(owner, (types.ModuleType, type)):
+            if callable(value) or _is_from_torch_or_math(owner):
+                return
+        elif callable(value):
+            scope = type(owner) in (dict, types.CellType)
+            if not (id(owner) in recorder.reached if scope else recorder.may_have_changed(owner)):
                 return
         raise Untraceable(f"reads {name} after a call that may have changed it")
 
@@ -208,8 +240,10 @@ class VariableBuilder:
             return self._class_attribute(proxy, real, name)
         member = _find(type(real), name)
         own = getattr(real, "__dict__", {})
+        if isinstance(real, nn.Module) and self._is_unsettled(real, name, member):
+            return self._read_late(real, source, path, name)
         if isinstance(member, property) or (_binds(member) and not instance.overrides(real, name)):
-            if isinstance(real, nn.Module) or (hasattr(real, "__dict__") and _binds(member)):
+            if hasattr(real, "__dict__") and _binds(member):
                 self.guard_not_overridden(real, source, name)
             return self.bind(proxy, type(real), name)
         if isinstance(real, nn.Module):
@@ -238,11 +272,11 @@ class VariableBuilder:
     def guard_not_overridden(self, thing: object, source: Source, name: str) -> None:
         guards, state = self.guards, self.state(source)
         if name not in vars(thing):
-            guards.require("{1} not in {0}", state, name, portable=False)
+            guards.require("{1} not in {0}", state, name, portable=False, loose=False)
             if name == "forward" and inspect.isfunction(function := _find(type(thing), name)):
                 guards.require("{0}.forward.__func__ is {1}", source, function, eager=False)
             return
-        guards.require("{0}.get({1}) is {0}.hidden.get({1})", state, name, portable=False)
+        guards.require("{0}.get({1}) is {0}.hidden.get({1})", state, name, portable=False, loose=False)
         guards.require("{0}.func is {1}", guards.attribute(source, name), vars(thing)[name].func, eager=False)
 
     def _module_attribute(self, module: nn.Module, source: Source, path: str, name: str, member: Any) -> Any:
@@ -253,34 +287,48 @@ class VariableBuilder:
         if name == "weight" and id(module) in self.renormed:
             return self.renormed[id(module)]
         if name in own:
-            value, place = own[name], guards.item(self.state(source), name)
             if name in private.REGISTRIES:
-                self._registries.add(id(value))
-                place.portable = guards.attribute(source, name)
-                return self.wrap(value, place, path)
-        elif member is not _ABSENT:
+                self._registries.add(id(own[name]))
+                return self.wrap(own[name], guards.member(source, name), path)
+            self._guard_not_shadowed(type(module), name)
+            return self.wrap(own[name], guards.member(source, name), join(path, name))
+        if member is not _ABSENT:
             return _ABSENT
-        elif type(module).__getattr__ is not nn.Module.__getattr__:
+        self._guard_not_shadowed(type(module), name)
+        if type(module).__getattr__ is not nn.Module.__getattr__:
             return self.special(self.wrap(module, source, path), "__getattr__", name)
-        else:
-            return self.registered(module, source, path, name)
-        place.portable = guards.attribute(source, name)
-        self._check_unchanged(module, name, value)
-        return self.wrap(value, place, join(path, name))
+        self._guard_not_shadowed(type(module), "__getattr__")
+        return self.registered(module, source, path, name)
+
+    def _guard_not_shadowed(self, kind: type, name: str) -> None:
+        """An attribute of the class comes before a child, and a property before any attribute."""
+        for base in kind.__mro__:
+            if name in vars(base) and base is not nn.Module:
+                member = self.guards.item(self.guards.constant(self._class_dict(base)), name)
+                self.guards.require(
+                    "type({0}) is {1}", member, type(vars(base)[name]), portable=False, loose=False
+                )
+                return
+            if base not in nn.Module.__mro__:
+                self.guards.require(
+                    "{1} not in {0}", self._class_dict(base), name, portable=False, loose=False
+                )
+
+    def _class_dict(self, kind: type) -> Mapping[str, Any]:
+        return self._class_dicts.setdefault(kind, vars(kind))
 
     def registered(self, module: nn.Module, source: Source, path: str, name: str) -> Any:
         """A parameter, buffer or child."""
         guards, own = self.guards, vars(module)
         for registry in private.REGISTRIES:
             if name in own[registry]:
-                table = guards.item(self.state(source), registry)
-                table.portable = guards.attribute(source, registry)
-                guards.require("{1} not in {0}", self.state(source), name, portable=False)
-                place, value = guards.item(table, name), own[registry][name]
+                guards.require("{1} not in {0}", self.state(source), name, portable=False, loose=False)
+                place, value = guards.item(guards.member(source, registry), name), own[registry][name]
+                if _find(type(module), "__getattr__") is nn.Module.__getattr__:
+                    place.portable = guards.attribute(source, name)
                 if isinstance(value, Tensor):
-                    guards.require("{0} is not None", place)
+                    guards.require("{0} is not None", place, loose=False)
                     return self.recorder.given("get_attr", place, value, name=join(path, name), tensor=True)
-                self._check_unchanged(module, name, value)
                 return self.wrap(value, place, join(path, name))
         return _ABSENT
 
@@ -330,7 +378,7 @@ class VariableBuilder:
         """The items of an instance of a subclass of a built-in container."""
         seen = referent(proxy)
         if isinstance(seen.real, tuple):
-            self.guards.require("len({0}) == {1}", seen.source, len(seen.real), volatile=True)
+            self.guards.require("len({0}) == {1}", seen.source, len(seen.real), loose=False)
             return tuple(self._items(seen.real, seen.source, seen.name))
         for kind in (dict, list):
             if isinstance(seen.real, kind):
@@ -338,7 +386,14 @@ class VariableBuilder:
         raise Untraceable(f"looks into a {type(seen.real).__name__}")
 
 
-def is_from_torch_or_math(owner: Any) -> bool:
+def describe(module: nn.Module, name: str) -> dict[str, Any]:
+    """What a report needs to know about a module that is called as it is."""
+    n_in, n_out = (vars(module).get(key) for key in ("in_features", "out_features"))
+    widths = (n_in, n_out) if type(n_in) is int and type(n_out) is int else None
+    return {"name": name, "module": type(module).__name__, "widths": widths}
+
+
+def _is_from_torch_or_math(owner: types.ModuleType | type) -> bool:
     home = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
     return home.partition(".")[0] in ("torch", "math", "numpy")
 

@@ -17,6 +17,7 @@ from torch.fx import Node
 from mlpfuse.capture import private
 from mlpfuse.capture.guards import Guards, Source
 from mlpfuse.match import ops
+from mlpfuse.match.worklist import need, solve
 
 PLACEMENT = frozenset({"device", "is_cuda", "is_cpu", "is_meta"})
 SINGLETONS = PLACEMENT - {"device"} | {"dtype", "layout", "requires_grad", "is_nested", "is_sparse"}
@@ -35,57 +36,63 @@ class Unknown(Exception):
     """The value exists only once the call is under way."""
 
 
-def propagate(guards: Guards, value: Any) -> Known:
+def propagate(guards: Guards, node: Node) -> Known:
     """A value that is no tensor, or an input or attribute that is one."""
+    return solve(lambda: _value(guards, node))
+
+
+def _value(guards: Guards, value: Any) -> Known:
     if type(value) is slice:
-        return _apply(
-            guards, slice, [propagate(guards, part) for part in (value.start, value.stop, value.step)]
-        )
+        return _apply(guards, slice, [_value(guards, part) for part in (value.start, value.stop, value.step)])
     if isinstance(value, (tuple, list)) and type(value) is not torch.Size:
         return _apply(
-            guards, _tuple if isinstance(value, tuple) else _list, [propagate(guards, v) for v in value]
+            guards, _tuple if isinstance(value, tuple) else _list, [_value(guards, v) for v in value]
         )
     if not isinstance(value, Node):
         return Known(guards.constant(value), value)
     if "known" not in value.meta:
-        return _derive(guards, value)
+        return need(guards.derived, value, lambda: _derive(guards, value))
     if value.meta.get("late"):
         raise Unknown
     return value.meta["known"]
 
 
-def shape(guards: Guards, node: Any) -> Known:
+def _shape(guards: Guards, node: Any) -> Known:
     if not isinstance(node, Node):
         raise Unknown
+    return need(guards.derived, ("shape", node), lambda: _derive_shape(guards, node))
+
+
+def _derive_shape(guards: Guards, node: Node) -> Known:
     name = ops.op_name(node)
     if name in ops.SAME_SHAPE or node.meta.get("same_shape"):
-        return shape(guards, _first_tensor(node))
+        return _shape(guards, _first_tensor(node))
     if name == "linear" and len(node.args) > 1:
-        x, weight = shape(guards, node.args[0]), shape(guards, node.args[1])
+        x, weight = _shape(guards, node.args[0]), _shape(guards, node.args[1])
         source = guards.source("{0}[:-1] + {1}[:-1]", x.source, weight.source)
         return Known(source, x.value[:-1] + weight.value[:-1])
     if name in ("addmm", "mm", "matmul") and len(node.args) > 1 and not node.kwargs:
-        x, weight = shape(guards, node.args[-2]), shape(guards, node.args[-1])
+        x, weight = _shape(guards, node.args[-2]), _shape(guards, node.args[-1])
         if len(weight.value) != 2:
             raise Unknown
         guards.require("len({0}) == 2", weight.source)
         source = guards.source("{0}[:-1] + {1}[1:]", x.source, weight.source)
         return Known(source, x.value[:-1] + weight.value[1:])
     if name in ops.ARITHMETIC and not node.meta.get("pure"):
-        first, *others = (shape(guards, n) for n in node.all_input_nodes if not n.meta.get("pure"))
+        first, *others = (_shape(guards, n) for n in node.all_input_nodes if not n.meta.get("pure"))
         for other in others:
             if other.value != first.value:
                 raise Unknown
             guards.require("{0} == {1}", first.source, other.source)
         return first
     if name == "cat" and isinstance(node.args[0] if node.args else None, (tuple, list)):
-        axis = propagate(guards, node.kwargs.get("axis", ops.argument(node, 1, "dim", 0)))
-        return _apply(guards, _joined, [axis, *(shape(guards, part) for part in node.args[0])])  # type: ignore[union-attr]
+        axis = _value(guards, node.kwargs.get("axis", ops.argument(node, 1, "dim", 0)))
+        return _apply(guards, _joined, [axis, *(_shape(guards, part) for part in node.args[0])])  # type: ignore[union-attr]
     if name in _REARRANGES and not node.kwargs and not node.meta.get("pure"):
-        rest = [propagate(guards, arg) for arg in node.args[1:]]
+        rest = [_value(guards, arg) for arg in node.args[1:]]
         if any(isinstance(arg, Node) and not arg.meta.get("pure") for arg in node.all_input_nodes[1:]):
             raise Unknown
-        return _apply(guards, _rearranged, [propagate(guards, name), shape(guards, node.args[0]), *rest])
+        return _apply(guards, _rearranged, [_value(guards, name), _shape(guards, node.args[0]), *rest])
     tensor = _given_tensor(guards, node)
     return Known(guards.attribute(tensor.source, "shape"), tensor.value.shape)
 
@@ -118,13 +125,13 @@ def _derive(guards: Guards, node: Node) -> Known:
     name, subject = ops.op_name(node), node.args[0]
     of_tensor = name in METADATA and isinstance(subject, Node) and not subject.meta.get("pure")
     if of_tensor and name in ops.SHAPE_READS:
-        return _read_shape(guards, node, shape(guards, subject))
+        return _read_shape(guards, node, _shape(guards, subject))
     if node.kwargs:
         raise Unknown
-    first = ancestor(guards, subject, name) if of_tensor else propagate(guards, subject)
+    first = ancestor(guards, subject, name) if of_tensor else _value(guards, subject)
     if node.target is getattr:
         return Known(guards.attribute(first.source, name), getattr(first.value, name))
-    rest = [propagate(guards, arg) for arg in node.args[1:]]
+    rest = [_value(guards, arg) for arg in node.args[1:]]
     if node.op != "call_method":
         return _apply(guards, node.target, [first, *rest])
     method = Known(guards.attribute(first.source, name), getattr(first.value, name))
@@ -136,7 +143,7 @@ def _read_shape(guards: Guards, node: Node, whole: Known) -> Known:
     if name in ("dim", "ndim", "ndimension", "numel"):
         return _apply(guards, math.prod if name == "numel" else len, [whole])
     axis = 0 if name == "len" else ops.argument(node, 1, "dim") if name == "size" else None
-    return whole if axis is None else _apply(guards, operator.getitem, [whole, propagate(guards, axis)])
+    return whole if axis is None else _apply(guards, operator.getitem, [whole, _value(guards, axis)])
 
 
 def ancestor(guards: Guards, node: Any, attribute: str) -> Known:
@@ -196,7 +203,7 @@ def _first_tensor(node: Node) -> Node:
 
 
 def _given_tensor(guards: Guards, node: Node) -> Known:
-    known = propagate(guards, node) if "known" in node.meta else None
+    known = _value(guards, node) if "known" in node.meta else None
     if known is None or not isinstance(known.value, Tensor):
         raise Unknown
     return known

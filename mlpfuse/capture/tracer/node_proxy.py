@@ -64,7 +64,7 @@ class NodeProxy:
 
     def __call__(self, *args: Any, **kwargs: Any) -> NodeProxy:
         if not self._node.meta.get("method"):
-            return self._recorder.opaque(self, args, kwargs)
+            return self._recorder.opaque(self, args, kwargs, **self._node.meta.get("describes", {}))
         owner, name = NodeProxy(self._recorder, self._node.all_input_nodes[0]), str(self._node.args[1])
         return self._recorder.method(name, (owner, *args), kwargs, pure=name in metadata.METADATA)
 

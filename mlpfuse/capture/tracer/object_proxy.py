@@ -9,15 +9,12 @@ from __future__ import annotations
 import builtins
 import enum
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from mlpfuse.capture.guards import SideEffect, Source, Untraceable
-
-if TYPE_CHECKING:
-    from mlpfuse.capture.tracer.builder import VariableBuilder
 
 _VALUES = {int, float, complex, str, bytes, range, torch.device, torch.Size}
 _EFFECTS = ("print", "setattr", "delattr", "breakpoint")
@@ -39,10 +36,26 @@ def is_constant(value: Any) -> bool:
     return numpy is not None and issubclass(type(value), (numpy.number, numpy.bool_))
 
 
+def is_from_torch(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
+
+
+class Builder(Protocol):
+    """What answers for the proxies."""
+
+    def attribute(self, proxy: ObjectProxy, name: str) -> Any: ...
+    def call(self, callee: ObjectProxy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+    def special(self, proxy: ObjectProxy, name: str, *args: Any) -> Any: ...
+    def global_variable(self, variables: dict[str, Any], name: str) -> Any: ...
+    def keep_apart(self, one: Referent, other: Referent) -> None: ...
+    def check_container(self, seen: Referent) -> None: ...
+    def next_item(self, seen: Referent, key: object, item: Any) -> Any: ...
+
+
 class Referent(NamedTuple):
     """What a proxy stands for."""
 
-    builder: VariableBuilder
+    builder: Builder
     real: Any
     source: Source
     name: str  # The path from the traced module, for reports.
@@ -141,13 +154,45 @@ def _checked(read: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+class _View(list[Any]):
+    """The values or items of a frozen dict. A loop over a real one sees what changes meanwhile."""
+
+    def __init__(self, frozen: Any, *, keyed: bool) -> None:
+        super().__init__(dict.items(frozen) if keyed else dict.values(frozen))
+        self._frozen, self._keyed = frozen, keyed
+
+    def __iter__(self) -> Iterator[Any]:
+        seen = referent(self._frozen)
+        for key, item in dict.items(self._frozen):
+            value = seen.builder.next_item(seen, key, item)
+            yield (key, value) if self._keyed else value
+
+
+def _list_items(frozen: Any) -> Iterator[Any]:
+    seen = referent(frozen)
+    for item in list.__iter__(frozen):
+        yield item
+        seen.builder.next_item(seen, None, None)
+
+
+_LOOPS: dict[tuple[type, str], Callable[..., Any]] = {
+    (list, "__iter__"): _list_items,
+    (dict, "values"): lambda frozen: _View(frozen, keyed=False),
+    (dict, "items"): lambda frozen: _View(frozen, keyed=True),
+}
+
+
 def _frozen(kind: type) -> type:
     writes = "append extend insert pop popitem remove discard clear sort reverse update setdefault add"
     writes += " difference_update intersection_update symmetric_difference_update"
     writes += " __setitem__ __delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__"
     reads = "__iter__ __reversed__ __len__ __getitem__ __contains__ __eq__ __add__ get keys values items copy"
     members: dict[str, Any] = {name: _refuse for name in writes.split() if hasattr(kind, name)}
-    members |= {name: _checked(getattr(kind, name)) for name in reads.split() if hasattr(kind, name)}
+    members |= {
+        name: _checked(_LOOPS.get((kind, name)) or getattr(kind, name))
+        for name in reads.split()
+        if hasattr(kind, name)
+    }
     return type(kind.__name__, (Frozen, kind), {**members, "_original": kind})
 
 
@@ -157,7 +202,7 @@ FROZEN: dict[type, type] = {kind: _frozen(kind) for kind in (list, dict, set)}
 class Namespace(dict[str, Any]):
     """The globals of a traced function."""
 
-    def __init__(self, builder: VariableBuilder, function: Any, replaced: dict[str, Any]) -> None:
+    def __init__(self, builder: Builder, function: Any, replaced: dict[str, Any]) -> None:
         super().__init__(__builtins__=replaced)
         self.builder, self.replaced = builder, replaced
         self.real, self.code = function.__globals__, function.__code__

@@ -7,7 +7,8 @@ Keys of ``node.meta``:
 - ``unseen``: from code that was not traced, so it may even be None
 - ``name``: the qualified name of a parameter or module; ``why``: why a module is opaque
 - ``in_region``: made inside a ``with`` statement for a grad mode or autocast
-- ``hooked``: an opaque call that runs a user's hook; ``reach``: the ids of the modules that it is handed
+- ``hooked``: an opaque call that runs a user's hook, and so may change anything
+- ``describes``: on a module that is read late, the keys for its call
 - ``callee``: the call of another optimized method within which the node was made
 - ``stack``: the functions and lines that made it, outermost first
 """
@@ -23,11 +24,13 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import Graph, Node
 
+from mlpfuse.capture import patches
 from mlpfuse.capture.guards import Guards, Source, Untraceable
 from mlpfuse.capture.tracebacks import Position
-from mlpfuse.capture.tracer import bytecode, metadata
+from mlpfuse.capture.tracer import bytecode, metadata, reach
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
 from mlpfuse.capture.tracer.object_proxy import (
     Frozen,
@@ -48,6 +51,7 @@ _GIVES_TRUTH = {"item", "tolist", "equal", "allclose", "is_nonzero", "is_same_si
 _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
 _GIVES_TENSOR |= ops.CONVOLUTIONS | {"renormed"}
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
+_MAY_BE_FUSED = _GIVES_TENSOR | {"mm", "t", "chunk", "split", "glu", "getitem", "reciprocal"}
 
 
 class Recorder:
@@ -59,10 +63,21 @@ class Recorder:
         self.callee: object | None = None
         self.unseen_nodes: list[Node] = []
         self.unsettled_nodes: list[Node] = []
-        self.opaque_calls: list[Node] = []  # Those of foreign code, which may have changed anything.
+        self.opaque_calls: list[Node] = []  # Those of foreign code.
         self.regions = 0
         self._keys: dict[Source, int] = {}  # The tensors that were hashed.
-        self.journals: list[dict[Any, Any]] = [self.guards.all, self._keys]  # What an attempt takes back.
+        self.reached: dict[int, object] = {}  # By id, what the opaque calls can get hold of.
+        self._handed: dict[Source, nn.Module] = {}  # The modules that they were given.
+        self._watched: dict[Source, None] = {}  # Those of them on whose reach the trace relies.
+        # What an attempt takes back.
+        self.journals: list[dict[Any, Any]] = [
+            self.guards.all,
+            self._keys,
+            self.reached,
+            self._handed,
+            self._watched,
+            self.guards.derived,
+        ]
 
     # Making nodes
 
@@ -71,6 +86,13 @@ class Recorder:
         meta |= {"known": metadata.Known(source, value), "late": bool(self.opaque_calls)}
         proxy = self._add(op, "value", (), {}, meta)
         self.givens.append(proxy._node)
+        return proxy
+
+    def late(self, source: Source, describes: dict[str, Any]) -> NodeProxy:
+        """An attribute that an opaque call may have set to anything."""
+        proxy = self.given("get_attr", source, None, unseen=True, describes=describes)
+        self.unseen_nodes.append(proxy._node)
+        self._check_running_code()
         return proxy
 
     def function(
@@ -154,6 +176,9 @@ class Recorder:
         if _holds_own_container((*args, *kwargs.values())):
             raise Untraceable("hands a list or dict of its own to code that cannot be traced")
         proxy = self.unseen(ops.invoke, (callee, *args), kwargs, **meta)
+        handed = [node.meta["known"] for node in proxy._node.all_input_nodes if "known" in node.meta]
+        proxy._node.meta["hooked"] = reach.extend(self.reached, [value for _, value in handed])
+        self._handed |= {source: value for source, value in handed if isinstance(value, nn.Module)}
         self.opaque_calls.append(proxy._node)
         return proxy
 
@@ -181,11 +206,24 @@ class Recorder:
             node = self.graph.create_node(op, target, *inputs, name=f"n{len(self.nodes)}")
         node.meta.update(meta, callee=self.callee, in_region=self.regions > 0)
         if op.startswith("call"):
+            self._guard_against_patches(node)
             node.meta["stack"] = tuple(map(_position, self._frames()))[::-1]
         if ops.op_name(node) in _GIVES_TENSOR:
             node.meta["tensor"] = op == "call_function" or node.all_input_nodes[0].meta.get("tensor")
         self.nodes.append(node)
         return NodeProxy(self, node)
+
+    def _guard_against_patches(self, node: Node) -> None:
+        if ops.op_name(node) not in _MAY_BE_FUSED or all(
+            arg.meta.get("pure") for arg in node.all_input_nodes
+        ):
+            return
+        patches.hide_if_patched(node)
+        for owner, name in patches.lookups(node):
+            source = self.guards.attribute(self.guards.constant(owner), name)
+            self.guards.require(
+                "{0} is {1}", source, getattr(owner, name), portable=False, loose=not ops.op_name(node)
+            )
 
     def _argument(self, value: Any) -> Any:
         kind = type(value)
@@ -194,8 +232,7 @@ class Recorder:
         if kind is ObjectProxy or isinstance(value, Frozen):
             seen = referent(value)
             node = self.given("get_attr", seen.source, seen.real, name=seen.name)._node
-            # Data is never read after a call that could replace it, so it is what was there at the start.
-            node.meta["late"] &= callable(seen.real)
+            node.meta["late"] = False  # An object that a call could have replaced gets no such proxy.
             return node
         if kind in (tuple, list):
             return kind(map(self._argument, value))
@@ -226,7 +263,7 @@ class Recorder:
             return value
         source, known = self._propagate_plain(value)
         known = _concrete(known)
-        self.guards.require("{0} == {1}", source, known, volatile=not is_singleton(known))
+        self.guards.require("{0} == {1}", source, known, loose=is_singleton(known))
         return known
 
     def decide(self, condition: NodeProxy) -> bool:
@@ -250,6 +287,19 @@ class Recorder:
     def after_hook(self, since: int = 0) -> bool:
         """Whether a user's hook has run, which may have changed any part of the model."""
         return any(call.meta.get("hooked") for call in self.opaque_calls[since:])
+
+    def may_have_changed(self, thing: object) -> bool:
+        """Whether an opaque call could have changed it. Where none could, guards keep it so."""
+        if id(thing) in self.reached or self.after_hook():
+            return True
+        for source, module in itertools.islice(self._handed.items(), len(self._watched), None):
+            reach.guard(self.guards, module, source)
+            self._watched[source] = None
+        return False
+
+    def why_unsettled(self) -> str:
+        cause = "a module with a hook" if self.after_hook() else "code that is not traced"
+        return f"is called after {cause}, which could change it"
 
     def _propagate_plain(self, proxy: NodeProxy) -> metadata.Known:
         if not proxy._node.meta.get("pure"):

@@ -16,10 +16,10 @@ from torch.fx import Graph
 from mlpfuse.capture import instance, private
 from mlpfuse.capture.guards import Guards, SideEffect, Source, Untraceable, describe_failure
 from mlpfuse.capture.tracer import bytecode, metadata, natives, signatures
-from mlpfuse.capture.tracer.builder import History, is_from_torch
+from mlpfuse.capture.tracer.builder import History
 from mlpfuse.capture.tracer.modules import ModuleCaller
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
-from mlpfuse.capture.tracer.object_proxy import Namespace, ObjectProxy, is_constant, referent
+from mlpfuse.capture.tracer.object_proxy import Namespace, ObjectProxy, is_constant, is_from_torch, referent
 from mlpfuse.match import ops
 
 MAX_DEPTH = 48  # Nested calls. Each takes about ten of Python's own thousand frames.
@@ -88,8 +88,6 @@ class Tracer(ModuleCaller):
             self._input(value, guards.item(given, i), names.get(i, "")) for i, value in enumerate(call.args)
         ]
         kwargs = {key: self._input(value, guards.item(named, key), key) for key, value in call.kwargs.items()}
-        source = guards.attribute(guards.constant(type(call.module)), call.method)
-        guards.require("{0} is {1}", source, function, portable=False)
         self.recorder.output(self._inline(function, guards.constant(function), [module, *args], kwargs))
 
     def _input(self, value: Any, source: Any, name: str) -> Any:
@@ -227,9 +225,12 @@ class Tracer(ModuleCaller):
             result = copy(*args, **kwargs)
         finally:
             self._running.pop()
-        # A closure is read on entry, so a hook that rebinds one of its variables would go unseen.
-        if self.recorder.after_hook(calls) and not all(map(_holds_code, function.__closure__ or ())):
-            raise Untraceable("reads an outer variable that a hook may have changed")
+        # A closure is read on entry, so a call that rebinds one of its variables would go unseen.
+        hooked, reached = self.recorder.after_hook(calls), self.recorder.reached
+        if any(
+            id(cell) in reached or (hooked and not _holds_code(cell)) for cell in function.__closure__ or ()
+        ):
+            raise Untraceable("reads an outer variable that a call may have changed")
         return result
 
     def _defaults(self, function: Any, source: Source, name: str, guarded: bool) -> Any:
@@ -253,7 +254,7 @@ class Tracer(ModuleCaller):
             value = cell.cell_contents
         except ValueError:
             return types.CellType()
-        self._check_unchanged(None, name, value)
+        self._check_unchanged(cell, name, value)
         anew = guards.item(guards.attribute(source, "__closure__"), index)
         place = guards.attribute(anew if source.template else guards.constant(cell), "cell_contents")
         return types.CellType(self.wrap(value, place, name))

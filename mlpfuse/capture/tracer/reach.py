@@ -1,0 +1,141 @@
+"""What code that is not traced could change: all that it can get hold of.
+
+Guards are tested when a method starts. After such a call, a trace may rely only on what is out of its reach.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import gc
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from mlpfuse.capture import private
+from mlpfuse.capture.guards import Guards, Source
+from mlpfuse.capture.instance import Method
+from mlpfuse.capture.tracer import bytecode
+from mlpfuse.capture.tracer.object_proxy import is_constant, is_from_torch
+
+MAX_OBJECTS = 200_000  # Beyond this, a call is taken to reach everything.
+
+_LIBRARIES = {"torch", "numpy", "triton", "mlpfuse", *sys.stdlib_module_names}
+_REBINDS = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF")}
+_CONTAINERS = (list, tuple, dict, deque)
+_STANDARD = frozenset(vars(nn.Module()))
+
+
+def extend(reached: dict[int, object], roots: Iterable[object]) -> bool:
+    """Add all that the roots lead to, by id. True where that may be anything, as for a hook of the user's."""
+    waiting, anything = list(roots), any(private.GLOBAL_HOOKS)
+    while waiting:
+        thing = waiting.pop()
+        if id(thing) in reached or is_constant(thing) or issubclass(type(thing), (Tensor, ModuleType)):
+            continue
+        if len(reached) > MAX_OBJECTS:
+            return True
+        reached[id(thing)] = thing
+        if type(thing) is FunctionType and not _REBINDS.isdisjoint(thing.__code__.co_code[::2]):
+            reached.update({id(scope): scope for scope in (thing.__globals__, *(thing.__closure__ or ()))})
+        anything |= issubclass(type(thing), nn.Module) and _has_foreign_hooks(thing)
+        with contextlib.suppress(ReferenceError):
+            waiting += _referents(thing)
+    return anything
+
+
+def _referents(thing: Any) -> Iterable[object]:
+    kind = type(thing)
+    if kind is FunctionType:
+        return _used_by(thing)
+    if kind is Method:
+        return [thing.__self__]
+    if kind in weakref.ProxyTypes:
+        return [getattr(thing.__repr__, "__self__", None)]
+    if issubclass(kind, weakref.ref):
+        return [thing()]
+    if issubclass(kind, type):
+        return () if _is_library(thing.__module__) else [*vars(thing).values(), *thing.__bases__]
+    if issubclass(kind, nn.Module):
+        return [kind, *vars(thing).values()]
+    return () if kind.__module__ == "logging" else gc.get_referents(thing)
+
+
+def _used_by(function: FunctionType) -> Iterator[object]:
+    yield from gc.get_referents(*function.__closure__ or ())
+    yield from (function.__defaults__, function.__kwdefaults__)
+    names, scopes = bytecode.names_used(function.__code__), [function.__globals__]
+    for scope in scopes:
+        if not _is_library(scope.get("__name__")):
+            for value in (scope[name] for name in names if name in scope):
+                if type(value) is ModuleType and not any(vars(value) is known for known in scopes):
+                    scopes.append(vars(value))
+                yield value
+
+
+def _is_library(module: object) -> bool:
+    """Whether code from there knows of no model but those that it is handed."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _has_foreign_hooks(module: object) -> bool:
+    """PyTorch's own, as for pruning or FSDP, change only tensors, and those are read when they are used."""
+    hooks = (hook for table in private.HOOKS[:2] for hook in vars(module).get(table, {}).values())
+    return not all(is_from_torch(getattr(hook, "func", hook)) for hook in hooks)
+
+
+def guard(guards: Guards, module: nn.Module, source: Source) -> None:
+    """Require that no part of the module has got a hook or an attribute through which to reach further."""
+
+    def require(template: str, *parts: object, portable: bool = False) -> None:
+        guards.require(template, *parts, portable=portable, loose=False)
+
+    waiting, seen = [(module, source)], {id(module)}
+    for module, source in waiting:
+        kind, own, state = type(module), vars(module), guards.attribute(source, "__dict__")
+        require("type({0}) is {1} and {2}({3}) == {4}", source, kind, dict.__len__, state, dict.__len__(own))
+        tables = [guards.member(source, table) for table in private.HOOKS[:2]]
+        keys = [list(own[table]) for table in private.HOOKS[:2]]
+        require("[[*{0}], [*{1}]] == {2}" if any(keys) else "not ({0} or {1})", *tables, keys, portable=True)
+        children = {name: child for name, child in own["_modules"].items() if child is not None}
+        if children or not is_from_torch(kind):
+            require("len({0}) == {1}", guards.member(source, "_modules"), len(own["_modules"]))
+        for name, child in children.items():
+            if id(child) not in seen:
+                seen.add(id(child))
+                waiting.append((child, guards.item(guards.member(source, "_modules"), name)))
+        if is_from_torch(kind):
+            continue
+        if type(kind.forward) is FunctionType:
+            require("{0}.forward is {1}", kind, kind.forward)
+        for name, value in own.items():
+            if name in _STANDARD or (value is not None and is_constant(value)) or isinstance(value, Tensor):
+                continue
+            place = guards.item(state, name)
+            if _is_inert(value):
+                require("{1} is None or {0}({1})", _is_inert, place)
+            elif type(value) is FunctionType:
+                require("{0} is {1}", place, value)
+            elif isinstance(value, _CONTAINERS):
+                require("len({0}) == {1}", place, len(value))
+            else:
+                require("type({0}) is {1}", place, type(value))
+
+
+def _is_inert(value: Any) -> bool:
+    """Whether it leads nowhere. A container goes by its newest item, so that a long log costs no more."""
+    for _ in range(4):
+        if not isinstance(value, _CONTAINERS) or not value:
+            break
+        value = next(reversed(value.values() if isinstance(value, dict) else value))
+    return (
+        value is None
+        or isinstance(value, Tensor)
+        or is_constant(value)
+        or (isinstance(value, _CONTAINERS) and not value)
+    )
