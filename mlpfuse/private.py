@@ -29,6 +29,7 @@ _function_mode_at = _find("_C._get_function_stack_at")
 _tracing = _find("_C._is_tracing")
 _has_storage = _find("_C._has_storage")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 #: A view that keeps its place in autograd's graph when its base is changed in place.
 untracked_view = _find("ops.aten._unsafe_view.default")
@@ -154,3 +155,13 @@ def is_plain_fake(value: Any) -> bool:
     """Whether a value of Dynamo's stands for an ordinary dense tensor."""
     fake = type(value) is torch._subclasses.FakeTensor
     return fake and value.layout == torch.strided and not value.is_nested
+
+
+def float_hint(value: Any) -> float | None:
+    """The present value of a symbolic float, without a guard on it."""
+    return value.node.hint if isinstance(value, torch.SymFloat) else None  # type: ignore[return-value]
+
+
+def autocast_widens(name: str) -> bool:
+    """Whether CUDA autocast has a rule for this op. For a norm, that is to run it in fp32."""
+    return _has_kernel(f"aten::{name}", "AutocastCUDA")

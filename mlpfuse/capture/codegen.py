@@ -8,10 +8,10 @@ import itertools
 import linecache
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import Graph, Node
@@ -19,6 +19,8 @@ from torch.fx import Graph, Node
 from mlpfuse.capture import private
 from mlpfuse.capture.guards import Guard, Source, is_name
 from mlpfuse.capture.tracebacks import STACKS, Stack
+from mlpfuse.cost.decision import Decision
+from mlpfuse.ir import graph as ir
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.match import BlockMatch
 from mlpfuse.match.rewrite import Isolated
@@ -50,15 +52,25 @@ class Tally:
         self.moment = next(self.timer)
 
 
+class Dispatch(Protocol):
+    """A dispatcher, or what takes its place in ``explain``."""
+
+    graph: ir.Graph
+    calls: Counter[str]
+    last: Decision | None
+
+    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor] | None: ...
+
+
 class Route(NamedTuple):
     chain: Isolated
-    dispatcher: Any
+    dispatcher: Dispatch
     shapes: list[Guard]  # Of the weights.
 
 
 class BlockRoute(NamedTuple):
     match: BlockMatch
-    dispatcher: Any
+    dispatcher: Dispatch
 
 
 def rewritten(
@@ -96,9 +108,9 @@ def unchanged(guards: Iterable[Guard], tally: Tally, *, reported: bool) -> Run:
     return writer.function()
 
 
-def with_constants(run: Any, new: dict[int, Any]) -> Run:
+def with_constants(run: Run, new: Mapping[int, object]) -> Run:
     """A copy of a variant, with some of its constants replaced by their ids."""
-    values = (cell.cell_contents for cell in run.__closure__)
+    values = (cell.cell_contents for cell in run.__closure__ or ())
     cells = tuple(CellType(new.get(id(value), value)) for value in values)
     return FunctionType(run.__code__, run.__globals__, closure=cells)
 
@@ -253,7 +265,7 @@ class _Body:
                 self._statement(node)
 
     def _dispatcher_call(
-        self, dispatcher: Any, inputs: Sequence[Node], params: Sequence[tuple[Node, bool]]
+        self, dispatcher: Dispatch, inputs: Sequence[Node], params: Sequence[tuple[Node, bool]]
     ) -> str:
         writer = self.writer
         tensors = [self.names[node] for node in inputs]
@@ -265,7 +277,7 @@ class _Body:
         inputs = (arg for node in nodes for arg in self.inputs[node] if arg not in inside)
         self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in inside)
 
-    def _block(self, match: BlockMatch, dispatcher: Any) -> None:
+    def _block(self, match: BlockMatch, dispatcher: Dispatch) -> None:
         """Where the dispatcher declines, the blocks and chains inside still get their turn."""
         writer = self.writer
         writer.line(f"fused = {self._dispatcher_call(dispatcher, match.inputs, match.params)}")
@@ -281,7 +293,7 @@ class _Body:
         writer.indent -= 1
         self._release_inputs(match.nodes)
 
-    def _chain(self, chain: Isolated, dispatcher: Any, guards: list[Guard]) -> None:
+    def _chain(self, chain: Isolated, dispatcher: Dispatch, guards: list[Guard]) -> None:
         writer, x, result = self.writer, self.names[chain.match.x], self.names[chain.nodes[-1]]
         call = self._dispatcher_call(dispatcher, [chain.match.x], chain.match.params)
         if not chain.match.suits_autocast:

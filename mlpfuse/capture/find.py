@@ -6,7 +6,7 @@ import contextlib
 import random
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -29,6 +29,7 @@ from mlpfuse.match.blocks.match import AnyMatch
 from mlpfuse.options import Options
 from mlpfuse.private import interception, transforms_active
 from mlpfuse.report import ChainReport
+from mlpfuse.runtime import dispatcher as routing
 
 Result = TypeVar("Result")
 
@@ -41,7 +42,7 @@ _NEVER_ASKED = "under autocast, its last bias or in-place op gives a dtype that 
 class _Probe:
     """Takes a dispatcher's place: it asks what the dispatcher would do, and has the original ops run."""
 
-    def __init__(self, dispatcher: Any, policy: _Rehearsal) -> None:
+    def __init__(self, dispatcher: routing.Dispatcher, policy: _Rehearsal) -> None:
         self.dispatcher, self.policy = dispatcher, policy
         self.calls: Counter[str] = Counter()
         self.last: Decision | None = None
@@ -70,7 +71,7 @@ class _Rehearsal(Policy):
         return False
 
     def dispatcher(self, match: AnyMatch) -> _Probe:
-        return _Probe(super().dispatcher(match), self)
+        return _Probe(routing.Dispatcher(match.graph, self.options, match.ranks), self)
 
 
 def predictions(
@@ -105,12 +106,12 @@ def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
     """One for each run of layers. Where variants disagree, the one that ran last speaks."""
     met = [(owner, one) for owner, state in install.states(model) for one in state.built if one.tally.moment]
     findings = [(owner, variant.tally, found) for owner, variant in met for found in variant.found]
-    latest: dict[Any, ChainReport] = {}
-    speakers: dict[Any, object] = {}
-    counters: dict[Any, dict[int, Counter[str]]] = defaultdict(dict)
+    latest: dict[Hashable, ChainReport] = {}
+    speakers: dict[Hashable, object] = {}
+    counters: dict[Hashable, dict[int, Counter[str]]] = defaultdict(dict)
     for owner, tally, found in sorted(findings, key=lambda finding: finding[1].moment):
         entry = _entry(owner, found)
-        key = entry.layers, entry.extras
+        key: Hashable = entry.layers, entry.extras
         # A block inside another may go by the same names.
         if speakers.get(key) is not tally or (latest[key].backend == "torch" and entry.backend != "torch"):
             latest.pop(key, None)  # Entries of one module are listed in the order that they last ran.
@@ -145,7 +146,7 @@ def _entry(owner: str, finding: Found) -> ChainReport:
     if finding.reason is not None:
         reason = finding.reason(partial(join, owner))
         return ChainReport(layers, finding.widths, "torch", reason, 1.0, extras=finding.extras)
-    decision = finding.dispatcher.last or Decision((), _NEVER_ASKED)
+    decision = (finding.dispatcher and finding.dispatcher.last) or Decision((), _NEVER_ASKED)
     config = "+".join(span.config for span in decision.spans if span.backend != "torch")
     return ChainReport(
         layers,

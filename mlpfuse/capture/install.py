@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlpfuse.capture import instance, stubs
+from mlpfuse.capture import bytecode, instance, stubs
 from mlpfuse.capture.instance import InstanceDict, Method, Owner
 from mlpfuse.capture.state import State, is_skipped
-from mlpfuse.capture.tracer import bytecode
 from mlpfuse.capture.variant import Policy
 from mlpfuse.match.dense import is_matrix
 
@@ -79,7 +78,7 @@ def _deepcopy(owner: Owner, memo: dict[int, Any]) -> Any:
     if attributes is not None and type(replica) is type(module) and type(vars(replica)) is dict:
         memo[id(module)] = replica
         methods = {name: method for name, method in attributes.hidden.items() if type(method) is Method}
-        _cover(replica, *copy.deepcopy((owner, state_of(module), methods), memo))
+        _cover(replica, *copy.deepcopy((owner, attributes.hidden[_STATE], methods), memo))
     return replica
 
 
@@ -97,7 +96,7 @@ def _is_matrix(value: object) -> bool:
 
 
 def _can_cover(module: nn.Module) -> bool:
-    kind = type(module)
+    kind = nn.utils.parametrize.type_before_parametrizations(module)
     # A method that outlives its module runs on a new one, made from the ``__dict__`` alone.
     slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     if slots or hasattr(kind, "__del__") or type(vars(module)) is not dict:

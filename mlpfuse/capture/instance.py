@@ -107,7 +107,7 @@ class InstanceDict(dict[str, Any]):
             del self[name], self.hidden[name]
 
     def copy(self) -> dict[str, Any]:
-        return {name: value for name, value in super().items() if not self.hides(name)}
+        return {name: value for name, value in list(super().items()) if not self.hides(name)}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.copy())

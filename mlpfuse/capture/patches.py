@@ -17,6 +17,7 @@ from mlpfuse.match import ops
 def lookups(node: Node) -> list[tuple[object, str]]:
     """The attributes that the op looks up as it runs, each with its owner. A kernel would go round them."""
     target, name = node.target, getattr(node.target, "__name__", "")
+    found: list[tuple[object, str]] = []
     if node.op == "call_method":
         found = [(Tensor, str(target))]
     elif target is ops.frozen_norm:
@@ -27,8 +28,6 @@ def lookups(node: Node) -> list[tuple[object, str]]:
         used = target.__code__.co_names
         owner = private.nn_ops if "_nn" in used else torch if "torch" in used else Tensor
         found = [(owner, each) for each in (name, name + "_") if each in used and "_VF" not in used]
-    else:
-        found = []
     return [(owner, each) for owner, each in found if hasattr(owner, each)]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as _base
 
-from mlpfuse.capture.tracer import bytecode
+from mlpfuse.capture import bytecode
 from mlpfuse.private import compile_time_variable
 
 #: A module's call is more than its forward once one of these has an entry.
@@ -25,7 +25,6 @@ CALL_METHODS = ("__call__", "_call_impl")
 GLOBAL_HOOKS = tuple(getattr(_base, "_global" + name, None) for name in HOOKS)
 jit_tracing: Any = getattr(torch._C, "_get_tracing_state", None)
 any_autocast: Any = getattr(torch._C, "_is_any_autocast_enabled", None)
-has_kernel: Any = getattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", None)
 nn_ops = torch._C._nn
 encoder_fast_path: Any = getattr(torch, "_transformer_encoder_layer_fwd", None)
 
@@ -40,7 +39,7 @@ def missing() -> str | None:
         "module registries": all(name in state for name in REGISTRIES),
         "module call": all(hasattr(nn.Module, name) for name in CALL_METHODS),
         "tracing state": jit_tracing is not None,
-        "autocast state": any_autocast is not None and has_kernel is not None,
+        "autocast state": any_autocast is not None,
     }
     lost = [name for name, found in present.items() if not found]
     return f"PyTorch {torch.__version__} has changed its {lost[0]}; update mlpfuse" if lost else None
@@ -88,13 +87,3 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
 
 def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
-
-
-def float_hint(value: Any) -> float | None:
-    """The present value of a symbolic float, without a guard on it."""
-    return value.node.hint if isinstance(value, torch.SymFloat) else None  # type: ignore[return-value]
-
-
-def autocast_widens(name: str) -> bool:
-    """Whether CUDA autocast has a rule for this op. For a norm, that is to run it in fp32."""
-    return has_kernel(f"aten::{name}", "AutocastCUDA")

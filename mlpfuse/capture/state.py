@@ -9,13 +9,13 @@ import sys
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import nn
 
 from mlpfuse.capture import codegen, instance, private
-from mlpfuse.capture.codegen import MISS, ORIGINAL, Run
+from mlpfuse.capture.codegen import MISS, ORIGINAL, Dispatch, Run
 from mlpfuse.capture.tracer.builder import History, join
 from mlpfuse.capture.tracer.trace import Call
 from mlpfuse.capture.variant import Policy, Variant, build_variant
@@ -46,7 +46,7 @@ class State:
         self.variants: dict[str, tuple[Run, ...]] = defaultdict(tuple)
         self.built: list[Variant] = []  # Also those for torch.compile.
         self.failures: dict[str, str] = {}  # Why a method's latest trace ended early.
-        self._dispatchers: dict[Any, Any] = {}
+        self._dispatchers: dict[Hashable, Dispatch] = {}
         self._has_found: set[str] = set()
         self._rewrites: dict[str, int] = defaultdict(int)
         self._histories: dict[str, History] = defaultdict(dict)

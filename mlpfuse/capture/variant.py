@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import nn
 from torch.fx import Node
 
 from mlpfuse.capture import codegen
+from mlpfuse.capture.codegen import Dispatch
 from mlpfuse.capture.guards import Guard
 from mlpfuse.capture.obstacles import Namer, blame, find_broken, outside, sentence
 from mlpfuse.capture.tracer.builder import History
@@ -58,7 +59,7 @@ class Policy:
         sides = sorted(max(min(tensor.shape[:2]), 1) for tensor in tensors if dense.is_matrix(tensor.shape))
         return len(sides) > 1 and routing.never_gains(Chain.of([sides[0], sides[1], sides[1]]), self.options)
 
-    def dispatcher(self, match: AnyMatch) -> Any:
+    def dispatcher(self, match: AnyMatch) -> Dispatch:
         return routing.Dispatcher(match.graph, self.options, match.ranks)
 
 
@@ -67,7 +68,7 @@ class Found(NamedTuple):
 
     names: tuple[str, ...]
     widths: tuple[int, ...]
-    dispatcher: Any
+    dispatcher: Dispatch | None
     reason: Callable[[Namer], str] | None
     extras: tuple[str, ...] = ()  # What makes it a block.
 
@@ -78,17 +79,19 @@ class Variant(NamedTuple):
     tally: codegen.Tally
     found: list[Found]
     failure: str | None
-    dispatchers: dict[Any, Any]
+    dispatchers: dict[Hashable, Dispatch]
 
-    def copied(self, own: dict[Any, Any]) -> Variant:
+    def copied(self, own: dict[Hashable, Dispatch]) -> Variant:
         """The same code for a deep copy of the module, which counts its calls on its ``own`` dispatchers."""
         for key in self.dispatchers.keys() - own.keys():
             own[key] = copy.copy(self.dispatchers[key])
             own[key].calls, own[key].last = Counter(), None
-        new = {id(dispatcher): own[key] for key, dispatcher in self.dispatchers.items()}
-        tally = new[id(self.tally)] = codegen.Tally()
+        new, tally = (
+            {id(dispatcher): own[key] for key, dispatcher in self.dispatchers.items()},
+            codegen.Tally(),
+        )
         found = [each._replace(dispatcher=new.get(id(each.dispatcher))) for each in self.found]
-        run = codegen.with_constants(self.run, new)
+        run = codegen.with_constants(self.run, {**new, id(self.tally): tally})
         return Variant(run, self.rewrites, tally, found, self.failure, {})
 
 
@@ -98,7 +101,7 @@ def build_variant(
     *,
     skipped: Callable[[str], bool],
     history: History,
-    dispatchers: dict[Any, Any],
+    dispatchers: dict[Hashable, Dispatch],
     portable: bool,
 ) -> Variant:
     """``dispatchers`` is shared by a module's variants. ``portable`` asks for code that Dynamo can follow."""
@@ -151,7 +154,7 @@ def build_variant(
         return Variant(run, True, tally, found, None, dict(dispatchers))
 
 
-def _found(match: AnyMatch, dispatcher: Any, reason: Callable[[Namer], str] | None) -> Found:
+def _found(match: AnyMatch, dispatcher: Dispatch | None, reason: Callable[[Namer], str] | None) -> Found:
     return Found(match.names, match.graph.widths, dispatcher, reason, match.graph.extras)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from mlpfuse.capture import private
+from mlpfuse import private
 from mlpfuse.ir.activations import ACTIVATIONS, SPELLINGS, Activation
 from mlpfuse.match import ops
 

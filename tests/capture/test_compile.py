@@ -12,6 +12,7 @@ from mlpfuse import dynamo
 from mlpfuse.capture import private
 from mlpfuse.runtime import ops
 from tests.capture.helpers import Net, agree, fused_calls, mlp, twins
+from tests.capture.test_stale import CHANGES, LINKS, X, flipped, own_twins
 from tests.zoo import CASES
 
 
@@ -139,6 +140,59 @@ def test_a_forward_set_on_an_instance_after_compiling_runs(part, graphs, device)
             net.get_submodule(part).forward = lambda x: x.cos()
         agree(compiled, plain, x)
     assert graphs[0] == 1
+
+
+@pytest.mark.parametrize("change", ["a number", "a layer's attribute", "a layer's mode"])
+def test_a_child_may_change_its_parent(change, graphs, device):
+    model, plain = (net.to(device) for net in own_twins())
+    for net in (model, plain):
+        LINKS["closure"](net, CHANGES[change])
+    compiled = torch.compile(model, backend=graphs)
+    with torch.no_grad():
+        for _ in range(2):
+            agree(compiled, plain, X.to(device))
+    assert ops.calls["triton"] + sum(fused_calls(model).values()) == 2
+
+
+@pytest.mark.parametrize("way", ["optimize", "backend"])
+def test_a_patched_function_is_not_fused(way, graphs, device, monkeypatch):
+    plain = mlp().to(device)
+    monkeypatch.setattr(torch, "relu", flipped(torch.relu))
+    if way == "optimize":
+        compiled = torch.compile(mlpfuse.optimize(copy.deepcopy(plain), force=True), backend=graphs)
+    else:
+        compiled = torch.compile(plain, backend="mlpfuse", options={"force": True})
+    agree(compiled, plain, X.to(device))
+    assert graphs == [0]
+
+
+def test_a_class_attribute_shadows_a_child(graphs, device, monkeypatch):
+    model, plain = twins(Net(lambda m, x: m.b(m.act(m.a(x))), act=nn.ReLU()).to(device))
+    model(X.to(device))
+    monkeypatch.setattr(Net, "act", staticmethod(torch.tanh), raising=False)
+    agree(torch.compile(model, backend=graphs, fullgraph=True), plain, X.to(device))
+    assert graphs == [1]
+
+
+def _keeps_notes(m, x):
+    m.last = x.detach()
+    return m.net(x) * m.__dict__["gain"]
+
+
+def test_a_method_may_use_its_modules_dict(graphs, device):
+    model, plain = twins(Net(_keeps_notes, net=mlp(), gain=2).to(device))
+    with torch.no_grad():
+        agree(torch.compile(model, backend=graphs, fullgraph=True), plain, X.to(device))
+    assert graphs == [1] and torch.equal(model.last, plain.last)
+
+
+def test_dynamos_error_names_the_users_line(graphs, device):
+    def body(m, x):
+        return m.b(m.a(x).relu()) + x[:, :7]
+
+    compiled = torch.compile(twins(Net(body).to(device))[0], backend=graphs, fullgraph=True)
+    with pytest.raises(RuntimeError, match=f"body' line {body.__code__.co_firstlineno + 1}"):
+        compiled(X.to(device))
 
 
 def test_a_method_compiles_by_itself(graphs, device):

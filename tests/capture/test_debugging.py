@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import mlpfuse
+from mlpfuse.capture.install import state_of
 from tests.capture.helpers import Net, agree, fused_calls, twins
 
 pytestmark = pytest.mark.usefixtures("reference")
@@ -55,14 +56,7 @@ def test_a_traceback_has_the_users_frames_and_nothing_runs_twice(x_width, y, cal
     if called:
         agree(model, plain, torch.ones(3, 8), torch.ones(8))
     ours, theirs = (_users_lines(net, torch.ones(3, x_width), y) for net in (model, plain))
-    assert ours[1:] == theirs[1:] and fused_calls(model)
-
-
-def test_dynamos_error_names_the_users_line():
-    model = mlpfuse.optimize(_Model(lambda m, h: h), force=True)
-    line = _Model.forward.__code__.co_firstlineno + 3
-    with pytest.raises(RuntimeError, match=f"_Model.forward' line {line}"):
-        torch.compile(model, backend="eager", fullgraph=True)(torch.ones(3, 8), torch.ones(7))
+    assert ours[1:] == theirs[1:] and state_of(model).built[0].rewrites
 
 
 def _lines_seen(run):

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import mlpfuse
+from mlpfuse.capture import bytecode
 from mlpfuse.capture.install import state_of
-from mlpfuse.capture.tracer import bytecode
 from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, traces
 
 pytestmark = pytest.mark.usefixtures("reference")

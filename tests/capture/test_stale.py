@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import mlpfuse
-from mlpfuse import dynamo
 from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, traces, twins
 
 pytestmark = pytest.mark.usefixtures("reference")
@@ -113,20 +112,20 @@ LINKS = {
 }
 
 
-def _pair():
+def own_twins():
     """Twins that share no class."""
     pair = []
     for _ in range(2):
         torch.manual_seed(0)
         pair.append(type("Own", (Parent,), {"power": 1})().eval())
-    return mlpfuse.optimize(pair[0], force=True), pair[1]
+    return mlpfuse.optimize(pair[0], force=True, backends=["triton"]), pair[1]
 
 
 @pytest.mark.parametrize(
     ("link", "change"), [*(("closure", change) for change in CHANGES), *((link, "a layer") for link in LINKS)]
 )
 def test_a_child_may_change_its_parent(link, change):
-    model, plain = _pair()
+    model, plain = own_twins()
     agree(model, plain, X)
     assert fused_calls(model) == {("a", "first"): 1, ("a", "b"): 1}
     for net in (model, plain):
@@ -135,18 +134,6 @@ def test_a_child_may_change_its_parent(link, change):
         agree(model, plain, X)
     assert fused_calls(model) == {("a", "first"): 4, ("a", "b"): 1} and traces(model) <= 5
     PARENTS.clear()
-
-
-@pytest.mark.parametrize("change", ["a number", "a layer's attribute", "a layer's mode"])
-def test_a_child_may_change_its_parent_when_compiled(change):
-    torch.compiler.reset()
-    model, plain = _pair()
-    for net in (model, plain):
-        LINKS["closure"](net, CHANGES[change])
-    compiled = torch.compile(model, backend="eager")
-    for _ in range(2):
-        agree(compiled, plain, X)
-    assert mlpfuse.activity(model).chains
 
 
 def test_a_child_may_replace_a_later_layer_of_a_sequential():
@@ -201,7 +188,7 @@ def test_a_child_may_rebind_a_global_function(monkeypatch):
     torch.testing.assert_close(*results)
 
 
-def _flipped(old):
+def flipped(old):
     return lambda *args, **kwargs: old(*args, **kwargs).flip(-1)
 
 
@@ -214,18 +201,18 @@ def _around(*parts):
 
 
 PATCHES = {
-    "torch.relu": (_around(nn.ReLU), torch, "relu", _flipped),
-    "torch.relu_": (_around(lambda: nn.ReLU(inplace=True)), torch, "relu_", _flipped),
+    "torch.relu": (_around(nn.ReLU), torch, "relu", flipped),
+    "torch.relu_": (_around(lambda: nn.ReLU(inplace=True)), torch, "relu_", flipped),
     "another op": (_around(nn.ReLU), torch, "relu", lambda _: torch.sigmoid),
-    "F.relu": (_around(nn.ReLU), F, "relu", _flipped),
-    "F.linear": (_around(nn.ReLU), F, "linear", _flipped),
-    "silu": (_around(nn.SiLU), torch._C._nn, "silu", _flipped),
-    "layer_norm": (_around(lambda: nn.LayerNorm(8), nn.ReLU), torch, "layer_norm", _flipped),
-    "batch_norm": (_around(lambda: nn.BatchNorm1d(8), nn.ReLU), F, "batch_norm", _flipped),
-    "a method": (_between(lambda h: h.relu()), torch.Tensor, "relu", _flipped),
-    "a method that F calls": (_between(F.sigmoid), torch.Tensor, "sigmoid", _flipped),
-    "an operator": (_between(lambda h: torch.sin(h * 3)), torch.Tensor, "__mul__", _flipped),
-    "a reflected one": (_between(lambda h: torch.sin(3 * h)), torch.Tensor, "__rmul__", _flipped),
+    "F.relu": (_around(nn.ReLU), F, "relu", flipped),
+    "F.linear": (_around(nn.ReLU), F, "linear", flipped),
+    "silu": (_around(nn.SiLU), torch._C._nn, "silu", flipped),
+    "layer_norm": (_around(lambda: nn.LayerNorm(8), nn.ReLU), torch, "layer_norm", flipped),
+    "batch_norm": (_around(lambda: nn.BatchNorm1d(8), nn.ReLU), F, "batch_norm", flipped),
+    "a method": (_between(lambda h: h.relu()), torch.Tensor, "relu", flipped),
+    "a method that F calls": (_between(F.sigmoid), torch.Tensor, "sigmoid", flipped),
+    "an operator": (_between(lambda h: torch.sin(h * 3)), torch.Tensor, "__mul__", flipped),
+    "a reflected one": (_between(lambda h: torch.sin(3 * h)), torch.Tensor, "__rmul__", flipped),
     "a child": (lambda: Net(lambda m, x: m.b(m.act(m.a(x))), act=nn.ReLU()), Net, "act", lambda _: torch.sin),
     "a parameter": (_around(nn.ReLU), nn.Linear, "bias", lambda _: None),
     "a property": (
@@ -250,24 +237,3 @@ def test_a_patch_takes_effect_and_leaves_no_mark(name, called):
     assert calls == called + (owner in (Net, nn.Linear)), "no kernel may go round a patch to torch"
     agree(model, plain, X)
     assert sum(fused_calls(model).values()) == calls + 1
-
-
-@pytest.mark.parametrize("way", ["optimize", "backend"])
-def test_a_patch_takes_effect_when_compiled(way, monkeypatch):
-    torch.compiler.reset()
-    model, plain = twins(mlp()) if way == "optimize" else (mlp(),) * 2
-    found = []
-    monkeypatch.setattr(dynamo, "_replace", lambda graph, chain, options: found.append(chain))
-    monkeypatch.setattr(dynamo.private, "inductor", lambda module, *_: module)
-    monkeypatch.setattr(torch, "relu", _flipped(torch.relu))
-    compiled = torch.compile(model, backend="eager" if way == "optimize" else "mlpfuse")
-    torch.testing.assert_close(compiled(X), plain(X))
-    assert not found and "triton" not in str(mlpfuse.activity(model))
-    assert way == "backend" or "torch.relu is patched" in reasons(model)
-
-
-def test_a_class_attribute_shadows_a_child_when_compiled():
-    torch.compiler.reset()
-    model, plain = twins(PATCHES["a child"][0]())
-    with mock.patch.object(Net, "act", staticmethod(torch.sin), create=True):
-        agree(torch.compile(model, backend="eager", fullgraph=True), plain, X)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from mlpfuse.capture import instance, private
+from mlpfuse.capture.bytecode import STACK_READERS
 from mlpfuse.capture.guards import SideEffect, Source, Untraceable, spell
-from mlpfuse.capture.tracer.bytecode import STACK_READERS
 from mlpfuse.capture.tracer.object_proxy import (
     FROZEN,
     ObjectProxy,

@@ -8,17 +8,15 @@ import importlib.util
 import math
 import operator
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlpfuse.capture.guards import Untraceable
+from mlpfuse.capture.tracer.builder import VariableBuilder
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
 from mlpfuse.capture.tracer.object_proxy import Frozen, ObjectProxy, is_singleton, referent
-
-if TYPE_CHECKING:
-    from mlpfuse.capture.tracer.builder import VariableBuilder
 
 # These reach their arguments only through special methods, which the proxies answer.
 _HARMLESS = "abs all any divmod format getattr iter max min next pow repr round sorted sum"

@@ -4,24 +4,40 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.fx import Node
 
+from mlpfuse.capture import bytecode
 from mlpfuse.capture.guards import SideEffect, Untraceable
-from mlpfuse.capture.tracer import bytecode, metadata
+from mlpfuse.capture.tracer import metadata
 from mlpfuse.match import ops
-
-if TYPE_CHECKING:
-    from mlpfuse.capture.tracer.recorder import Recorder
 
 _VIEWS = frozenset({"T", "mT", "data", "real", "imag"})
 _METADATA_WRITERS = frozenset(
     {"squeeze_", "unsqueeze_", "t_", "transpose_", "resize_", "resize_as_", "as_strided_", "set_", "detach_"}
     | {"requires_grad_", "swapaxes_", "swapdims_"}
 )
+
+
+class Recording(Protocol):
+    """What turns the uses of a proxy into nodes and guards."""
+
+    def function(self, target: Any, args: Sequence[Any], **meta: Any) -> NodeProxy: ...
+    def method(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> NodeProxy: ...
+    def operator(self, function: Callable[..., Any], *args: Any) -> Any: ...
+    def unseen(self, target: Any, args: Sequence[Any]) -> NodeProxy: ...
+    def opaque(
+        self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any
+    ) -> NodeProxy: ...
+    def enter_region(self, manager: NodeProxy) -> None: ...
+    def leave_region(self, manager: NodeProxy) -> None: ...
+    def propagate(self, node: Node) -> metadata.Known: ...
+    def settle(self, value: Any) -> Any: ...
+    def decide(self, condition: NodeProxy) -> bool: ...
+    def identity(self, proxy: NodeProxy) -> int: ...
 
 
 class NodeProxy:
@@ -31,9 +47,9 @@ class NodeProxy:
     __array_ufunc__ = None  # A NumPy scalar on the left then leaves the operation to us.
 
     _node: Node
-    _recorder: Recorder
+    _recorder: Recording
 
-    def __init__(self, recorder: Recorder, node: Node) -> None:
+    def __init__(self, recorder: Recording, node: Node) -> None:
         object.__setattr__(self, "_recorder", recorder)
         object.__setattr__(self, "_node", node)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from mlpfuse.capture.guards import SideEffect, Source, Untraceable
+from mlpfuse.capture.guards import Guards, SideEffect, Source, Untraceable
 
 _VALUES = {int, float, complex, str, bytes, range, torch.device, torch.Size}
 _EFFECTS = ("print", "setattr", "delattr", "breakpoint")
@@ -42,6 +42,8 @@ def is_from_torch(thing: object) -> bool:
 
 class Builder(Protocol):
     """What answers for the proxies."""
+
+    guards: Guards
 
     def attribute(self, proxy: ObjectProxy, name: str) -> Any: ...
     def call(self, callee: ObjectProxy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...

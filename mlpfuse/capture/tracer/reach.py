@@ -17,10 +17,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mlpfuse.capture import private
+from mlpfuse.capture import bytecode, private
 from mlpfuse.capture.guards import Guards, Source
 from mlpfuse.capture.instance import Method
-from mlpfuse.capture.tracer import bytecode
 from mlpfuse.capture.tracer.object_proxy import is_constant, is_from_torch
 
 MAX_OBJECTS = 200_000  # Beyond this, a call is taken to reach everything.

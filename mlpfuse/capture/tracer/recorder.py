@@ -27,10 +27,10 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node
 
-from mlpfuse.capture import patches
+from mlpfuse.capture import bytecode, patches
 from mlpfuse.capture.guards import Guards, Source, Untraceable
 from mlpfuse.capture.tracebacks import Position
-from mlpfuse.capture.tracer import bytecode, metadata, reach
+from mlpfuse.capture.tracer import metadata, reach
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
 from mlpfuse.capture.tracer.object_proxy import (
     Frozen,

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
-from mlpfuse.capture import instance, private
+from mlpfuse.capture import bytecode, instance, private
 from mlpfuse.capture.guards import Guards, SideEffect, Source, Untraceable, describe_failure
-from mlpfuse.capture.tracer import bytecode, metadata, natives, signatures
+from mlpfuse.capture.tracer import metadata, natives, signatures
 from mlpfuse.capture.tracer.builder import History
 from mlpfuse.capture.tracer.modules import ModuleCaller
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
@@ -90,7 +90,7 @@ class Tracer(ModuleCaller):
         kwargs = {key: self._input(value, guards.item(named, key), key) for key, value in call.kwargs.items()}
         self.recorder.output(self._inline(function, guards.constant(function), [module, *args], kwargs))
 
-    def _input(self, value: Any, source: Any, name: str) -> Any:
+    def _input(self, value: object, source: Source, name: str) -> Any:
         if not isinstance(value, Tensor):
             proxy = self.wrap(value, source, name, op="placeholder")
             if hasattr(type(value), "__torch_function__"):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from mlpfuse.capture import private
+from mlpfuse import private
 from mlpfuse.ir.graph import KINDS, Op
 from mlpfuse.match import formula, ops
 from mlpfuse.runtime.describe import NAMES
