@@ -136,6 +136,41 @@ def test_a_child_may_change_its_parent(link, change):
     PARENTS.clear()
 
 
+@pytest.mark.parametrize("place", ["outer variable", "global", "field", "class"])
+def test_a_child_may_get_hold_of_its_parent_after_the_first_call(place):
+    def make():
+        outer = []
+
+        class Finder(Child):
+            shared = None
+
+            def forward(self, x):
+                self.calls += 1
+                for parent in filter(None, [*outer, *PARENTS, self.context.parent, self.shared]):
+                    parent.k = float(self.calls)
+                return x
+
+        torch.manual_seed(0)
+        parent = Parent(Finder).eval()
+        context = parent.child.context = types.SimpleNamespace(parent=None)
+        return parent, {
+            "outer variable": outer.append,
+            "global": PARENTS.append,
+            "field": functools.partial(setattr, context, "parent"),
+            "class": functools.partial(setattr, Finder, "shared"),
+        }[place]
+
+    results = []
+    for optimized in (False, True):
+        model, hand_over = make()
+        (mlpfuse.optimize(model, force=True) if optimized else model)(X)
+        hand_over(model)
+        results.append(model(X))
+        PARENTS.clear()
+    torch.testing.assert_close(*results)
+    assert fused_calls(model) == {("a", "first"): 2, ("a", "b"): 1}
+
+
 def test_a_child_may_replace_a_later_layer_of_a_sequential():
     def make():
         torch.manual_seed(0)

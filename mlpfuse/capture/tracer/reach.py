@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import gc
 import sys
 import weakref
@@ -23,6 +24,8 @@ from mlpfuse.capture.instance import Method
 from mlpfuse.capture.tracer.object_proxy import is_constant, is_from_torch
 
 MAX_OBJECTS = 200_000  # Beyond this, a call is taken to reach everything.
+# Guards cost time at each call, so they look only this far behind a module's attributes.
+_DEPTH, _MAX_FIELDS = 2, 16
 
 _LIBRARIES = {"torch", "numpy", "triton", "mlpfuse", *sys.stdlib_module_names}
 _REBINDS = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF")}
@@ -90,10 +93,7 @@ def _has_foreign_hooks(module: object) -> bool:
 
 def guard(guards: Guards, module: nn.Module, source: Source) -> None:
     """Require that no part of the module has got a hook or an attribute through which to reach further."""
-
-    def require(template: str, *parts: object, portable: bool = False) -> None:
-        guards.require(template, *parts, portable=portable, loose=False)
-
+    require = functools.partial(guards.require, portable=False, loose=False)
     waiting, seen = [(module, source)], {id(module)}
     for module, source in waiting:
         kind, own, state = type(module), vars(module), guards.attribute(source, "__dict__")
@@ -110,20 +110,48 @@ def guard(guards: Guards, module: nn.Module, source: Source) -> None:
                 waiting.append((child, guards.item(guards.member(source, "_modules"), name)))
         if is_from_torch(kind):
             continue
-        if type(kind.forward) is FunctionType:
-            require("{0}.forward is {1}", kind, kind.forward)
-        for name, value in own.items():
-            if name in _STANDARD or (value is not None and is_constant(value)) or isinstance(value, Tensor):
-                continue
-            place = guards.item(state, name)
-            if _is_inert(value):
-                require("{1} is None or {0}({1})", _is_inert, place)
-            elif type(value) is FunctionType:
-                require("{0} is {1}", place, value)
-            elif isinstance(value, _CONTAINERS):
-                require("len({0}) == {1}", place, len(value))
-            else:
-                require("type({0}) is {1}", place, type(value))
+        held = {guards.item(state, name): value for name, value in own.items() if name not in _STANDARD}
+        held |= {
+            guards.attribute(guards.constant(kind), name): value
+            for name, value in vars(kind).items()
+            if not name.startswith("_") and (name == "forward" or _is_inert(value))
+        }
+        _guard_values(guards, held, _DEPTH)
+
+
+def _guard_values(guards: Guards, held: dict[Source, Any], depth: int) -> None:
+    require = functools.partial(guards.require, portable=False, loose=False)
+    for place, value in held.items():
+        inner: dict[Source, Any] = {}
+        if (value is not None and is_constant(value)) or isinstance(value, (Tensor, ModuleType, type)):
+            continue
+        if _is_inert(value):
+            require("{1} is None or {0}({1})", _is_inert, place)
+        elif type(value) is FunctionType:
+            require("{0} is {1}", place, value)
+            inner = {source: item for source, item in _variables(guards, value) if not callable(item)}
+        elif isinstance(value, _CONTAINERS):
+            require("len({0}) == {1}", place, len(value))
+        else:
+            require("type({0}) is {1}", place, type(value))
+            fields = getattr(value, "__dict__", None)
+            if type(fields) is dict and len(fields) <= _MAX_FIELDS and not isinstance(value, nn.Module):
+                state = guards.attribute(place, "__dict__")
+                require("len({0}) == {1}", state, len(fields))
+                inner = {guards.item(state, name): item for name, item in fields.items()}
+        if depth:
+            _guard_values(guards, inner, depth - 1)
+
+
+def _variables(guards: Guards, function: FunctionType) -> Iterator[tuple[Source, object]]:
+    """The globals and outer variables that a function of the user's names."""
+    scope = function.__globals__
+    if not _is_library(scope.get("__name__")):
+        for name in sorted(bytecode.names_used(function.__code__) & scope.keys()):
+            yield guards.item(guards.constant(scope), name), scope[name]
+        for cell in function.__closure__ or ():
+            for value in gc.get_referents(cell):
+                yield guards.attribute(guards.constant(cell), "cell_contents"), value
 
 
 def _is_inert(value: Any) -> bool:
