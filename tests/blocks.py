@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.backends.triton.graph.configs import refusal
 from mlpfuse.ir.activations import IDENTITY
-from mlpfuse.ir.graph import DROPOUTS, KINDS
+from mlpfuse.ir.ops import DROPOUTS, KINDS
 from tests.chains import ON_GPU, activations
 
 _SMOOTH = ("gelu", "relu", "tanh", "silu", "leaky_relu", "elu", "sigmoid", "mish", "none")
@@ -31,7 +31,7 @@ def blocks(draw):
         return sketch.layer(at, width, bias=draw(st.booleans()))
 
     def with_params(at, kind):
-        return sketch.norm(at, kind) if "norm" in kind else sketch.op(kind, at, params=KINDS[kind][1])
+        return sketch.norm(at, kind) if "norm" in kind else sketch.op(kind, at, params=KINDS[kind].roles)
 
     def prepared(at):
         kind = draw(st.sampled_from([None, None, "activate", "batch_norm", *_IN_ROWS * (not channels_first)]))

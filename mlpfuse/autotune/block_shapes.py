@@ -9,7 +9,8 @@ from typing import Any
 
 from mlpfuse.autotune import shapes
 from mlpfuse.ir.activations import Activation
-from mlpfuse.ir.graph import KINDS, Graph, Op
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import KINDS, Op
 
 
 class Sketch:
@@ -39,7 +40,7 @@ class Sketch:
 
     def norm(self, x: int, kind: str = "layer_norm", eps: float = 1e-5) -> int:
         gives = "wide" if kind == "layer_norm" else "first"
-        return self.op(kind, x, params=KINDS[kind][1], number=eps, gives=gives)
+        return self.op(kind, x, params=KINDS[kind].roles, number=eps, gives=gives)
 
     def block(self, *, channels_first: bool = False) -> Graph:
         block = Graph(tuple(self.ops), (), channels_first)

@@ -14,7 +14,7 @@ from torch import Tensor
 from mlpfuse import private
 from mlpfuse.backends.protocol import Runner
 from mlpfuse.ir import reference
-from mlpfuse.ir.graph import DROPOUTS
+from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.saving import saved_by_torch
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mlpfuse.backends.autograd import Fused
 from mlpfuse.backends.protocol import Backend, Runner
-from mlpfuse.ir.graph import DROPOUTS
+from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.reference import DTYPES, evaluate, matmul_precision
 from mlpfuse.ir.workload import Layout, Workload
 
@@ -90,9 +90,9 @@ class _Tf32Linear(torch.autograd.Function):
         return grad @ weight, grad.T @ x
 
 
-def _linear_in(precision: str) -> Callable[..., Tensor]:
+def _linear_in(precision: str) -> Callable[..., Tensor] | None:
     if precision != "tf32":
-        return F.linear
+        return None
     return lambda x, weight, bias: _Tf32Linear.apply(x, weight) + (0 if bias is None else bias)
 
 

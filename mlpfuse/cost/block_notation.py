@@ -6,7 +6,8 @@ from typing import Any, get_args
 
 from mlpfuse.cost.notation import MAX_WIDTH, activation_text, parse_activation
 from mlpfuse.ir.activations import IDENTITY
-from mlpfuse.ir.graph import KINDS, Graph, Op
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import KINDS, Op
 from mlpfuse.ir.workload import MODES, DType, Precision, Workload
 
 MAX_OPS = 256

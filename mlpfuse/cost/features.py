@@ -8,7 +8,7 @@ from math import log2
 from typing import NamedTuple
 
 from mlpfuse.ir.activations import Activation
-from mlpfuse.ir.graph import DROPOUTS, ROW_NORMS
+from mlpfuse.ir.ops import DROPOUTS, KINDS, ROW_NORMS
 from mlpfuse.ir.workload import BYTES, Workload, storage
 
 
@@ -117,8 +117,9 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
     block, size = workload.graph, BYTES[workload.precision]
     depth, ends = len(block.layers), [*range(block.input_count), *block.outputs]
 
-    def traffic(*kinds: str) -> int:
-        return sum(block.sizes[at] * BYTES[workload.dtypes[at]] for at in block.where(*kinds))
+    def traffic(cost: str) -> int:
+        ops = zip(block.ops, block.sizes, workload.dtypes, strict=True)
+        return sum(width * BYTES[dtype] for op, width, dtype in ops if KINDS[op.kind].cost == cost)
 
     shapes = [(layer.n_in, layer.n_out) for layer in block.layers]
     flops = sum(_round_up(a, 64 if a > 32 else 16) * _round_up(b, 64 if b > 32 else 16) for a, b in shapes)
@@ -126,8 +127,8 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
     effort = sum(
         block.ops[at].activation.definition.effort * block.sizes[at] for at in block.where("activate")
     )
-    norms, outputs = len(block.where(*ROW_NORMS)), traffic("linear")
-    work: list[float] = [flops, outputs, ends_bytes, traffic(*ROW_NORMS), traffic(*DROPOUTS), effort]
+    norms, outputs = len(block.where(*ROW_NORMS)), traffic("matmul")
+    work: list[float] = [flops, outputs, ends_bytes, traffic("row_norm"), traffic("dropout"), effort]
     if fused:
         odd = sum(_misalignment(block.sizes[at], size) * block.sizes[at] for at in ends) * (
             not block.channels_first
@@ -135,7 +136,7 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
         work += [odd, sum(a * b for a, b in shapes if min(a, b) > 128)]
     else:
         odd = sum(_misalignment(a, size) * a + _misalignment(b, size) * b for a, b in shapes)
-        work += [odd, norms, traffic("activate", "add", "mul", "scale", "shift"), traffic("concat")]
+        work += [odd, norms, traffic("elementwise"), traffic("concat")]
         work += [traffic("batch_norm"), block.channels_first * outputs]
     count, casts = len(block.param_shapes), workload.param_dtype != storage(workload.precision)
     steps = len(block.where(*DROPOUTS)) if fused else len(block.ops) - block.input_count

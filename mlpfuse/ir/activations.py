@@ -296,9 +296,9 @@ def activate(z: Tensor, activation: Activation) -> Tensor:
     return h + activation.shift if activation.shift else h
 
 
-def activation_vjp(grad: Tensor, z: Tensor, activation: Activation) -> Tensor:
-    """The gradient before the activation, without autograd."""
-    derivative = ex.evaluate(ex.differentiate(activation.expression), z)
+def activation_vjp(grad: Tensor, z: Tensor, activation: Activation, order: int = 1) -> Tensor:
+    """``grad`` times a derivative at ``z``, without autograd."""
+    derivative = ex.evaluate(ex.differentiate(activation.expression, order), z)
     return (
         torch.where(derivative == 0, 0, grad * derivative)
         if activation.definition.gates

@@ -6,44 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.chain import Chain, Layer
-
-#: Each kind of op, with how many values it takes (None is two or more) and the parameters it may have.
-KINDS: dict[str, tuple[int | None, tuple[str, ...]]] = {
-    "input": (0, ()),
-    "linear": (1, ("weight", "bias")),
-    "activate": (1, ()),
-    "add": (2, ()),
-    "mul": (2, ()),
-    "scale": (1, ("weight",)),  # By a vector, as is the shift.
-    "shift": (1, ("bias",)),
-    "layer_norm": (1, ("weight", "bias")),
-    "rms_norm": (1, ("weight",)),
-    "batch_norm": (1, ("mean", "var", "weight", "bias")),  # With running statistics.
-    "dropout": (1, ()),
-    "dropout_": (1, ()),  # On a GPU the form that works in place draws other random numbers.
-    "concat": (None, ()),
-    "part": (1, ()),  # Some columns of a layer's output.
-}
-ROW_NORMS = ("layer_norm", "rms_norm")
-DROPOUTS = ("dropout", "dropout_")
-
-_EXTRAS = {"add": "residual", "mul": "gate", "concat": "concat", "dropout": "dropout", "dropout_": "dropout"}
-_EXTRAS |= {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm", "batch_norm": "BatchNorm"}
-
-
-@dataclass(frozen=True)
-class Op:
-    kind: str
-    args: tuple[int, ...] = ()  # Earlier ops.
-    width: int = 0  # Of an input, a layer or a part, from which others follow; or that which a norm expects.
-    params: tuple[str, ...] = ()
-    activation: Activation = IDENTITY
-    number: float = 0.0  # A norm's epsilon, a dropout's rate, or a part's first column.
-    #: The result's dtype: "" promotes the operands', "first" keeps the first one's, "wide" is fp32 under
-    #: CUDA autocast until ``Graph.under`` settles it, and anything else is the name of a dtype.
-    gives: str = ""
+from mlpfuse.ir.ops import KINDS, ROW_NORMS, Op
 
 
 @dataclass(frozen=True)
@@ -52,9 +17,7 @@ class Graph:
 
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
-    channels_first: bool = (
-        False  # Tensors are (batch, features, positions...), and layers are 1x1 convolutions.
-    )
+    channels_first: bool = False  # Tensors are (batch, features, positions...); layers are 1x1 convolutions.
 
     @staticmethod
     @lru_cache(4096)
@@ -82,13 +45,16 @@ class Graph:
         return replace(self, ops=tuple(settled(op) if op.gives == "wide" else op for op in self.ops))
 
     @cached_property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        shapes: list[tuple[int, ...]] = []
+        for op in self.ops:
+            shapes.append(op.definition.shape(op, *(shapes[arg] for arg in op.args)))
+        return tuple(shapes)
+
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
         """The width of each op's result."""
-        sizes: list[int] = []
-        for op in self.ops:
-            operands = [sizes[arg] for arg in op.args]
-            sizes.append(sum(operands) if op.kind == "concat" else op.width or operands[0])
-        return tuple(sizes)
+        return tuple(shape[-1] for shape in self.shapes)
 
     @cached_property
     def users(self) -> tuple[tuple[int, ...], ...]:
@@ -125,7 +91,7 @@ class Graph:
     def param_shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(
             (self.sizes[at], self.sizes[self.ops[at].args[0]])
-            if (self.ops[at].kind, role) == ("linear", "weight")
+            if (KINDS[self.ops[at].kind].cost, role) == ("matmul", "weight")
             else (self.sizes[at],)
             for at, role in self.param_names
         )
@@ -143,10 +109,8 @@ class Graph:
     @property
     def extras(self) -> tuple[str, ...]:
         """In words, what makes it more than a chain."""
-        words = [_EXTRAS[op.kind] for op in self.ops if op.kind in _EXTRAS]
-        return tuple(
-            dict.fromkeys(["1x1 conv"] * self.channels_first + words + ["heads"] * (len(self.outputs) > 1))
-        )
+        words = ["1x1 conv" * self.channels_first, *(KINDS[op.kind].word for op in self.ops)]
+        return tuple(filter(None, dict.fromkeys([*words, "heads" * (len(self.outputs) > 1)])))
 
     def with_inputs(self, widths: Sequence[int]) -> Graph:
         inputs = (replace(op, width=width) for op, width in zip(self.ops, widths, strict=False))
@@ -160,16 +124,16 @@ class Graph:
     def flaw(self) -> str | None:
         """What keeps this from being a block at all. The other members assume that there is nothing."""
         for at, op in enumerate(self.ops):
-            count, roles = KINDS[op.kind]
+            if op.kind not in KINDS:
+                return f"op {at} is no op of blocks"
+            count, rules = op.definition.operands, KINDS[op.kind]
             counted = len(op.args) > 1 if count is None else len(op.args) == count
             if not counted or not all(0 <= arg < at for arg in op.args):
                 return f"op {at} has the wrong operands"
-            needed = {"linear": 1, "scale": 1, "shift": 1, "batch_norm": 2}.get(op.kind, 0)
-            if op.params != (*roles[:needed], *(role for role in roles[needed:] if role in op.params)):
+            required, optional = rules.roles[: rules.required], rules.roles[rules.required :]
+            if op.params != (*required, *(role for role in optional if role in op.params)):
                 return f"op {at} has the wrong parameters"
-            if (
-                (op.width > 0) != (op.kind in ("input", "linear", "part")) and op.kind not in ROW_NORMS
-            ) or op.width < 0:
+            if op.width < 0 or rules.width == ("derived" if op.width else "given"):
                 return f"op {at} has the wrong width"
         if not self.where("linear") or self.where("input") != tuple(range(self.input_count)):
             return "it needs its inputs first, and a layer"
@@ -180,16 +144,12 @@ class Graph:
 
     def _op_flaw(self, at: int) -> str | None:
         op, users = self.ops[at], [self.ops[user] for user in self.users[at]]
-        if op.kind in ("add", "mul") and len({self.sizes[arg] for arg in op.args}) > 1:
-            return f"op {at} joins different widths"
-        if op.kind in ROW_NORMS and self.sizes[at] != self.sizes[op.args[0]]:
-            return f"op {at} expects another width"
+        if flaw := op.definition.flaw(op, *(self.shapes[arg] for arg in op.args)):
+            return f"op {at} {flaw}"
         if self._is_joined(at) and not (users and all(one.kind in ("linear", "activate") for one in users)):
             return f"only layers may take the concatenation at op {at}"
-        if self.channels_first and op.kind in (*ROW_NORMS, "scale", "shift"):
+        if self.channels_first and not KINDS[op.kind].on_channels:
             return f"op {at} does not act on channels"
-        if op.kind in DROPOUTS and not 0 < op.number < 1:
-            return f"op {at} needs a rate between 0 and 1"
         if any(user.kind == "part" for user in users):
             starts, stops = zip(*sorted((one.number, one.number + one.width) for one in users), strict=True)
             cut_up = op.kind == "linear" and all(user.kind == "part" for user in users)

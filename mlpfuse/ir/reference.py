@@ -6,49 +6,20 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mlpfuse.ir.activations import activate
-from mlpfuse.ir.graph import DROPOUTS, Graph, Op
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import DROPOUTS, KINDS
 from mlpfuse.ir.workload import Precision, Workload, storage
 
 DTYPES: dict[str, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-
-
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.conv1d(x.flatten(2), weight[..., None], bias).unflatten(2, x.shape[2:])
-
-
-def _apply(op: Op, operands: list[Tensor], params: dict[str, Tensor], axis: int) -> Tensor:
-    x = operands[0]
-    match op.kind:
-        case "activate":
-            return activate(x, op.activation)
-        case "add" | "shift":
-            return torch.add(*operands, *params.values())
-        case "mul" | "scale":
-            return torch.mul(*operands, *params.values())
-        case "layer_norm":
-            return F.layer_norm(x, x.shape[-1:], eps=op.number, **params)
-        case "rms_norm":
-            return F.rms_norm(x, x.shape[-1:], params.get("weight"), op.number)
-        case "batch_norm":
-            rows = x if axis == 1 else x.reshape(-1, x.shape[-1])
-            fixed, affine = (params["mean"], params["var"]), (params.get("weight"), params.get("bias"))
-            return F.batch_norm(rows, *fixed, *affine, eps=op.number).view(x.shape)
-        case "concat":
-            return torch.cat(operands, axis)
-        case "part":
-            return x.narrow(axis, int(op.number), op.width)
-    return F.dropout(x.clone(), op.number, inplace=True) if op.kind == "dropout_" else F.dropout(x, op.number)
 
 
 def evaluate(
     graph: Graph,
     tensors: Sequence[Tensor],
     dtypes: Sequence[torch.dtype],
-    linear: Callable[..., Tensor] = F.linear,
+    linear: Callable[..., Tensor] | None = None,
     watch: Callable[[int, Tensor], Tensor] | None = None,
 ) -> list[Tensor]:
     """The outputs, with each op computed in its entry of ``dtypes``.
@@ -59,20 +30,20 @@ def evaluate(
     given, masks = iter(tensors), list(tensors[count:])
     results: dict[int, Tensor] = {}
     for at, (op, dtype) in enumerate(zip(graph.ops, dtypes, strict=True)):
-        operands, params = [results[arg] for arg in op.args], {role: next(given) for role in op.params}
-        mixed = op.kind == "batch_norm" and params["mean"].dtype is torch.float32
-        if op.kind not in ("add", "mul", "scale", "shift") and not mixed:
+        operands = [results[arg] for arg in op.args] or [next(given)]
+        params = {role: next(given) for role in op.params}
+        if op.args and op.definition.casts:
             operands = [one.to(dtype) for one in operands]
             params = {role: one.to(dtype) for role, one in params.items()}
-        if op.kind == "input":
-            result = next(given)
-        elif op.kind == "linear":
-            layer = _convolution if graph.channels_first else linear
-            result = layer(operands[0], params["weight"].flatten(1), params.get("bias"))
-        elif op.kind in DROPOUTS and masks:
-            result = operands[0] * masks.pop(0) * (1 / (1 - op.number))
+        if op.kind in DROPOUTS and masks:
+            params["mask"] = masks.pop(0)
+        if linear and op.kind == "linear":
+            result = linear(*operands, params["weight"], params.get("bias"))
         else:
-            result = _apply(op, operands, params, 1 if graph.channels_first else -1).to(dtype)
+            function = KINDS[op.kind].on_channels if graph.channels_first else op.definition.reference
+            assert function, f"{op.kind} does not act on channels"
+            result = function(op, *operands, **params)
+        result = result.to(dtype) if op.args else result
         results[at] = watch(at, result) if watch else result
         for arg in op.args:
             if graph.users[arg][-1] == at:  # Memory must not peak above the original's.

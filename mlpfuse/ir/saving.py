@@ -4,41 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
-from mlpfuse.ir.graph import DROPOUTS, ROW_NORMS, Graph, Op
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import KINDS, Op
 from mlpfuse.ir.workload import Workload
-
-_ELEMENTWISE = ("activate", "scale", "shift", *DROPOUTS)
 
 
 def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int], bool]:
     """The tensors that must not change in place before the backward, and whether the output is one."""
-    graph, dtypes = workload.graph, workload.dtypes
-    live, saved = graph.spread(needs), set[int]()
-    places = {name: place for place, name in enumerate(graph.param_names, graph.input_count)}
+    graph, saved = workload.typed, set[int]()
+    live, params = graph.spread(needs), iter(range(graph.input_count, len(needs)))
     for at, op in enumerate(graph.ops):
-        own = {role: places[at, role] for role in op.params}
-        args: tuple[int, ...] = ()
-        params: list[int] = []
-        if op.kind in ("linear", "scale"):
-            both = graph.channels_first and live[at]  # A convolution saves them, needed or not.
-            args, params = (
-                op.args * (both or needs[own["weight"]]),
-                [own["weight"]] * (both or live[op.args[0]]),
-            )
-        elif op.kind == "mul":
-            args = tuple(arg for arg, other in zip(op.args, op.args[::-1], strict=True) if live[other])
-        elif op.kind == "activate":
-            args = op.args * (live[at] and op.activation.saves_input)
-        elif op.kind in (*ROW_NORMS, "batch_norm") and live[at]:
-            args = op.args
-            params = [place for role, place in own.items() if role != "bias" or op.kind == "layer_norm"]
-        # What autocast casts is saved as a copy.
-        promotes = op.kind in ("scale", "mul")
-        saved.update(
-            arg for arg in args if arg < graph.input_count and (promotes or dtypes[arg] == dtypes[at])
-        )
-        saved.update(params if op.kind != "linear" or workload.param_dtype == dtypes[at] else ())
+        # Of each operand and parameter: its place among the tensors, its dtype, and whether it is live.
+        taken = [(arg if arg < graph.input_count else -1, graph.ops[arg].gives, live[arg]) for arg in op.args]
+        taken += [(place, workload.param_dtype, needs[place]) for place in islice(params, len(op.params))]
+        both = graph.channels_first and op.kind == "linear" and live[at]  # A convolution saves them anyway.
+        saves = KINDS[op.kind].saves(op, *(both or flag for *_, flag in taken))
+        for (place, dtype, _), kept in zip(taken, saves, strict=False):
+            if kept and place >= 0 and (dtype == op.gives or not op.definition.casts):  # Else a copy is.
+                saved.add(place)
     last = graph.ops[-1].activation
     return saved, last.definition.saves_output and (last.gain, last.shift) == (1, 0)
 
@@ -52,7 +37,7 @@ def exposed_activation(graph: Graph) -> int | None:
     while True:
         op = graph.ops[at]
         inner = [arg for arg in op.args if arg >= graph.input_count]
-        if op.kind not in (*_ELEMENTWISE, "mul") or len(inner) != 1:
+        if KINDS[op.kind].cost not in ("elementwise", "dropout") or op.kind == "add" or len(inner) != 1:
             return found
         found, (at,) = at if op.activation.definition.derivative_from_output else found, inner
 

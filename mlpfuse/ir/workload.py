@@ -67,14 +67,17 @@ class Workload:
         """Of each op's result in PyTorch."""
         dtypes = list(self.input_dtypes)
         for op in self.graph.ops[len(dtypes) :]:
-            operands = [dtypes[arg] for arg in op.args] + [self.param_dtype] * (op.kind in ("scale", "shift"))
-            if op.gives:
-                dtypes.append(operands[0] if op.gives == "first" else cast(DType, op.gives))
-            elif op.kind == "linear":
-                dtypes.append(storage(self.baseline))
-            else:
-                dtypes.append(operands[0] if len(set(operands)) == 1 else "fp32")
+            operands: list[str] = [dtypes[arg] for arg in op.args]
+            first, *others = {*op.definition.promotes(operands, self.param_dtype, storage(self.baseline))}
+            dtype = operands[0] if op.gives == "first" else op.gives or ("fp32" if others else first)
+            dtypes.append(cast(DType, dtype))
         return tuple(dtypes)
+
+    @cached_property
+    def typed(self) -> Graph:
+        """The graph, with each op naming the dtype that it gives."""
+        ops = zip(self.graph.ops, self.dtypes, strict=True)
+        return replace(self.graph, ops=tuple(replace(op, gives=dtype) for op, dtype in ops))
 
     @property
     def input_dtype(self) -> DType:

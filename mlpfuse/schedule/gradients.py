@@ -1,4 +1,4 @@
-"""Differentiates a block's forward: the instructions of the backward, and what the forward must save."""
+"""Lowers a block's derivative: what the forward saves for it, what is made again, and where sums go."""
 
 from __future__ import annotations
 
@@ -7,29 +7,34 @@ from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
+from mlpfuse.ir.differentiate import vjp
+from mlpfuse.ir.ops import ROWS
 from mlpfuse.ir.workload import storage
 from mlpfuse.schedule.instructions import NOWHERE, Place, Product
-from mlpfuse.schedule.lowering import Forward, Tape
-from mlpfuse.schedule.program import ABSENT, Edge, Matrix, Reduction
-from mlpfuse.schedule.slots import saved_dtypes
+from mlpfuse.schedule.lowering import Forward, Lowering
+from mlpfuse.schedule.program import ABSENT, Edge, Reduction
+from mlpfuse.schedule.slots import Window, saved_dtypes
 from mlpfuse.schedule.tiling import round_up
 
 #: Sums over a tile's rows are many short rows, which suit narrow and deep blocks of the reduction.
 _COLUMN_BLOCK, _COLUMN_ROWS = 16, 256
+#: These put a parameter's gradient together from disjoint windows, which is only a matter of addresses.
+_ASSEMBLING = ("add", "pad")
 
 
-class Backward:
+class Backward(Lowering):
     """``needs`` has a flag for each tensor. The forward's tape gains the stores of what is saved."""
 
     def __init__(self, forward: Forward, needs: tuple[bool, ...]) -> None:
-        self.forward, self.needs, self.tape = forward, needs, Tape()
+        super().__init__(vjp(forward.graph, needs), forward.workload, forward.weights)
+        self.forward, self.needs = forward, needs
         self.products: list[Product] = []
         self.pitches: dict[int, int] = defaultdict(int)  # Of the saved buffers and the deltas, by slot.
-        block, source, slots = forward.block, forward.tape, forward.slots
-        self._inner = storage(forward.workload.precision)
+        block, graph, slots = forward.block, self.graph, forward.slots
+        self._inner = storage(self.workload.precision)
         self.saved: dict[tuple[int, str], Place] = {}
-        self._grads: dict[int, list[int]] = defaultdict(list)
-        self._terms: dict[int, list[tuple[int, Matrix]]] = defaultdict(list)  # Products not yet taken.
+        self._deltas: dict[int, Place] = {}
+        self._biases: list[tuple[Place, Edge, int]] = []
         owners = enumerate(block.param_names, slots.params)
         in_layer = {slot: block.ops[at].kind == "linear" for slot, (at, _) in owners if needs[slot]}
         #: The tensors whose gradients each of the two reductions gives.
@@ -40,15 +45,23 @@ class Backward:
         self._starts = dict(zip(self.weight_targets, self.weight_sums.starts, strict=True))
         self._starts |= zip(self.column_targets, self.column_sums.starts, strict=True)
 
-        self._wanted: list[bool] = []
-        for at in range(len(source.instructions)):
-            self._wanted.append(self._is_wanted(at))
-        for index, (at, value) in enumerate(zip(block.outputs, forward.results, strict=True)):
-            place = forward.end(slots.outputs + index, value)
-            self._give(value, self._load(place, place.width, forward.workload.dtypes[at]))
-        for at in reversed(range(len(self._wanted))):
-            if self._wanted[at] and (self._grads[at] or self._terms[at]):
-                self._step(at, self._total(at))
+        count, seeds = forward.graph.input_count, len(block.outputs)
+        self._of_forward = {at + seeds * (at >= count): value for at, value in forward.lowered.items()}
+        for index, at in enumerate(block.outputs):
+            place = self.end(slots.outputs + index, block.sizes[at])
+            self.lowered[count + index] = self._load(place, place.width, self.workload.dtypes[at])
+        ends = dict(zip((slot for slot, need in enumerate(needs) if need), graph.outputs, strict=True))
+        targets = self._targets(ends)
+        for at in range(len(forward.graph.ops) + seeds, len(graph.ops)):
+            if ROWS in graph.shapes[at]:
+                self.lowered[at] = self.lower(at)
+            elif graph.ops[at].kind not in _ASSEMBLING:
+                for target in targets[at]:
+                    self._sum(at, target)
+        for slot in reversed([slot for slot in ends if slot < slots.params]):
+            place = self.end(slots.input_grads + slot, graph.sizes[slot])
+            self.tape.emit("store", self.lowered[ends[slot]], place=place)
+        self._attach_biases()
         self._settle_pitches()
 
     def _reduction(self, targets: list[int], block: int, rows: int) -> Reduction:
@@ -57,90 +70,65 @@ class Backward:
         *starts, pitch = accumulate((round_up(size, block) for size in sizes), initial=0)
         return Reduction(tuple(starts), sizes, pitch, block, rows)
 
-    def _needs(self, slot: int) -> bool:
-        return 0 <= slot < len(self.needs) and self.needs[slot]
+    def _targets(self, ends: dict[int, int]) -> dict[int, list[Window]]:
+        """Where in the parameters' gradients each sum over rows belongs."""
+        graph, targets = self.graph, defaultdict[int, list[Window]](list)
+        for slot, at in ends.items():
+            targets[at] += [Window(slot, 0, 0, graph.shapes[at])] * (slot in self._starts)
+        for at in reversed(graph.where(*_ASSEMBLING)):
+            for arg in graph.ops[at].args:
+                targets[arg] += [one.moved(graph.ops[at].start, graph.shapes[arg]) for one in targets[at]]
+        return targets
 
-    def _is_wanted(self, at: int) -> bool:
-        step = self.forward.tape[at]
-        slots = [step.place.slot, step.bias.index, *(matrix.index for matrix in step.matrices)]
-        slots += [term.weight for term in self.forward.terms.get(at, ())]
-        return any(map(self._needs, slots)) or any(self._wanted[arg] for arg in step.args)
+    def value(self, at: int) -> int:
+        return self._recall(self._of_forward[at]) if at in self._of_forward else super().value(at)
 
-    def _give(self, value: int, grad: int) -> None:
-        self._grads[value].append(grad)
+    def lower(self, at: int) -> int:
+        op, source = self.graph.ops[at], self.forward.tape
+        if op.definition.instruction != "pull_back" or op.number != 1:
+            return super().lower(at)
+        grad, seen = self.value(op.args[0]), self._of_forward[op.args[1]]
+        dtype = self._inner if source[seen].kind == "product" else "fp32"
+        if op.activation.plain_relu:  # Its output tells its derivative too, and the next layer saves that.
+            seen = source.emit("activate", seen, dtype=op.gives, activation=op.activation)
+        return self.tape.emit(
+            "pull_back", grad, self._recall(seen), dtype=dtype, activation=op.activation, kept=op.gives
+        )
 
-    def _total(self, at: int) -> int:
-        parts = self._grads[at]
-        if self._terms[at]:
-            deltas, matrices = zip(*self._terms[at], strict=True)
-            width = self.forward.tape[at].edge.width
-            parts = [self.tape.emit("product", *deltas, width=width, matrices=matrices), *parts]
-        total, *others = parts
-        for other in others:
-            total = self.tape.emit("add", total, other)
-        return total
-
-    def _step(self, at: int, grad: int) -> None:
-        forward, tape, step = self.forward, self.tape, self.forward.tape[at]
-        if step.kind == "load":
-            tape.emit("store", grad, place=forward.end(forward.slots.input_grads + step.place.slot, at))
-        elif step.kind == "vector":
-            start = self._starts[step.matrices[0].index]
-            place = Place(forward.slots.column_sums, step.edge.width, self.column_sums.pitch, start)
-            tape.emit("column_sum", grad, place=place)
-        elif step.kind == "product":
-            self._through_product(at, grad)
-        else:
-            for index, arg in enumerate(step.args):
-                if self._wanted[arg]:
-                    self._give(arg, self._pulled(at, index, grad))
-
-    def _pulled(self, at: int, index: int, grad: int) -> int:
-        """The gradient of an elementwise instruction's argument."""
-        tape, step = self.tape, self.forward.tape[at]
-        if step.kind == "mul":
-            return tape.emit("mul", grad, self._recall(step.args[1 - index]))
-        if step.kind == "standardise":
-            before = self._recall(step.args[0])
-            return tape.emit("standardise_back", grad, before, number=step.number, centred=step.centred)
-        if step.kind != "activate":
-            return grad
-        activation = step.edge.activation
-        if activation.kind == "none":
-            return tape.emit("activate", grad, activation=replace(activation, shift=0.0))
-        # ReLU's output tells its slope too, and the next layer's gradient needs that anyway.
-        seen = self._recall(at if step.edge.plain_relu else step.args[0])
-        to_layer = self.forward.tape[step.args[0]].kind == "product"
-        dtype = self._inner if to_layer else "fp32"
-        return tape.emit("pull_back", grad, seen, dtype=dtype, activation=activation, kept=step.edge.dtype)
-
-    def _through_product(self, at: int, grad: int) -> None:
-        forward, step = self.forward, self.forward.tape[at]
-        delta, width = self.tape.rounded(grad, forward.workload.precision), step.edge.width
-        terms = forward.terms[at]
-        for term, matrix in zip(terms, step.matrices, strict=True):
-            if self._wanted[term.value]:
-                self._terms[term.value].append((delta, matrix.transposed))
-        weight, bias = terms[0].weight, step.bias.index
-        if not (self._needs(weight) or self._needs(bias)):
+    def _sum(self, at: int, target: Window) -> None:
+        """A layer's sums over rows are left to a second kernel, for which its delta is stored."""
+        op, slots, start = self.graph.ops[at], self.forward.slots, self._starts[target.slot]
+        grad, width = self.value(op.args[0]), target.shape[0]
+        if target.slot in self.column_targets:
+            place = Place(slots.column_sums, width, self.column_sums.pitch, start + target.first_out)
+            self.tape.emit("column_sum", grad, place=place)
             return
-        right = self._reserve(forward.slots.deltas, width)
-        self.tape.emit("store", grad if self._inner == "fp32" else delta, place=right)
-        pitch = forward.block.param_shapes[weight - forward.slots.params][1]
-        for index, term in enumerate(terms if self._needs(weight) else terms[:1]):
-            n_in = forward.tape[term.value].edge.width
-            left, weight_sum, bias_sum = NOWHERE, ABSENT, ABSENT
-            if self._needs(weight):
-                left = self._operand(term.value, whole=len(terms) == 1)
-                weight_sum = self._starts[weight] + term.first_out * pitch + term.first_in
-            if self._needs(bias) and index == 0:
-                bias_sum = self._starts[bias] + term.first_out
-            edges = Edge(n_in, n_in, self._inner), Edge(width, width, self._inner)
-            self.products.append(Product(left, right, *edges, weight_sum, pitch, bias_sum))
+        delta, after = self.tape.rounded(grad, self.workload.precision), Edge(width, width, self._inner)
+        if grad not in self._deltas:
+            self._deltas[grad] = self._reserve(slots.deltas, width)
+            self.tape.emit("store", grad if self._inner == "fp32" else delta, place=self._deltas[grad])
+        if op.definition.instruction == "column_sum":
+            self._biases.append((self._deltas[grad], after, start + target.first_out))
+            return
+        n_in, pitch = target.shape[1], self.graph.sizes[target.slot]
+        left = self._operand(self._of_forward[op.args[1]], whole=n_in == pitch)
+        before, start = Edge(n_in, n_in, self._inner), start + target.first_out * pitch + target.first_in
+        self.products.append(Product(left, self._deltas[grad], before, after, start, pitch, ABSENT))
+
+    def _attach_biases(self) -> None:
+        """A bias is summed along with a weight that reads the same delta, if there is one."""
+        for right, edge, start in self._biases:
+            free = [
+                at for at, one in enumerate(self.products) if (one.right, one.bias_sum) == (right, ABSENT)
+            ]
+            if free:
+                self.products[free[0]] = replace(self.products[free[0]], bias_sum=start)
+            else:
+                self.products.append(Product(NOWHERE, right, edge, edge, ABSENT, 0, start))
 
     def _operand(self, value: int, *, whole: bool) -> Place:
         """A layer's input. The caller's own tensor serves only where PyTorch would keep that too."""
-        step, baseline = self.forward.tape[value], storage(self.forward.workload.baseline)
+        step, baseline = self.forward.tape[value], storage(self.workload.baseline)
         given = step.kind == "load" and whole and not step.place.channels_first
         if given and step.edge.dtype == self._inner == baseline and step.edge.width % 8 == 0:
             return step.place
@@ -149,12 +137,10 @@ class Backward:
     def _recall(self, value: int) -> int:
         """A value of the forward: read again, made again from one that is saved anyway, or saved."""
         step = self.forward.tape[value]
-        if step.kind in ("vector", "inverse_deviation"):
+        if step.kind == "inverse_deviation":
             return self.tape.emit(
                 step.kind, width=step.edge.width, matrices=step.matrices, number=step.number
             )
-        if step.kind == "load" and step.edge.dtype == "u8":
-            return self._load(step.place, step.edge.width, "u8")
         if step.kind == "standardise":
             return self.tape.emit(
                 step.kind, self._recall(step.args[0]), number=step.number, centred=step.centred

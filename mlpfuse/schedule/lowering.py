@@ -1,16 +1,16 @@
-"""From a block to the instructions of its forward. Joins and parts dissolve into parts of weights."""
+"""From a graph's primitives to the instructions of the kernel."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from mlpfuse.ir.activations import IDENTITY, Activation
-from mlpfuse.ir.graph import DROPOUTS, ROW_NORMS, Op
+from mlpfuse.ir.differentiate import decompose
+from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.schedule.instructions import Instruction, Place
 from mlpfuse.schedule.program import NO_BIAS, Edge
-from mlpfuse.schedule.slots import Slots, Weights
+from mlpfuse.schedule.slots import Slots, Weights, Window
 
 
 class Tape:
@@ -47,90 +47,72 @@ class Tape:
         return self.emit("round", value, dtype=dtype)
 
 
-@dataclass(frozen=True)
-class Term:
-    """One argument of a product: which part of which weight it meets, counting among all tensors."""
+class Lowering:
+    """Writes a tape for a graph of primitives, whose first inputs are the kernel's first slots."""
 
-    value: int
-    weight: int
-    first_in: int
-    first_out: int
+    def __init__(self, graph: Graph, workload: Workload, weights: Weights) -> None:
+        self.graph, self.workload, self.weights, self.tape = graph, workload, weights, Tape()
+        self.lowered: dict[int, int] = {}  # For each op, the instruction that gives its result.
+
+    def end(self, slot: int, width: int) -> Place:
+        """The place of one of the caller's own tensors."""
+        return Place(slot, width, width, channels_first=self.workload.graph.channels_first)
+
+    def value(self, at: int) -> int:
+        """Masks and vectors are read where they are used."""
+        op, width = self.graph.ops[at], self.graph.sizes[at]
+        if at in self.lowered:
+            return self.lowered[at]
+        if op.shape:
+            return self.tape.emit("vector", width=width, matrices=(self.weights.matrix(self.window(at)),))
+        return self.tape.emit("load", width=width, dtype=op.gives, place=self.end(at, width))
+
+    def window(self, at: int) -> Window:
+        op = self.graph.ops[at]
+        return self.window(op.args[0]).moved(op.start, op.shape) if op.args else Window(at, 0, 0, op.shape)
+
+    def lower(self, at: int) -> int:
+        op, tape, weights, width = self.graph.ops[at], self.tape, self.weights, self.graph.sizes[at]
+        match kind := op.definition.instruction:
+            case "product":
+                pairs = list(zip(op.args[::2], map(self.window, op.args[1::2]), strict=False))
+                args = [tape.rounded(self.value(x), self.workload.precision) for x, _ in pairs]
+                matrices = (weights.operand(window) for _, window in pairs)
+                oriented = tuple(one.transposed if op.kind == "matmul_t" else one for one in matrices)
+                bias = weights.matrix(self.window(op.args[-1])) if len(op.args) % 2 else NO_BIAS
+                return tape.emit(kind, *args, width=width, matrices=oriented, bias=bias)
+            case "inverse_deviation" if self.graph.ops[op.args[0]].shape:
+                vector = weights.matrix(self.window(op.args[0]))
+                return tape.emit(kind, width=width, matrices=(vector,), number=op.number)
+            case "activate":
+                return tape.emit(
+                    kind, self.value(*op.args), dtype=op.gives or "fp32", activation=op.activation
+                )
+            case "add" | "sub" | "mul" | "standardise" | "standardise_back":
+                return tape.emit(kind, *map(self.value, op.args), number=op.number, centred=op.centred)
+        raise NotImplementedError(f"the kernel has no instruction for this {op.kind!r}")
 
 
-class Forward:
+class Forward(Lowering):
     def __init__(self, workload: Workload, layout: Layout) -> None:
-        self.workload, self.block = workload, workload.graph
-        self.slots, self.tape = Slots.of(workload), Tape()
-        self.weights = Weights(workload, layout, self.slots)
-        self.terms: dict[int, list[Term]] = {}  # For each product.
+        self.block, self.slots = block, slots = workload.graph, Slots.of(workload)
+        graph, pieces = decompose(workload.typed)
+        super().__init__(graph, workload, Weights(workload, layout, slots))
         self.dtypes: dict[int, str] = {}  # What PyTorch would keep each value in.
-        self.values: list[tuple[int, ...]] = []  # For each op; several where it is a concatenation.
-        self._params = {name: index for index, name in enumerate(self.block.param_names)}
-        for at, op in enumerate(self.block.ops):
-            self.values.append(self._lower(at, op))
-        self.results = [self.values[at][0] for at in self.block.outputs]
-        for index, value in enumerate(self.results):
-            self.tape.emit("store", value, place=self.end(self.slots.outputs + index, value))
-
-    def end(self, slot: int, value: int) -> Place:
-        """The place of one of the caller's own tensors, of this value's width."""
-        return self._whole(slot, self.tape[value].edge.width)
-
-    def _whole(self, slot: int, width: int) -> Place:
-        return Place(slot, width, width, channels_first=self.block.channels_first)
-
-    def _lower(self, at: int, op: Op) -> tuple[int, ...]:
-        tape, dtype, first = self.tape, self.workload.dtypes[at], len(self.tape.instructions)
-        operands = [value for arg in op.args for value in self.values[arg]]
-        if op.kind == "concat":
-            return tuple(operands)
-        if op.kind == "activate":
-            found = [tape.emit("activate", one, dtype=dtype, activation=op.activation) for one in operands]
-        elif op.kind == "linear" and any(self.block.ops[one].kind == "part" for one in self.block.users[at]):
-            found = []
-        else:
-            found = [self._single(at, op, operands)]
-            if len(self.block.users[at]) > 1 and dtype != "fp32":
-                found = [tape.rounded(found[0], dtype)]  # It lives long, and so takes half the registers.
-        self.dtypes |= dict.fromkeys(range(first, len(tape.instructions)), dtype)
-        return tuple(found)
-
-    def _single(self, at: int, op: Op, operands: list[int]) -> int:
-        tape, width = self.tape, self.block.sizes[at]
-        if op.kind == "input":
-            return tape.emit(
-                "load", width=width, dtype=self.workload.dtypes[at], place=self._whole(at, width)
-            )
-        if op.kind in ("linear", "part"):
-            return self._product(op.args[0] if op.kind == "part" else at, int(op.number), width)
-        if op.kind in ("add", "mul"):
-            return tape.emit(op.kind, *operands)
-        (value,) = operands
-        if op.kind in DROPOUTS:
-            slot = self.slots.masks + self.block.where(*DROPOUTS).index(at)
-            mask = tape.emit("load", width=width, dtype="u8", place=self._whole(slot, width))
-            kept = tape.emit("mul", value, mask)
-            return tape.emit("activate", kept, activation=Activation(gain=1 / (1 - op.number)))
-        if op.kind in ROW_NORMS:
-            value = tape.emit("standardise", value, number=op.number, centred=op.kind == "layer_norm")
-        for role in op.params:
-            matrix = self.weights.vector(self._params[at, role], 0, width)
-            kind, number = ("inverse_deviation", op.number) if role == "var" else ("vector", 0.0)
-            vector = tape.emit(kind, width=width, matrices=(matrix,), number=number)
-            value = tape.emit({"mean": "sub", "bias": "add"}.get(role, "mul"), value, vector)
-        return value
-
-    def _product(self, at: int, first_out: int, width: int) -> int:
-        """Some outputs of the layer ``at``."""
-        tape, weights, op = self.tape, self.weights, self.block.ops[at]
-        terms, args, matrices, first_in = [], [], [], 0
-        for value in self.values[op.args[0]]:
-            weight, n_in = self._params[at, "weight"], tape[value].edge.width
-            terms.append(Term(value, self.slots.params + weight, first_in, first_out))
-            args.append(tape.rounded(value, self.workload.precision))
-            matrices.append(weights.operand(weights.part(weight, first_in, n_in, first_out, width)))
-            first_in += n_in
-        bias = weights.vector(self._params[at, "bias"], first_out, width) if "bias" in op.params else NO_BIAS
-        product = tape.emit("product", *args, width=width, matrices=tuple(matrices), bias=bias)
-        self.terms[product] = terms
-        return product
+        self.lowered |= {at: self.value(at) for at in range(block.input_count)}
+        done = graph.input_count
+        for op, users, dtype, ends in zip(block.ops, block.users, workload.dtypes, pieces, strict=True):
+            first, stop = len(self.tape.instructions), max(ends, default=-1) + 1
+            for at in range(done, stop):
+                if graph.ops[at].definition.instruction != "address":
+                    self.lowered[at] = self.lower(at)
+            if len(users) > 1 and dtype != "fp32" and stop > done and op.kind != "activate":
+                # It lives long, and so takes half the registers.
+                self.lowered[ends[0]] = self.tape.rounded(self.lowered[ends[0]], dtype)
+            self.dtypes |= dict.fromkeys(range(first, len(self.tape.instructions)), dtype)
+            done = max(done, stop)
+        self.dtypes |= enumerate(workload.input_dtypes)
+        #: For each op of the block; several where it is a concatenation.
+        self.values = [tuple(self.lowered[at] for at in ends) for ends in pieces]
+        for slot, at in enumerate(graph.outputs, slots.outputs):
+            self.tape.emit("store", self.lowered[at], place=self.end(slot, graph.sizes[at]))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
-from mlpfuse.ir.graph import DROPOUTS
+from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.workload import BYTES, DType, Layout, Workload, storage
 from mlpfuse.schedule.program import Matrix, Packing
 from mlpfuse.schedule.tiling import round_up
@@ -38,6 +39,19 @@ def saved_dtypes(workload: Workload) -> tuple[DType, ...]:
     return tuple(sorted({storage(workload.precision), *workload.dtypes})) if workload.training else ()
 
 
+class Window(NamedTuple):
+    """Part of a parameter, or of its gradient."""
+
+    slot: int
+    first_out: int
+    first_in: int
+    shape: tuple[int, ...]
+
+    def moved(self, start: tuple[int, ...], shape: tuple[int, ...]) -> Window:
+        outs, ins = (*start, 0, 0)[:2]
+        return Window(self.slot, self.first_out + outs, self.first_in + ins, shape)
+
+
 class Weights:
     """Hands out parts of the parameters: as they lie, or packed where they would stream slowly."""
 
@@ -52,27 +66,24 @@ class Weights:
         widths = [*joined, *(layer.n_in for layer in block.layers)]
         aligned = layout.params_aligned and not any(n * BYTES[workload.param_dtype] % 16 for n in widths)
         self.packs = workload.training or workload.param_dtype != storage(workload.precision) or not aligned
-        self._packed: dict[Matrix, Matrix] = {}
+        self.packed: dict[Window, Matrix] = {}
         self._size = 0
 
-    def part(self, index: int, first_in: int, n_in: int, first_out: int, n_out: int) -> Matrix:
-        whole = self.given[index]
-        offset = first_in * whole.in_stride + first_out * whole.out_stride
+    def matrix(self, window: Window) -> Matrix:
+        whole, (n_out, n_in) = self.given[window.slot - self._slots.params], (*window.shape, 1)[:2]
+        offset = window.first_in * whole.in_stride + window.first_out * whole.out_stride
         return replace(whole, offset=offset, n_in=n_in, n_out=n_out)
 
-    def vector(self, index: int, first: int, width: int) -> Matrix:
-        return self.part(index, 0, 1, first, width)
-
-    def operand(self, source: Matrix) -> Matrix:
+    def operand(self, window: Window) -> Matrix:
         """Where the kernels read this part of a weight."""
         if not self.packs:
-            return source
-        if source not in self._packed:
-            n_in, n_out = (round_up(n, 64 if n > 32 else 16) for n in (source.n_in, source.n_out))
-            self._packed[source] = Matrix(self._slots.packed, self._size, n_in, n_out, 1, n_in)
-            self._size = round_up(self._packed[source].end, Packing.block)
-        return self._packed[source]
+            return self.matrix(window)
+        if window not in self.packed:
+            n_out, n_in = (round_up(n, 64 if n > 32 else 16) for n in window.shape)
+            self.packed[window] = Matrix(self._slots.packed, self._size, n_in, n_out, 1, n_in)
+            self._size = round_up(self.packed[window].end, Packing.block)
+        return self.packed[window]
 
     @property
     def packing(self) -> Packing:
-        return Packing(tuple(self._packed), tuple(self._packed.values()), self._size)
+        return Packing(tuple(map(self.matrix, self.packed)), tuple(self.packed.values()), self._size)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from mlpfuse.ir.graph import KINDS
+from mlpfuse.ir.ops import KINDS
 from mlpfuse.runtime import ops
 from tests.chains import ON_GPU
 from tests.hazards.twins import N_IN, WIDTH, assert_same, fuse, infer, step

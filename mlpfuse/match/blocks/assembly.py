@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from mlpfuse.ir.activations import Activation
-from mlpfuse.ir.graph import DROPOUTS, Graph, Op
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import DROPOUTS, Op
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.units import Unit
 

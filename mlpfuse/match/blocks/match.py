@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from mlpfuse.backends.triton.chain.configs import MAX_LAYERS
 from mlpfuse.backends.triton.graph.configs import MAX_OPS, refusal
-from mlpfuse.ir.graph import DROPOUTS, Graph
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
 from mlpfuse.match.blocks.units import Unit, Units

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from mlpfuse import private
-from mlpfuse.ir.graph import KINDS, Op
+from mlpfuse.ir.ops import KINDS, Op
 from mlpfuse.match import formula, ops
 from mlpfuse.runtime.describe import NAMES
 
@@ -42,14 +42,14 @@ def read(node: Node) -> Norm | None:
 
 def _with_params(op: Op, node: Node, tensors: Any, **where: Any) -> Norm:
     given = {
-        role: tensor for role, tensor in zip(KINDS[op.kind][1], tensors, strict=True) if tensor is not None
+        role: tensor for role, tensor in zip(KINDS[op.kind].roles, tensors, strict=True) if tensor is not None
     }
     op = replace(op, params=tuple(given))
     return Norm(op, ops.argument(node, 0, "input"), (node,), tuple(given.values()), **where)
 
 
 def _function(node: Node, name: str) -> Norm | None:
-    roles, shape = KINDS[name][1], ops.argument(node, 1, "normalized_shape")
+    roles, shape = KINDS[name].roles, ops.argument(node, 1, "normalized_shape")
     eps = ops.argument(node, 2 + len(roles), "eps", 1e-5 if name == "layer_norm" else None)
     eps = formula.number(_DEFAULT_RMS_EPS if eps is None else eps)
     tensors = [ops.argument(node, position, role) for position, role in enumerate(roles, 2)]

@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from mlpfuse.ir.activations import IDENTITY
-from mlpfuse.ir.graph import Op
+from mlpfuse.ir.ops import Op
 from mlpfuse.match import formula, ops
 from mlpfuse.match.blocks import norms, parts
 from mlpfuse.match.dense import Dense, as_convolution, as_dense, fixed_shape

@@ -10,7 +10,7 @@ from mlpfuse.backends.triton.graph.products import products_kernel
 from mlpfuse.backends.triton.launch import Build, Pointer
 from mlpfuse.backends.triton.pack import pack_kernel
 from mlpfuse.backends.triton.sums import reduce_kernel
-from mlpfuse.ir.graph import DROPOUTS
+from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.workload import Layout, Workload, storage
 from mlpfuse.schedule.gradients import Backward
 from mlpfuse.schedule.instructions import Frame, Products, Schedule

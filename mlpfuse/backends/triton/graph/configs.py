@@ -6,7 +6,8 @@ import functools
 from dataclasses import replace
 
 from mlpfuse.backends.triton.chain.configs import MAX_LAYERS, MAX_WIDTH
-from mlpfuse.ir.graph import ROW_NORMS, Graph
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import ROW_NORMS
 from mlpfuse.ir.workload import BYTES, PLAIN, Workload
 from mlpfuse.schedule.gradients import Backward
 from mlpfuse.schedule.lowering import Forward

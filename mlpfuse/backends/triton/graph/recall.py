@@ -14,14 +14,10 @@ from mlpfuse.schedule.lowering import Forward
 
 def _weights(forward: Forward, packed: Tensor) -> dict[int, Tensor]:
     weights: dict[int, Tensor] = {}
-    for at, terms in forward.terms.items():
-        step = forward.tape[at]
-        for term, matrix in zip(terms, step.matrices, strict=True):
-            shape = forward.block.param_shapes[term.weight - forward.slots.params]
-            whole = weights.setdefault(term.weight, packed.new_empty(shape))
-            n_out, n_in = step.edge.width, forward.tape[term.value].edge.width
-            part = packed[matrix.offset :].as_strided((n_out, n_in), (matrix.n_in, 1))
-            whole[term.first_out :, term.first_in :][:n_out, :n_in] = part
+    for (slot, first_out, first_in, (n_out, n_in)), matrix in forward.weights.packed.items():
+        whole = weights.setdefault(slot, packed.new_empty(forward.graph.shapes[slot]))
+        part = packed[matrix.offset :].as_strided((n_out, n_in), (matrix.n_in, 1))
+        whole[first_out:, first_in:][:n_out, :n_in] = part
     return weights
 
 

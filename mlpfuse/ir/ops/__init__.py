@@ -1,0 +1,11 @@
+"""Each kind of op, defined once."""
+
+from mlpfuse.ir.ops import composites, primitives  # noqa: F401 (they fill OPS)
+from mlpfuse.ir.ops.definition import OPS, ROWS, Op
+
+#: The kinds that models are matched to and that tables store. The rest arise from their rules.
+KINDS = {kind: one.in_blocks for kind, one in OPS.items() if one.in_blocks}
+ROW_NORMS = tuple(kind for kind, one in KINDS.items() if one.cost == "row_norm")
+DROPOUTS = tuple(kind for kind, one in KINDS.items() if one.masked)
+
+__all__ = ["DROPOUTS", "KINDS", "OPS", "ROWS", "ROW_NORMS", "Op"]

@@ -1,0 +1,106 @@
+"""An op, what defines its kind, and the values in which rules are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Literal
+
+from torch import Tensor
+
+from mlpfuse.ir.activations import IDENTITY, Activation
+
+#: A value is ``(ROWS, width)``, a vector ``(width,)`` that broadcasts over rows, or a weight.
+ROWS = -1
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: str
+    args: tuple[int, ...] = ()  # Earlier ops.
+    width: int = 0  # Of an input, a layer or a part, from which others follow; or that which a norm expects.
+    params: tuple[str, ...] = ()
+    activation: Activation = IDENTITY
+    number: float = 0.0  # A norm's epsilon, a dropout's rate, a part's first column or a derivative's order.
+    #: The result's dtype: "" leaves it to the op's rule, "first" keeps the first operand's, "wide" is fp32
+    #: under CUDA autocast until ``Graph.under`` settles it, and anything else is the name of a dtype.
+    gives: str = ""
+    shape: Shape = ()  # Of a parameter as an input, a window into one, or the padding around a window.
+    start: Shape = ()  # Of a window.
+    centred: bool = False  # Standardising subtracts the mean.
+
+    @property
+    def definition(self) -> Definition:
+        return OPS[self.kind]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InBlocks:
+    """What PyTorch does for an op that models hold, and how a block accounts for it."""
+
+    word: str  # In reports, where it makes a block more than a chain.
+    cost: Literal["free", "matmul", "elementwise", "row_norm", "batch_norm", "dropout", "concat"]
+    #: From whether each operand and parameter needs a gradient, to whether PyTorch saves each.
+    saves: Callable[..., Iterable[bool]]
+    on_channels: Callable[..., Tensor] | None  # The reference with channels first, if there is such a form.
+    roles: tuple[str, ...] = ()  # Of its parameters. They are vectors, but for a matmul's weight.
+    required: int = 0  # How many of those it must have.
+    width: Literal["given", "optional", "derived"] = "derived"
+    masked: bool = False  # It takes a random mask, which follows all parameters among the tensors.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Definition:
+    """Each rule takes the op, and then its operands: as tensors, shapes or values."""
+
+    operands: int | None  # None is two or more.
+    reference: Callable[..., Tensor]  # It takes parameters by role, as does the decomposition.
+    shape: Callable[..., Shape] = lambda op, *shapes: max(shapes, key=len)
+    flaw: Callable[..., str | None] = lambda op, *shapes: (
+        "joins different widths" if len({op.width, *(shape[-1] for shape in shapes)} - {0}) > 1 else None
+    )
+    #: From the dtypes of the operands, the parameters and the matmuls, to those that the result promotes.
+    promotes: Callable[[list[str], str, str], list[str]] = lambda operands, param, matmul: operands
+    casts: bool = True  # Operands and parameters are first cast to the result's dtype.
+    in_blocks: InBlocks | None = None
+    decomposition: Callable[..., Value] | None = None  # Into primitives, which are the ops that have a vjp.
+    vjp: Callable[..., Iterable[Value]] | None = None  # The gradient and the result precede the operands.
+    instruction: str | None = None  # Of the kernel. Empty where only higher derivatives need the op.
+
+    def __post_init__(self) -> None:
+        if (self.vjp is None) != (self.instruction is None) or not (self.vjp or self.decomposition):
+            raise TypeError("an op needs a decomposition, or both a vjp and an instruction")
+
+
+OPS: dict[str, Definition] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An op's result, before it has a place in a graph. Places follow the order of making."""
+
+    op: Op
+    args: tuple[Value, ...]
+    shape: Shape
+    serial: int = field(default_factory=count().__next__)
+
+    @classmethod
+    def of(cls, op: Op, *args: Value) -> Value:
+        return cls(op, args, op.definition.shape(op, *(arg.shape for arg in args)))
+
+    def __add__(self, other: Value) -> Value:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Value) -> Value:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Value | float) -> Value:
+        if isinstance(other, Value):
+            return apply("mul", self, other)
+        return apply("activate", self, activation=Activation(gain=other))
+
+
+def apply(kind: str, *args: Value, **fields: Any) -> Value:
+    return Value.of(Op(kind, **fields), *args)
