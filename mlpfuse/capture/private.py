@@ -22,6 +22,7 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 COMPILED_CALL = "_compiled_call_impl"
 CALL_METHODS = ("__call__", "_call_impl")
 
+MODULE_GLOBALS = vars(_base)
 GLOBAL_HOOKS = tuple(getattr(_base, "_global" + name, None) for name in HOOKS)
 jit_tracing: Any = getattr(torch._C, "_get_tracing_state", None)
 any_autocast: Any = getattr(torch._C, "_is_any_autocast_enabled", None)
@@ -47,7 +48,7 @@ def missing() -> str | None:
 
 def has_plain_call(kind: type) -> bool:
     """Whether PyTorch's own code calls the instances. A tool may replace it even on ``Module``."""
-    return all(getattr(getattr(kind, name), "__globals__", None) is vars(_base) for name in CALL_METHODS)
+    return all(getattr(getattr(kind, name), "__globals__", None) is MODULE_GLOBALS for name in CALL_METHODS)
 
 
 def inside_dynamo() -> bool:

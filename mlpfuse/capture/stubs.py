@@ -34,13 +34,16 @@ _debugged = _monitored if sys.version_info >= (3, 12) else sys.gettrace
 
 def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *args: Any, **kwargs: Any) -> Any:
     module = owner.ref()
-    if module is None:
+    compiling = is_dynamo_compiling()
+    if module is None or (not compiling and sys.getrefcount(module.__dict__) > 2):
         module = owner.module()
+        if not compiling and (other := _sharer(module, sys._getframe(1))) is not None:
+            return instance.bind(other, name)(*args, **kwargs)
     if getattr(type(module), name, None) is not function:
-        if is_dynamo_compiling() and _is_function(type(module), name):
+        if compiling and _is_function(type(module), name):
             return getattr(type(module), name)(module, *args, **kwargs)
         return _relay(owner, name, function, args, kwargs)
-    if is_dynamo_compiling():
+    if compiling:
         result = compiled.call(module, name, state, args, kwargs)
     elif jit_tracing() or is_exporting() or (_debugged() and not state.policy.rehearses):
         result = ORIGINAL
@@ -62,6 +65,12 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
     elif result is not ORIGINAL:
         return result
     return function(module, *args, **kwargs)
+
+
+def _sharer(module: nn.Module, caller: FrameType) -> nn.Module | None:
+    """The module being called, where that is another that was given this one's very ``__dict__``."""
+    called = caller.f_locals.get("self") if caller.f_globals is private.MODULE_GLOBALS else module
+    return called if called is not module and getattr(called, "__dict__", None) is vars(module) else None
 
 
 @constant_for_dynamo

@@ -179,6 +179,23 @@ def test_a_shallow_copy_never_runs_the_old_modules_layers(clone):
     assert torch.equal(replica(X), other(X)) and torch.equal(replica.encode(X), other.encode(X))
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_subclass_that_takes_over_the_very_dict_runs_its_own_forward(keep):
+    class Negated(Model):
+        def forward(self, x):
+            return -super().forward(x)
+
+    model, plain = _called(Model())
+    heir = Negated.__new__(Negated)
+    heir.__dict__ = model.__dict__
+    if keep:
+        agree(model, plain, X)
+        assert _calls(model) == 2
+    else:
+        del model
+    assert torch.equal(heir(X), -plain(X))
+
+
 @pytest.fixture
 def no_collector():
     gc.disable()
@@ -290,6 +307,14 @@ def test_a_forward_of_the_instances_own_is_kept(first):
     agree(model, plain, X)
     assert ("0.0", "0.2") in fused_calls(model) or first == "wrap"
     agree(mlpfuse.restore(model), plain, X)
+
+
+def test_a_wrapper_around_the_methods_function_leaves_the_children_fused():
+    model, plain = _called(nn.Sequential(Model(), nn.Softmax(-1)))
+    for net in (model, plain):
+        net.forward = types.MethodType(torch.no_grad()(net.forward.__func__), net)
+    agree(model, plain, X)
+    assert _calls(model) == 2
 
 
 def test_accelerates_hooks_come_and_go():
