@@ -7,11 +7,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 
 Step = Callable[[], object]
 
 _SAMPLES = 3
+_SURE = 0.004  # Relative standard error.
 _LEAST_ROUNDS = 5
 _ROUND_US = 10_000  # What each step gets of a round.
 _CYCLES_PER_US = 2000  # Near the fastest clocks; on a slower GPU the wait is only longer.
@@ -26,6 +28,18 @@ def _elapsed(step: Step) -> float:
 def _low(times: Sequence[float]) -> float:
     """Other processes only ever add time, so a low quantile is steadier than the median."""
     return sorted(times)[len(times) // 5]
+
+
+def _without_drift(rounds: Sequence[Sequence[float]]) -> np.ndarray:
+    times = np.array(rounds)
+    speeds = np.median(times / np.median(times, 0), 1, keepdims=True)
+    return times / speeds * np.median(speeds)
+
+
+def _unsure(rounds: Sequence[Sequence[float]]) -> bool:
+    """The standard error of a median is about the interquartile range over the root of the count."""
+    low, median, high = np.percentile(_without_drift(rounds), [25, 50, 75], axis=0)
+    return len(rounds) < 2 * _LEAST_ROUNDS or ((high - low) / median).max() > _SURE * len(rounds) ** 0.5
 
 
 class Timer:
@@ -94,15 +108,21 @@ class Timer:
         return (time.perf_counter() - start) * 1e6 / calls
 
     def rounds(self, steps: Sequence[Step], least_calls: int, seconds: float) -> list[list[float]]:
-        """Each step's wall times in many short rounds. The order changes, so that none gains by its place."""
+        """Each step's wall times in short rounds, until their ratios are known or the time is up.
+
+        The order changes, so that none gains by its place. The host's speed drifts, for all steps alike, so
+        each round is scaled to the speed of the median round.
+        """
         calls = [max(least_calls, min(1000, round(_ROUND_US / self.wall(step, 2)))) for step in steps]
-        times: list[list[float]] = [[] for _ in steps]
+        rounds: list[list[float]] = []
         order, deadline = deque(range(len(steps))), time.perf_counter() + seconds
-        while steps and (len(times[0]) < _LEAST_ROUNDS or time.perf_counter() < deadline):
-            for index in reversed(order) if len(times[0]) % 2 else order:
-                times[index].append(self.wall(steps[index], calls[index]))
-            order.rotate(len(times[0]) % 2 - 1)
-        return times
+        while steps and (len(rounds) < _LEAST_ROUNDS or (time.perf_counter() < deadline and _unsure(rounds))):
+            times = {
+                at: self.wall(steps[at], calls[at]) for at in (reversed(order) if len(rounds) % 2 else order)
+            }
+            rounds.append([times[at] for at in range(len(steps))])
+            order.rotate(len(rounds) % 2 - 1)
+        return _without_drift(rounds).T.tolist() if steps else []
 
     def walls(self, steps: Sequence[Step]) -> list[float]:
         """A quick wall time for each step. They take turns, so that drift touches all alike."""

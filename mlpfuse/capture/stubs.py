@@ -19,6 +19,7 @@ from mlpfuse.capture.instance import Method, Owner
 from mlpfuse.capture.private import jit_tracing
 from mlpfuse.capture.state import State
 from mlpfuse.private import constant_for_dynamo
+from mlpfuse.runtime.checkpoints import is_replaying
 
 _relaying: set[tuple[Owner, str, int]] = set()
 
@@ -45,7 +46,9 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
         return _relay(owner, name, function, args, kwargs)
     if compiling:
         result = compiled.call(module, name, state, args, kwargs)
-    elif jit_tracing() or is_exporting() or (_debugged() and not state.policy.rehearses):
+    elif (
+        jit_tracing() or is_exporting() or (_debugged() and not state.policy.rehearses and not is_replaying())
+    ):
         result = ORIGINAL
     else:
         variants = state.variants[name]

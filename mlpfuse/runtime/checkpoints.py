@@ -38,3 +38,10 @@ def turn_of(dispatcher: object) -> tuple[Turn, bool] | None:
         log.recomputation, log.counts = recomputation, Counter()
     log.counts[dispatcher] += 1
     return log.turns.setdefault((dispatcher, log.counts[dispatcher]), Turn()), recomputation is not None
+
+
+def is_replaying() -> bool:
+    """Whether this recomputes a forward that was fused, which a mode or a debugger must not change."""
+    frame, recomputation = private.checkpoint_frame() or (None, None)
+    log = _logs.get(frame) if recomputation else None
+    return log is not None and any(turn.route for turn in log.turns.values())

@@ -32,6 +32,8 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
 #: Mixes of dtype, layout and mode that one graph is compiled for. Further ones run the original.
 MAX_KINDS_OF_CALL = 64
+#: Declining is never wrong, so after one for speed's sake this many like calls get no closer look.
+QUICK_DECLINES = 63
 #: Assumed where the row count depends on the data.
 UNKNOWN_ROWS = 2**16
 #: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
@@ -58,6 +60,16 @@ def _facts(p: Tensor) -> Hashable:
     return p.device, p.dtype, p.shape, p.stride(), p.requires_grad, p.data_ptr() % 16 == 0
 
 
+def _outline(x: Tensor) -> Hashable:
+    return x.is_nested or (
+        x.shape,
+        x.dtype,
+        x.is_cuda,
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cuda"),
+    )
+
+
 def _aligned(params: Sequence[Tensor]) -> bool:
     return not functools.reduce(operator.or_, map(Tensor.data_ptr, params)) % 16
 
@@ -81,6 +93,8 @@ class Dispatcher:
         self.last: Decision | None = None
         self._count, self._habit = graph.input_count, _Habit()
         self._plain = self._count == 1 and not graph.channels_first and not ranks
+        self._declined: Hashable = None
+        self._repeats = 0
         self._kinds: dict[Hashable, Routes | str] = {}
         #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
         self._latest: dict[Hashable, tuple[Callable[..., bool], Routes | str]] = {}
@@ -94,7 +108,12 @@ class Dispatcher:
             return _traced(self, tensors)
         if tensors[0].__class__ not in PLAIN_TYPES:
             return self._decline(SUBCLASS)
-        x, params = tensors[0], tensors[self._count :]
+        x = tensors[0]
+        if self._repeats and self._declined == _outline(x) and not hooks_on_saved_tensors():
+            self._repeats -= 1
+            self.calls["torch"] += 1
+            return None
+        self._repeats, params = 0, tensors[self._count :]
         if x.is_cuda and x.get_device() != current_device():
             with torch.cuda.device(x.device):
                 return self(*tensors)
@@ -138,12 +157,15 @@ class Dispatcher:
         if replay and turn and turn.routes and _same_tensors(turn.routes, routes):
             route = replay
         elif self._habit.score and routes.workload.training and self._needs_torch_ops():
+            self._declined, self._repeats = _outline(x), QUICK_DECLINES
             return self._decline(HIGHER_ORDER)
         else:
             route = routes.at(rows)
         self.last = route.decision
         self.calls[route.backend] += 1
         if not route.run:
+            if not (route.decision.provisional or (route.captured and route.captured.run)):
+                self._declined, self._repeats = _outline(x), QUICK_DECLINES
             return None
         if turn:
             turn.routes, turn.route = routes, route
@@ -315,7 +337,7 @@ def _traced(dispatcher: Dispatcher, tensors: tuple[Tensor, ...]) -> Sequence[Ten
     if not torch.compiler.is_dynamo_compiling():
         return None
     comptime(_choose)
-    key = _chosen(dispatcher)
+    key = _chosen(dispatcher.options.force)  # Any use keeps Dynamo from dropping that local.
     return torch.ops.mlpfuse.route(list(tensors), key) if key else None
 
 
@@ -327,6 +349,5 @@ def _choose(context: Any) -> None:
 
 
 @private.constant_for_dynamo
-def _chosen(dispatcher: Dispatcher) -> str:
-    """The argument keeps Dynamo from dropping that local."""
+def _chosen(_: bool) -> str:
     return _handover.key

@@ -75,18 +75,14 @@ def test_a_loss_with_a_pole_gets_pytorchs_gradient(device, backend, pole, bias, 
         dtype = torch.float16  # The interpreter has no bf16.
     squash, loss = POLES[pole]
 
-    def build():
-        model = Squashed(squash, block)
-        nn.init.constant_(model.down.bias, bias)
-        return model.to(dtype)
-
     def flat_gradient(model, x):
         model.zero_grad()
         loss(model(x).double() if x.dtype is torch.float64 else model(x).float()).backward()
         return torch.cat([grad.flatten() for grad in gradients(model).values()])
 
     x = torch.randn(64, N_IN, device=device, dtype=dtype)
-    twins = Twins(device, build, run=infer, x=x, backends=[backend])
+    twins = Twins(device, lambda: Squashed(squash, block).to(dtype), run=infer, x=x, backends=[backend])
+    twins.change(lambda model: nn.init.constant_(model.down.bias, bias))
     exact = flat_gradient(copy.deepcopy(twins.plain).double(), x.double())
     plain, ours = flat_gradient(twins.plain, x), flat_gradient(twins.model, x)
     assert sum(entry.calls.get(backend, 0) for entry in mlpfuse.activity(twins.model).chains) == 2

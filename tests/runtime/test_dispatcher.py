@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,14 +9,16 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from mlpfuse import private
+from mlpfuse.autotune.planner import Planner
 from mlpfuse.backends.check import sample
 from mlpfuse.backends.triton.backend import BACKEND as TRITON
+from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime import runners
-from mlpfuse.runtime.dispatcher import Dispatcher, never_gains
+from mlpfuse.runtime.dispatcher import QUICK_DECLINES, Dispatcher, never_gains
 from tests.chains import assert_within_contract, exact_output, run_chain
 
 CHAIN = Chain.of([24, 40, 8], "tanh")
@@ -223,6 +226,17 @@ def test_second_derivatives_are_right_and_send_the_chain_back_to_torch(device):
     assert "higher derivatives" in dispatcher.last.reason
     with torch.no_grad():
         assert dispatcher(x, *tied) is not None
+
+
+def test_like_calls_after_a_slow_verdict_are_declined_unseen(device, monkeypatch):
+    monkeypatch.setattr(Planner, "decide", lambda *args, **kwargs: Decision((), "slower fused"))
+    dispatcher, (x, params) = ChainDispatcher(CHAIN, FORCED), tensors(device)
+    looks = Mock(wraps=dispatcher._routes_for)
+    monkeypatch.setattr(dispatcher, "_routes_for", looks)
+    assert not any(dispatcher(x, *params) for _ in range(QUICK_DECLINES + 2))
+    assert (looks.call_count, dispatcher.calls) == (2, {"torch": QUICK_DECLINES + 2})
+    monkeypatch.undo()
+    assert dispatcher(x[:5], *params) is not None
 
 
 def test_batched_and_all_zero_output_gradients(device):

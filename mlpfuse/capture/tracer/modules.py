@@ -16,6 +16,7 @@ from mlpfuse.capture.tracer.builder import History, VariableBuilder, describe
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
 from mlpfuse.capture.tracer.object_proxy import ObjectProxy, referent
 from mlpfuse.match import ops
+from mlpfuse.runtime.checkpoints import is_replaying
 
 # PyTorch's own layers of these families hold no surprise. They are called, unless a block could use them.
 _NORMS = ("normalization", "batchnorm", "instancenorm")
@@ -80,7 +81,10 @@ class ModuleCaller(VariableBuilder):
         if not renorms:  # The hook of a weight norm is traced, and has a guard of its own below.
             checks.append((tables, _has_hooks(module), "has a hook (pruning and spectral_norm add one too)"))
         for group, hooked, why in checks:
-            guards.require(("" if hooked else "not ") + "({0} or {1} or {2} or {3})", *group, loose=hooked)
+            test = ("" if hooked else "not ") + "({0} or {1} or {2} or {3})"
+            if group is private.GLOBAL_HOOKS and not (hooked or self._portable):
+                test, group = test + " or {4}()", (*group, is_replaying)  # As when FLOPs are counted.
+            guards.require(test, *group, loose=hooked)
             if hooked:
                 guards.require("len({0}) + len({1}) == {2}", *tables[:2], len(_forward_hooks(module)))
                 return why

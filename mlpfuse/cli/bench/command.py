@@ -39,7 +39,7 @@ def bench(
     peers: Annotated[
         str | None, Option(help=f"Some of {', '.join(CHAIN_PEERS)}; for steps, of {', '.join(STEP_PEERS)}.")
     ] = None,
-    seconds: Annotated[float | None, Option(min=0, max=3600, help="Time each line for this long.")] = None,
+    seconds: Annotated[float | None, Option(min=0, max=3600, help="Time a line this long at most.")] = None,
     backends: Annotated[str | None, Option(help="Those that mlpfuse may use: triton, cuda, tcnn.")] = None,
     force: Annotated[bool, Option("--force", help="Fuse whatever the table says.")] = False,
     device: Annotated[str, Option(help="The GPU, such as cuda:1.")] = "cuda",
@@ -80,7 +80,7 @@ def bench(
     chosen_peers = _chosen("peers", peers, STEP_PEERS if whole else CHAIN_PEERS)
     # The CPU serves only to try the command out, through Triton's interpreter.
     target = torch.device(device) if device == "cpu" else cuda_device(device)
-    setup = Setup(target, chosen_peers, options, (2.0 if whole else 0.25) if seconds is None else seconds)
+    setup = Setup(target, chosen_peers, options, (8.0 if whole else 0.25) if seconds is None else seconds)
     if json_file and not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK):
         raise ValueError(f"cannot write {json_file}")
     if regret:
