@@ -22,7 +22,9 @@ def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int],
         both = graph.channels_first and op.kind == "linear" and live[at]  # A convolution saves them anyway.
         saves = KINDS[op.kind].saves(op, *(both or flag for *_, flag in taken))
         for (place, dtype, _), kept in zip(taken, saves, strict=False):
-            if kept and place >= 0 and (dtype == op.gives or not op.definition.casts):  # Else a copy is.
+            # What is cast is saved as a copy. Autocast narrows only a layer's tensors.
+            cast = op.definition.casts and dtype != op.gives and (op.kind == "linear" or dtype != "fp32")
+            if kept and place >= 0 and not cast:
                 saved.add(place)
     last = graph.ops[-1].activation
     return saved, last.definition.saves_output and (last.gain, last.shift) == (1, 0)

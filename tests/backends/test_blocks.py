@@ -123,6 +123,19 @@ def test_wrong_numbers_are_caught(device):
         check.verify(TRITON, runner, device)
 
 
+def test_equal_ops_and_equal_deltas_are_shared(device):
+    sketch = Sketch(16)
+    joined = sketch.op("concat", sketch.activate(0, "gelu"), sketch.activate(0, "gelu"), 0)
+    x = sketch.op("add", sketch.layer(joined, 16), sketch.layer(0, 16))
+    gate = sketch.op("mul", sketch.norm(x), sketch.norm(x))
+    sketch.layer(sketch.op("add", gate, sketch.op("layer_norm", x, number=1e-5)), 8)
+    runner = prepare(Workload.of(sketch.block(), "fp16", training=True), device)
+    assert check.verify(TRITON, runner, device).gradient > 0
+    kinds = [step.kind for step in runner._backward.tape.instructions]
+    assert kinds.count("pull_back") == kinds.count("standardise_back") == 1
+    assert len({product.right for product in runner._backward.products}) == 2
+
+
 def _two_adapters():
     sketch, x = Sketch(8), 0
     x = sketch.layer(x, 512)
