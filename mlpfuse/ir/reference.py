@@ -45,9 +45,9 @@ def evaluate(
             result = function(op, *operands, **params)
         result = result.to(dtype) if op.args else result
         results[at] = watch(at, result) if watch else result
-        for arg in op.args:
+        for arg in {*op.args}.difference(graph.outputs):
             if graph.users[arg][-1] == at:  # Memory must not peak above the original's.
-                results.pop(arg, None)
+                del results[arg]
     return [results[at] for at in graph.outputs]
 
 

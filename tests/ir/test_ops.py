@@ -137,6 +137,12 @@ def test_derivatives_compose(block, data):
     assert_derivatives(block, data.draw(needs_of(block)))
 
 
+def test_a_gradient_that_is_asked_for_may_feed_another():
+    sketch = Sketch(8, 8)
+    sketch.layer(sketch.op("add", sketch.layer(0, 8), 1), 8)
+    assert_derivatives(sketch.block(), sketch.block().trainable)
+
+
 def test_those_blocks_reach_the_vjp_of_every_primitive():
     seen = set()
     for kind in MATCHED:
