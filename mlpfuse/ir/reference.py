@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -30,24 +31,30 @@ def evaluate(
     given, masks = iter(tensors), list(tensors[count:])
     results: dict[int, Tensor] = {}
     for at, (op, dtype) in enumerate(zip(graph.ops, dtypes, strict=True)):
-        operands = [results[arg] for arg in op.args] or [next(given)]
-        params = {role: next(given) for role in op.params}
-        if op.args and op.definition.casts:
-            operands = [one.to(dtype) for one in operands]
-            params = {role: one.to(dtype) for role, one in params.items()}
-        if op.kind in DROPOUTS and masks:
+        if not op.args:
+            results[at] = watch(at, next(given)) if watch else next(given)
+            continue
+        definition, taken = (
+            op.definition,
+            [*map(results.__getitem__, op.args), *islice(given, len(op.params))],
+        )
+        if definition.casts:  # This runs in users' steps, where a needless cast costs a microsecond.
+            taken = [one if one.dtype is dtype else one.to(dtype) for one in taken]
+        params = dict(zip(op.params, taken[len(op.args) :], strict=True)) if op.params else {}
+        if masks and op.kind in DROPOUTS:
             params["mask"] = masks.pop(0)
         if linear and op.kind == "linear":
-            result = linear(*operands, params["weight"], params.get("bias"))
+            result = linear(taken[0], params["weight"], params.get("bias"))
         else:
-            function = KINDS[op.kind].on_channels if graph.channels_first else op.definition.reference
+            function = KINDS[op.kind].on_channels if graph.channels_first else definition.reference
             assert function, f"{op.kind} does not act on channels"
-            result = function(op, *operands, **params)
-        result = result.to(dtype) if op.args else result
+            result = function(op, *taken[: len(op.args)], **params)
+        result = result if result.dtype is dtype else result.to(dtype)
         results[at] = watch(at, result) if watch else result
-        for arg in {*op.args}.difference(graph.outputs):
-            if graph.users[arg][-1] == at:  # Memory must not peak above the original's.
-                del results[arg]
+        for arg in op.args:
+            # Memory must not peak above the original's.
+            if graph.users[arg][-1] == at and arg not in graph.outputs:
+                results.pop(arg, None)
     return [results[at] for at in graph.outputs]
 
 
