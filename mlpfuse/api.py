@@ -9,8 +9,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from mlpfuse import backends as registry
-from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, PRECISIONS, Options
+from mlpfuse.options import check_options
 from mlpfuse.report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,6 +38,7 @@ def optimize(
         measure: Time a chain once, and keep the result, where no table answers.
         skip: Glob patterns of module names to leave alone.
     """
+    from mlpfuse.autotune.planner import check_available
     from mlpfuse.capture import install, private, state, variant
 
     _check_model(model)
@@ -71,7 +71,7 @@ def explain(
     A copy of the model is run, in the present grad mode and autocast. ``args`` is a tuple or one argument.
     ``gpu`` names a GPU with a cost table to predict for, whatever device the model is on.
     """
-    from mlpfuse.autotune.planner import planner_for
+    from mlpfuse.autotune.planner import check_available, planner_for
     from mlpfuse.capture import find, private, state
 
     _check_model(model)
@@ -104,72 +104,6 @@ def restore(model: Model) -> Model:
     return model
 
 
-def check_options(
-    precision: object = "auto",
-    backends: object = None,
-    force: object = False,
-    profile: object = None,
-    measure: object = True,
-    skip: object = (),
-) -> Options:
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise ValueError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
-    return Options(
-        precision,
-        _backends(backends, precision),
-        _flag("force", force),
-        None if profile is None else _profile(profile),
-        _flag("measure", measure),
-        _strings(skip, "skip must hold names, as glob patterns"),
-    )
-
-
-def _backends(value: object, precision: str) -> tuple[str, ...]:
-    if value is None:
-        return FUSED_BACKENDS if precision == "fp16" else BUILT_IN_BACKENDS
-    choices = ", ".join(FUSED_BACKENDS)
-    names = _strings(value, f"backends must hold names from {choices}")
-    if not names:
-        raise ValueError(f"backends is empty; choose from {choices}")
-    for name in names:
-        if name not in FUSED_BACKENDS:
-            raise ValueError(f"unknown backend {name!r}; choose from {choices}")
-    return names
-
-
-def _flag(keyword: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{keyword} must be True or False, not {value!r}")
-    return value
-
-
-def _profile(value: object) -> str:
-    if not isinstance(value, (str, os.PathLike)):
-        raise TypeError(f"profile must be a table's path or a GPU's name, not {value!r}")
-    # The table is read later, perhaps from another working directory.
-    return os.path.abspath(value) if os.path.isfile(value) else os.fspath(value)
-
-
-def _strings(value: object, demand: str) -> tuple[str, ...]:
-    items = (
-        tuple(value) if isinstance(value, Iterable) and not isinstance(value, (str, nn.Module)) else (value,)
-    )
-    names = [item for item in items if isinstance(item, str)]
-    if len(names) < len(items):
-        raise TypeError(f"{demand}, not {value!r}")
-    return tuple(dict.fromkeys(names))
-
-
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-
-
-def check_available(options: Options, *, named: bool) -> None:
-    for name in options.backends if named else ():
-        if why := registry.get(name).missing():
-            raise RuntimeError(f"backend {name!r} was asked for and cannot be used: {why}")
-    if options.profile is not None:
-        from mlpfuse.cost import store
-
-        store.resolve(options.profile)

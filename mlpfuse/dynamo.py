@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
-from mlpfuse.api import check_available, check_options
+from mlpfuse.autotune.planner import check_available
 from mlpfuse.capture import patches, private
 from mlpfuse.capture.state import disabled
 from mlpfuse.match import formula
@@ -19,7 +19,7 @@ from mlpfuse.match.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
 from mlpfuse.match.chains import find_chains
 from mlpfuse.match.dense import example, input_of
 from mlpfuse.match.rewrite import Isolated, isolate
-from mlpfuse.options import Options
+from mlpfuse.options import Options, check_options
 from mlpfuse.runtime.dispatcher import Dispatcher, never_gains
 
 _OWN_OPTIONS = ("precision", "backends", "force", "profile", "measure")

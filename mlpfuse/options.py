@@ -1,8 +1,12 @@
-"""The options that ``optimize`` and ``explain`` share."""
+"""The options that ``optimize`` and ``explain`` share, and their checks."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from torch import nn
 
 PRECISIONS = ("auto", "tf32", "bf16", "fp16")
 #: The default. A CUDA build of PyTorch brings all that they need, and they keep the common error bound.
@@ -21,3 +25,59 @@ class Options:
     profile: str | None = None
     measure: bool = True
     skip: tuple[str, ...] = ()
+
+
+def check_options(
+    precision: object = "auto",
+    backends: object = None,
+    force: object = False,
+    profile: object = None,
+    measure: object = True,
+    skip: object = (),
+) -> Options:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ValueError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+    return Options(
+        precision,
+        _backends(backends, precision),
+        _flag("force", force),
+        None if profile is None else _profile(profile),
+        _flag("measure", measure),
+        _strings(skip, "skip must hold names, as glob patterns"),
+    )
+
+
+def _backends(value: object, precision: str) -> tuple[str, ...]:
+    if value is None:
+        return FUSED_BACKENDS if precision == "fp16" else BUILT_IN_BACKENDS
+    choices = ", ".join(FUSED_BACKENDS)
+    names = _strings(value, f"backends must hold names from {choices}")
+    if not names:
+        raise ValueError(f"backends is empty; choose from {choices}")
+    for name in names:
+        if name not in FUSED_BACKENDS:
+            raise ValueError(f"unknown backend {name!r}; choose from {choices}")
+    return names
+
+
+def _flag(keyword: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{keyword} must be True or False, not {value!r}")
+    return value
+
+
+def _profile(value: object) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"profile must be a table's path or a GPU's name, not {value!r}")
+    # The table is read later, perhaps from another working directory.
+    return os.path.abspath(value) if os.path.isfile(value) else os.fspath(value)
+
+
+def _strings(value: object, demand: str) -> tuple[str, ...]:
+    items = (
+        tuple(value) if isinstance(value, Iterable) and not isinstance(value, (str, nn.Module)) else (value,)
+    )
+    names = [item for item in items if isinstance(item, str)]
+    if len(names) < len(items):
+        raise TypeError(f"{demand}, not {value!r}")
+    return tuple(dict.fromkeys(names))

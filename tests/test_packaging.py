@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -88,3 +89,10 @@ def test_an_install_is_whole_and_runs_elsewhere(tmp_path, requirement):
     )
     (chain,) = json.loads(run(sys.executable, "-S", "-c", LAUNCHER, path, *arguments, cwd=tmp_path))["chains"]
     assert chain["backend"] in ("triton", "cuda") and chain["speedup"] > 1
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """The contracts in pyproject.toml miss a circle through a package's own ``__init__``."""
+    graph = pytest.importorskip("grimp").build_graph("mlpfuse", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert set(TopologicalSorter(imports).static_order()) == graph.modules

@@ -251,6 +251,15 @@ def available(
     return {name: one for name, one in found.items() if name not in absent}, absent
 
 
+def check_available(options: Options, *, named: bool) -> None:
+    """Raises where a backend that was ``named`` by the user, or the table, cannot be used."""
+    for name in options.backends if named else ():
+        if why := backends.get(name).missing():
+            raise RuntimeError(f"backend {name!r} was asked for and cannot be used: {why}")
+    if options.profile is not None:
+        store.resolve(options.profile)
+
+
 def _tables(gpu: Gpu, profile: str | None) -> tuple[Table, Table | None]:
     """What is known of this GPU, and another GPU's table where the user asked for that by name."""
     if profile is None:

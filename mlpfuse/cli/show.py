@@ -10,7 +10,6 @@ import torch
 from typer import Option
 
 from mlpfuse import backends
-from mlpfuse.api import check_options
 from mlpfuse.autotune.planner import Planner
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.cli import terminal
@@ -20,6 +19,7 @@ from mlpfuse.cost.table import Table
 from mlpfuse.ir.activations import ACTIVATIONS
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import MODES, Workload
+from mlpfuse.options import check_options
 
 WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
 ROWS = tuple(4**power for power in range(4, 12))
