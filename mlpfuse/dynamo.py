@@ -20,7 +20,9 @@ from mlpfuse.match.chains import find_chains
 from mlpfuse.match.dense import example, input_of
 from mlpfuse.match.rewrite import Isolated, isolate
 from mlpfuse.options import Options, check_options
-from mlpfuse.runtime.dispatcher import Dispatcher, never_gains
+from mlpfuse.runtime.compiling import choose
+from mlpfuse.runtime.describe import Site
+from mlpfuse.runtime.dispatcher import never_gains
 
 _OWN_OPTIONS = ("precision", "backends", "force", "profile", "measure")
 
@@ -70,7 +72,7 @@ def _fused(
     operands = (node for layer in match.denses for node in (input_of(layer.nodes[0]), layer.weight))
     casts = any(example(node).dtype != result.dtype for node in operands)
     with torch.autocast(result.device.type, result.dtype if casts else None, enabled=casts):
-        key = Dispatcher(match.graph, options, match.ranks).compile(tensors, training=training)
+        _, key = choose(Site(match.graph, options, match.ranks), tensors, training=training)
     if not key:
         return None
     for node in match.nodes:

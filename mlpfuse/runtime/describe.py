@@ -12,7 +12,9 @@ from typing import Literal, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from mlpfuse import private
 from mlpfuse.backends.device import interpreting
+from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.reference import tf32_enabled
 from mlpfuse.ir.saving import cut, exposed_activation
@@ -22,6 +24,8 @@ from mlpfuse.options import Options
 NAMES: dict[torch.dtype, DType] = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+#: Assumed where the row count depends on the data.
+UNKNOWN_ROWS = 2**16
 #: A tile stays within one plane, so smaller planes leave most of it idle.
 LEAST_PLANE = 256
 
@@ -34,11 +38,23 @@ class Unsupported(Exception):
     """The call goes to the original layers. The message is the reason, for the report."""
 
 
+class Site:
+    """A place in a model where a graph runs, on inputs of one of ``ranks`` if that has any."""
+
+    def __init__(self, graph: Graph, options: Options, ranks: tuple[int, ...] = ()) -> None:
+        self.graph, self.options, self.ranks = graph, options, ranks
+        self.last: Decision | None = None  # For the report.
+
+
 class Job(NamedTuple):
     """What a call asks for."""
 
     workload: Workload
     tail: Workload | None  # Ops that follow, and that PyTorch must run.
+
+
+def is_training(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def check_device(tensors: Sequence[Tensor], options: Options) -> None:
@@ -148,16 +164,10 @@ def _precisions(
 
 
 def job_of(
-    template: Graph,
-    ranks: Sequence[int],
-    tensors: Sequence[Tensor],
-    options: Options,
-    *,
-    channels_first: bool,
-    training: bool,
-    on_gpu: bool,
+    site: Site, tensors: Sequence[Tensor], *, channels_first: bool, training: bool, on_gpu: bool
 ) -> Job:
     """What PyTorch would compute here. Calls that it would reject are left to it, for its own error."""
+    template, options, ranks = site.graph, site.options, site.ranks
     inputs, params = tensors[: template.input_count], tensors[template.input_count :]
     for tensor in tensors:
         if tensor.dtype not in NAMES:
@@ -178,6 +188,25 @@ def job_of(
     return (
         _for_training(workload, [one.requires_grad for one in tensors]) if training else Job(workload, None)
     )
+
+
+def call_of(
+    site: Site, tensors: Sequence[Tensor], *, training: bool, gpu: str | None = None
+) -> tuple[Job, int]:
+    """The job and the rows of a call that is not run. Its tensors may be fake, with symbolic sizes."""
+    if private.MISSING:
+        raise Unsupported(private.MISSING)
+    if gpu is None:
+        check_device(tensors, site.options)
+    inputs, first = arranged(site.graph, tensors[: site.graph.input_count])
+    given, on_gpu = (*inputs, *tensors[len(inputs) :]), gpu is not None or tensors[0].is_cuda
+    job = job_of(site, given, channels_first=first, training=training, on_gpu=on_gpu)
+    shape = positions(inputs[0], first)
+    if first:
+        check_plane(private.size_hint(math.prod(shape[1:])) or 0, site.options)
+    if (rows := private.size_hint(math.prod(shape))) == 0:
+        raise Unsupported("the input has no rows")
+    return job, rows or UNKNOWN_ROWS
 
 
 def _for_training(workload: Workload, needs: Sequence[bool]) -> Job:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
@@ -22,20 +21,17 @@ from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.reference import tf32_enabled
-from mlpfuse.ir.workload import Layout
 from mlpfuse.options import Options
 from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
-from mlpfuse.runtime import checkpoints, describe, ops
-from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Job, Unsupported
-from mlpfuse.runtime.route import Route, Routes, is_capturing
+from mlpfuse.runtime import checkpoints, compiling, describe
+from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Site, Unsupported, is_training
+from mlpfuse.runtime.route import Route, Routes
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
 #: Mixes of dtype, layout and mode that one graph is compiled for. Further ones run the original.
 MAX_KINDS_OF_CALL = 64
 #: Declining is never wrong, so after one for speed's sake this many like calls get no closer look.
 QUICK_DECLINES = 63
-#: Assumed where the row count depends on the data.
-UNKNOWN_ROWS = 2**16
 #: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
 UNFUSED_DECAY, UNFUSED_LIMIT = 0.9, 1.5
 HIGHER_ORDER = "it keeps needing higher derivatives or batched gradients, which PyTorch does faster"
@@ -83,14 +79,13 @@ class _Habit:
         self.score += 1
 
 
-class Dispatcher:
-    """Runs one graph of a model, on inputs of one of ``ranks`` if that has any."""
+class Dispatcher(Site):
+    """Runs one graph of a model."""
 
     def __init__(self, graph: Graph, options: Options, ranks: tuple[int, ...] = ()) -> None:
-        self.graph, self.options, self.ranks = graph, options, ranks
-        #: Calls outside compiled graphs, by the backend that ran them, and the latest decision.
+        super().__init__(graph, options, ranks)
+        #: Calls outside compiled graphs, by the backend that ran them.
         self.calls: Counter[str] = Counter()
-        self.last: Decision | None = None
         self._count, self._habit = graph.input_count, _Habit()
         self._plain = self._count == 1 and not graph.channels_first and not ranks
         self._declined: Hashable = None
@@ -105,7 +100,7 @@ class Dispatcher:
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor] | None:
         """The outputs for these inputs and parameters, or None where the caller should run the original."""
         if is_compiling():
-            return _traced(self, tensors)
+            return compiling.traced(self, tensors)
         if tensors[0].__class__ not in PLAIN_TYPES:
             return self._decline(SUBCLASS)
         x = tensors[0]
@@ -225,9 +220,8 @@ class Dispatcher:
         x, training = tensors[0], is_training(tensors)
         describe.check_device(tensors, self.options)
         job = describe.job_of(
-            self.graph, self.ranks, tensors, self.options,
-            channels_first=channels_first, training=training, on_gpu=x.is_cuda,
-        )  # fmt: skip
+            self, tensors, channels_first=channels_first, training=training, on_gpu=x.is_cuda
+        )
         layout = describe.layout_of(job.workload, tensors, kind)
         return Routes(job, layout, x.device, self.options, self._habit.note)
 
@@ -249,56 +243,13 @@ class Dispatcher:
         except Unsupported:
             return self.graph.without_expected_widths()
 
-    def job(self, tensors: Sequence[Tensor], *, training: bool, gpu: str | None = None) -> tuple[Job, int]:
-        """With its rows. The tensors may be fake, with symbolic sizes. Raises ``Unsupported``."""
-        if private.MISSING:
-            raise Unsupported(private.MISSING)
-        if gpu is None:
-            describe.check_device(tensors, self.options)
-        inputs, first = describe.arranged(self.graph, tensors[: self._count])
-        job = describe.job_of(
-            self.graph, self.ranks, (*inputs, *tensors[self._count :]), self.options,
-            channels_first=first, training=training, on_gpu=gpu is not None or tensors[0].is_cuda,
-        )  # fmt: skip
-        shape = describe.positions(inputs[0], first)
-        if first:
-            describe.check_plane(private.size_hint(math.prod(shape[1:])) or 0, self.options)
-        rows = private.size_hint(math.prod(shape))
-        if rows == 0:
-            raise Unsupported("the input has no rows")
-        return job, rows or UNKNOWN_ROWS
-
     def predict(self, tensors: Sequence[Tensor], gpu: str | None = None) -> Decision:
         """What a call like this would do, on the GPU named if one is. Nothing is launched or timed."""
         try:
-            job, rows = self.job(tensors, training=is_training(tensors), gpu=gpu)
+            job, rows = describe.call_of(self, tensors, training=is_training(tensors), gpu=gpu)
         except Unsupported as reason:
             return left_alone(str(reason))
         return planner_for(gpu or tensors[0].device, self.options).decide(job.workload, rows)
-
-    def compile(self, tensors: Sequence[Tensor], *, training: bool) -> str:
-        """For a compiler's fake tensors, the key of ``mlpfuse::route``. Empty to leave it to Inductor."""
-        try:
-            if not all(map(private.is_plain_fake, tensors)):
-                raise Unsupported(SUBCLASS)
-            if reason := private.transformation():
-                raise Unsupported(reason)
-            job, rows = self.job(tensors, training=training)
-        except Unsupported as reason:
-            self.last = left_alone(str(reason))
-            return ""
-        x, graph = tensors[0], job.workload.graph
-        needs = tuple(tensor.requires_grad for tensor in tensors[: len(graph.trainable)])
-        ragged = graph.channels_first and math.prod(x.shape[2:]) % 8 != 0  # Dynamo guards on this.
-        layout = Layout("strided" if ragged else "dense", needs_grad=needs if training else None)
-        routes = Routes(job, layout, x.device, self.options)
-        route = routes.find(rows, may_prepare=not is_capturing(x.device), compiled=True)
-        self.last, moved = route.decision, graph.channels_first != self.graph.channels_first
-        return ops.register(route, self._count * moved) if route.run else ""
-
-
-def is_training(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _same_tensors(first: Routes, second: Routes) -> bool:
@@ -326,28 +277,3 @@ class _ChannelsFirst(torch.autograd.Function):
 
 
 _channels_first = super(torch.autograd.Function, _ChannelsFirst).apply
-
-_handover = threading.local()
-
-
-def _traced(dispatcher: Dispatcher, tensors: tuple[Tensor, ...]) -> Sequence[Tensor] | None:
-    """Dynamo traces this. The choice is a constant of its graph, so what is declined compiles as it stood."""
-    from torch._dynamo.comptime import comptime
-
-    if not torch.compiler.is_dynamo_compiling():
-        return None
-    comptime(_choose)
-    key = _chosen(dispatcher.options.force)  # Any use keeps Dynamo from dropping that local.
-    return torch.ops.mlpfuse.route(list(tensors), key) if key else None
-
-
-def _choose(context: Any) -> None:
-    """Runs for real while Dynamo traces."""
-    dispatcher, tensors = (private.compile_time_value(context, name) for name in ("dispatcher", "tensors"))
-    plain = all(isinstance(tensor, Tensor) for tensor in tensors)
-    _handover.key = dispatcher.compile(tensors, training=is_training(tensors)) if plain else ""
-
-
-@private.constant_for_dynamo
-def _chosen(_: bool) -> str:
-    return _handover.key

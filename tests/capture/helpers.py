@@ -25,9 +25,10 @@ class ReferenceDispatcher(dispatcher.Dispatcher):
         try:
             # In float64 it runs as in fp32, so that tests can tell a wrong match from rounding.
             exact = all(getattr(tensor, "dtype", None) is torch.float64 for tensor in tensors)
-            job, _ = self.job(
+            job, _ = describe.call_of(
+                self,
                 [one.float() for one in tensors] if exact else tensors,
-                training=dispatcher.is_training(tensors),
+                training=describe.is_training(tensors),
             )
         except Unsupported as reason:
             return self._decline(str(reason))

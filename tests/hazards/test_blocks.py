@@ -14,7 +14,7 @@ import mlpfuse
 from mlpfuse.autotune.block_shapes import gated
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
-from mlpfuse.runtime import ops
+from mlpfuse.runtime import compiling, ops
 from mlpfuse.runtime.dispatcher import Dispatcher
 from tests.backends.test_blocks import sample
 from tests.hazards.twins import (
@@ -358,7 +358,7 @@ def test_the_registered_op_passes_opcheck(device):
     workload = Workload.of(gated(N_IN, WIDTH), "fp32")
     tensors = [tensor.requires_grad_() for tensor in sample(workload, device, 6)]
     dispatcher = Dispatcher(workload.graph, Options(backends=("triton",), force=True))
-    key = dispatcher.compile([*map(FakeTensorMode().from_tensor, tensors)], training=True)
+    _, key = compiling.choose(dispatcher, [*map(FakeTensorMode().from_tensor, tensors)], training=True)
     assert set(torch.library.opcheck(torch.ops.mlpfuse.route.default, (tensors, key)).values()) == {"SUCCESS"}
 
 

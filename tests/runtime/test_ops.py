@@ -5,7 +5,7 @@ from torch._subclasses import FakeTensorMode
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Graph
 from mlpfuse.options import Options
-from mlpfuse.runtime import ops
+from mlpfuse.runtime import compiling, ops
 from mlpfuse.runtime.dispatcher import Dispatcher
 from tests.chains import assert_within_contract, exact_output, run_chain
 from tests.runtime.test_dispatcher import CHAIN, FORCED, tensors
@@ -16,7 +16,7 @@ def keys(device, frozen=()):
     x, params = tensors(device, rows=9, grad=True)
     given = [tensor.requires_grad_(at not in frozen) for at, tensor in enumerate((x, *params))]
     fakes = [*map(FakeTensorMode().from_tensor, given)]
-    route = Dispatcher(Graph.of(CHAIN), FORCED).compile(fakes, training=True)
+    _, route = compiling.choose(Dispatcher(Graph.of(CHAIN), FORCED), fakes, training=True)
     return route, ops._routes[route][0].key, given
 
 
