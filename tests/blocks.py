@@ -15,10 +15,10 @@ _IN_ROWS = ["layer_norm", "rms_norm", "scale", "shift"]
 
 
 @st.composite
-def blocks(draw):
+def blocks(draw, widest=264):
     channels_first = draw(st.integers(0, 4)) == 4
-    narrow = st.sampled_from([24, 16, 33, 5] + [64, 128, 160, 256] * ON_GPU)
-    widths = narrow | st.sampled_from([24, 136, 264])
+    narrow = st.sampled_from([24, 16, 33, 5] + [n for n in (64, 128, 160, 256) if ON_GPU and n <= widest])
+    widths = narrow | st.sampled_from([24, min(136, widest), widest])
     sketch = Sketch(draw(narrow), draw(widths))
 
     def width_of(at):

@@ -8,17 +8,30 @@ from torch import Tensor
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.private import allocator
+from mlpfuse.schedule.tiling import round_up
 
 #: Tensor cores round their running sums toward zero, which over more rows than this would show.
 MOST_ROWS_SUMMED = 2**15
 #: The most programs along the second side of a grid. It matters from 2^31 rows on.
 MOST_SUMMING = 2**16 - 1
+#: A program's partial sums are written once and read once, which fewer rows would not repay.
+LEAST_ROWS_SUMMED = 256
+#: A backward through saved activations goes in pieces only where its scratch would be larger than this.
+SMALL_SCRATCH_BYTES = 2**26
 
 
 def summing_count(rows: int, least_rows: int, at_once: int) -> int:
     """How many programs sum over the rows, where the GPU runs ``at_once`` of them together."""
     at_once = max(1, at_once)
     return min(-(-rows // least_rows), at_once * -(-rows // (at_once * MOST_ROWS_SUMMED)), MOST_SUMMING)
+
+
+def piece_rows(rows: int, pitch: int, widest: int, size: int) -> int:
+    """Rows taken at once, so that their gradients fill no more memory than PyTorch's for one layer."""
+    if rows * pitch * size <= SMALL_SCRATCH_BYTES:
+        return rows
+    pieces = -(-pitch // widest)
+    return min(rows, round_up(max(-(-rows // pieces), SMALL_SCRATCH_BYTES // (pitch * size)), 256))
 
 
 class Gradients:

@@ -7,10 +7,13 @@ from functools import cached_property
 
 from mlpfuse.schedule.program import ABSENT, NO_BIAS, Edge, Matrix
 
+VECTORS = ("vector", "inverse_deviation")
 #: Instructions that read memory and take no other value. Each user gets a copy of its own.
-READS = ("load", "vector", "inverse_deviation")
+READS = ("load", *VECTORS)
 #: Those that need whole rows.
 ROW_WISE = ("standardise", "standardise_back")
+#: Those that add a tile to a sum over all the tiles of a resident program.
+SUMS = ("weight_sum", "bias_sum", "vector_sum")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Place:
     pitch: int
     column: int = 0
     channels_first: bool = False
+    repeats: bool = False  # Rows past the end read as the last one, and otherwise as zeros.
 
 
 NOWHERE = Place(ABSENT, 0, 0)
@@ -34,7 +38,8 @@ class Instruction:
     ``load``, ``store`` and ``column_sum`` use ``place``. ``vector`` reads ``matrices[0]`` as a row, and
     ``inverse_deviation`` also takes ``rsqrt(row + number)``. ``product`` adds to ``bias`` each argument times
     its matrix. ``round``, ``activate`` and ``pull_back`` act as ``edge`` says. ``standardise`` has ``number``
-    for its epsilon. The rest are ``add``, ``sub`` and ``mul``.
+    for its epsilon. ``derivative`` and ``vjp`` are the two halves of ``pull_back``. The ``SUMS`` end up at
+    ``place``, whose width is that of a weight's rows. The rest are ``add``, ``sub`` and ``mul``.
     """
 
     kind: str
@@ -46,6 +51,7 @@ class Instruction:
     number: float = 0.0
     centred: bool = False
     onto: int = ABSENT  # A product's sum so far, which then holds the bias.
+    held: int = ABSENT  # Where among the tensors a resident program has this load's tiles, or this sum.
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class Frame:
     channels_first: bool = False  # A tile then stays within one plane.
     aligned_planes: bool = False
     rolled: bool = True
+    resident: bool = False
 
     @property
     def half(self) -> bool:
@@ -83,6 +90,40 @@ class Frame:
 class Schedule:
     frame: Frame
     phases: tuple[Phase, ...]
+
+
+@dataclass(frozen=True)
+class Held:
+    """A weight between two edges, or a vector, that is loaded once."""
+
+    matrix: Matrix
+    before: Edge | None
+    after: Edge
+    transposed: bool = False  # It is a view of another.
+
+    @property
+    def is_vector(self) -> bool:
+        return self.before is None
+
+    @property
+    def flipped(self) -> Held | None:
+        return Held(self.matrix.transposed, self.after, self.before) if self.before else None
+
+
+@dataclass(frozen=True)
+class Sum:
+    step: Instruction
+    result: int  # The step's place in a schedule without loops.
+    before: Edge  # Of its first argument.
+
+
+@dataclass(frozen=True)
+class Resident(Schedule):
+    """A schedule within a loop over tiles. These three follow the kernel's tensors, in this order."""
+
+    held: tuple[Held, ...]
+    ahead: tuple[Instruction, ...]  # Loads that are made one tile early.
+    sums: tuple[Sum, ...]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from mlpfuse.ir.activations import IDENTITY, Activation
 
 #: Stands for an index or an offset where there is no such thing.
 ABSENT = -1
+#: The most columns of vectors that a resident program keeps. Each takes a quarter of a register.
+MOST_HELD_COLUMNS = 160
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Matrix:
     n_out: int
     in_stride: int
     out_stride: int
+    held: bool = False  # The tuple has its tiles at ``index``, in place of a pointer.
 
     @property
     def end(self) -> int:
@@ -125,10 +128,9 @@ class Program:
 
     @property
     def holds_biases(self) -> bool:
-        """Whether the biases stay in registers, where each column costs a quarter of one in every thread."""
         layers = zip(self.steps, self.edges[1:], strict=True)
         columns = sum(edge.tile * edge.slices for step, edge in layers if step.bias != NO_BIAS)
-        return self.resident and columns <= 160
+        return self.resident and columns <= MOST_HELD_COLUMNS
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from mlpfuse.schedule.instructions import READS, ROW_WISE, Instruction, Phase
 from mlpfuse.schedule.program import ABSENT, NO_BIAS, Matrix
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, padded
 
+_FOLLOWERS = ("store", "round", "derivative")
+
 
 class Unschedulable(ValueError):
     """No single kernel can hold the block's values."""
@@ -36,7 +38,7 @@ def _with_own_reads(tape: Sequence[Instruction]) -> list[Instruction]:
             return moved[at]
         if not (shared and at in operands):
             step = tape[at]
-            shares = step.kind == "product"
+            shares = step.kind in ("product", "weight_sum")
             args = tuple(copy(arg, shares and tape[arg].edge.width <= MAX_WHOLE_WIDTH) for arg in step.args)
             steps.append(replace(step, args=args))
             if shared:
@@ -45,7 +47,7 @@ def _with_own_reads(tape: Sequence[Instruction]) -> list[Instruction]:
 
     followers = defaultdict(list)
     for at, step in enumerate(tape):
-        if step.kind in ("store", "round"):
+        if step.kind in _FOLLOWERS:
             followers[step.args[0]].append(at)
 
     def place(at: int) -> None:
@@ -56,7 +58,7 @@ def _with_own_reads(tape: Sequence[Instruction]) -> list[Instruction]:
             place(follower)
 
     for at, step in enumerate(tape):
-        if step.kind not in ("store", "round"):
+        if step.kind not in _FOLLOWERS:
             place(at)
     return steps
 
@@ -97,7 +99,10 @@ class _Scheduler:
             if self.width(group) > MAX_WHOLE_WIDTH and (why := self._slice(group)):
                 raise Unschedulable(f"too wide: {self.width(group)} features {why}")
         # Slices let the next weights load while these are multiplied. Inputs come last: they wait in memory.
-        for group in sorted(self.members, key=lambda group: _is_read(self.steps, group)):
+        groups = sorted(self.members, key=lambda group: _is_read(self.steps, group))
+        if self.tiling.resident:  # Slices only save registers, and most where the next layer is narrow.
+            groups = [group for group in reversed(groups) if len(self.neighbours[group]) > 1]
+        for group in groups:
             widest = max(map(self.width, self.neighbours[group]), default=0)
             heavy = padded(self.width(group)) * padded(widest) * self.size > self.tiling.whole_bytes
             large = heavy or self.width(group) > self.tiling.whole_width
@@ -195,6 +200,12 @@ class _Writer:
         self.straight = []
         for at in totals:
             self.value[at], self.count = self.count, self.count + 1
+
+
+def single_tiles(tape: Sequence[Instruction]) -> tuple[Phase, ...]:
+    """One phase, in which every value is one tile."""
+    steps = _with_own_reads(tape)
+    return (Phase(tuple(replace(one, edge=replace(one.edge, tile=padded(one.edge.width))) for one in steps)),)
 
 
 def phases(tape: Sequence[Instruction], precision: str, tiling: Tiling) -> tuple[Phase, ...]:

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 
 from mlpfuse import backends
 from mlpfuse.autotune.block_shapes import Sketch, encoder_layer, gated, message, normalised
-from mlpfuse.backends import check
+from mlpfuse.backends import buffers, check
 from mlpfuse.backends.autograd import Fused
 from mlpfuse.backends.check import errors
 from mlpfuse.backends.device import gpu_of
-from mlpfuse.backends.triton.chain import runner as triton_runner
-from mlpfuse.backends.triton.graph.configs import CONFIGS
+from mlpfuse.backends.triton.graph.configs import STREAMED
 from mlpfuse.backends.triton.launch import DoesNotFit
 from mlpfuse.ir import reference
 from mlpfuse.ir.reference import DTYPES
@@ -32,7 +31,7 @@ POINTS = normalised([3, 24, 20], "tanh", "batch_norm", channels_first=True)
 
 
 def prepare(workload, device, layout=PLAIN, first=0):
-    for name in CONFIGS[first:] + CONFIGS[:first]:
+    for name in STREAMED[first:] + STREAMED[:first]:
         try:
             return TRITON.prepare(workload, device, name, layout)
         except DoesNotFit:
@@ -85,7 +84,7 @@ def test_a_backward_in_pieces_repeats_bit_for_bit(device, block, monkeypatch):
     tensors = sample(workload, device, 40, 27)
     whole = step(runner, tensors)
     assert all(map(torch.equal, whole, step(runner, tensors)))
-    monkeypatch.setattr(triton_runner, "SMALL_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(buffers, "SMALL_SCRATCH_BYTES", 1)
     assert runner._piece_rows(1080, 27 if block.channels_first else 64) < 1080
     torch.testing.assert_close(step(runner, tensors), whole)
 

@@ -17,7 +17,7 @@ from tests.backends import test_cuda
 from tests.backends.test_triton import METHODS, TRITON
 from tests.chains import assert_within_contract, gradients, needs_hopper, output, run_chain
 
-HALF = [(method, "fp16") for method in (*METHODS, "graph")]
+HALF = [(method, "fp16") for method in (*METHODS, "block-64", "block-recompute")]
 KERNELS = [
     *HALF,
     *((method, "fp32") for method, _ in HALF),
@@ -34,7 +34,7 @@ def fused(method, mode, chain, device):
     if method == "cuda":
         runner = test_cuda.prepare(workload, device)
     else:
-        runner = TRITON.prepare(workload, device, "block-64" if method == "graph" else f"resident+{method}")
+        runner = TRITON.prepare(workload, device, f"resident+{method}" if method in METHODS else method)
     return lambda x, params, grad: [output(runner, x, params), *gradients(runner, grad, x, params)]
 
 

@@ -9,10 +9,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mlpfuse import backends
-from mlpfuse.backends import autograd, check
+from mlpfuse.backends import autograd, buffers, check
 from mlpfuse.backends.buffers import MOST_ROWS_SUMMED, summing_count
 from mlpfuse.backends.device import INTERPRETER, Gpu, gpu_of
-from mlpfuse.backends.triton.chain import runner as triton_runner
 from mlpfuse.backends.triton.launch import DoesNotFit
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain, Layer
@@ -255,7 +254,7 @@ def test_no_program_sums_too_many_rows_or_none(rows, at_once):
 
 
 def test_a_backward_in_pieces(device, monkeypatch):
-    monkeypatch.setattr(triton_runner, "SMALL_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(buffers, "SMALL_SCRATCH_BYTES", 1)
     workload = Workload.of(Chain.of([5, 20, 20, 3], "elu"), "fp32", training=True)
     runner = prepare(workload, device, method="saved")
     assert runner._piece_rows(600) == 256

@@ -71,7 +71,7 @@ def test_a_block_is_checked_and_timed_beside_pytorch(device, training, monkeypat
     workload = Workload.of(gated(16, 16), "fp16-autocast", training=training)
     bench = benchmarker.Benchmarker(device, gpu_of(device), ("triton",), 2**26)
     state = torch.get_rng_state()
-    eager, fused, _ = worth_timing(SearchSpace(workload, bench.gpu, TRITON))
+    eager, fused, *_ = worth_timing(SearchSpace(workload, bench.gpu, TRITON))
     assert bench.series(eager, None).error is None
     series = bench.series(fused, bench.prepare(fused))
     assert series.rows[0] == 8 and 0 < series.error < 1e-3 and (series.gradient_error is not None) == training

@@ -1,15 +1,20 @@
 """The tables in profiles/."""
 
+from dataclasses import replace
+
 import pytest
 
 from mlpfuse import backends
 from mlpfuse.autotune import grid, regret
 from mlpfuse.autotune.block_shapes import message
-from mlpfuse.autotune.planner import planner_for
+from mlpfuse.autotune.planner import Planner, planner_for
 from mlpfuse.cost import gpus, schema, store
+from mlpfuse.cost.table import Table
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import MODES, Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
+
+UNPROFILED = {"block-resident", "block-recompute"}
 
 pytestmark = pytest.mark.parametrize(
     "path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem
@@ -49,7 +54,20 @@ def test_each_of_our_backends_is_chosen_somewhere(path):
 def test_it_holds_the_whole_grid(path):
     table = store.resolve(str(path))
     wanted = grid.candidates(table.gpu, {name: backends.get(name) for name in FUSED_BACKENDS})
-    assert set(wanted) == {*table.series, *table.failures} and len(table.failures) < 5
+    profiled = {way for way in wanted if way.config not in UNPROFILED}
+    assert profiled == {*table.series, *table.failures} and len(table.failures) < 5
+
+
+def test_a_config_that_it_lacks_is_chosen_once_it_is_timed(path):
+    table, workload = store.resolve(str(path)), Workload.of(message(16, 32), "fp16", training=True)
+    planner = Planner(table, Options(), {"triton": backends.get("triton")})
+    ways = {way.config: way for way in planner.space(workload).candidates(0, 3)}
+    assert set(ways) > UNPROFILED and not any(planner.estimator.estimates([*map(ways.get, UNPROFILED)]))
+    (span,) = planner.decide(workload, 2**18).spans
+    known = planner.estimator.estimate(ways[span.config]).series
+    quicker = replace(known, device_us=tuple(time / 2 for time in known.device_us), own=True)
+    planner._learn(Table(table.gpu, series={ways["block-recompute"]: quicker}))
+    assert planner.decide(workload, 2**18).spans[0].config == "block-recompute"
 
 
 def test_it_prices_every_way_to_run_a_random_chain(path):

@@ -36,7 +36,7 @@ def builds_of(workload: Workload, gpu: Gpu, config: str) -> dict[str, Any]:
     from mlpfuse.backends.triton.graph.builds import builds as block_builds
 
     if config in block_configs.CONFIGS:
-        return block_builds(workload, block_configs.tiling(workload, config), PLAIN)[0]
+        return block_builds(workload, block_configs.resolve(workload, gpu, config), PLAIN).builds
     return builds(workload, configs.resolve(workload, gpu, config), PLAIN)
 
 
@@ -60,7 +60,7 @@ class TritonBackend:
 
     def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:
         if not workload.is_chain:
-            return block_configs.CONFIGS
+            return block_configs.candidates(workload, gpu)
         return configs.candidates(workload, gpu)
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:
@@ -85,7 +85,9 @@ class TritonBackend:
         from mlpfuse.backends.triton.graph.runner import GraphRunner
 
         if config in block_configs.CONFIGS:
-            return GraphRunner(workload, device, block_configs.tiling(workload, config), layout)
+            return GraphRunner(
+                workload, device, block_configs.resolve(workload, gpu_of(device), config), layout
+            )
         return ChainRunner(workload, device, configs.resolve(workload, gpu_of(device), config), layout)
 
 

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource
 
-from mlpfuse.backends.device import Gpu
+from mlpfuse.backends.device import Gpu, gpu_of, interpreting
 from mlpfuse.backends.triton import ptxas
 from mlpfuse.backends.triton.forms import with_forms
 
@@ -164,7 +164,11 @@ class Interpreted:
             self._function[across, down](*arguments, self._constant)
 
 
-Kernel = Compiled | Interpreted
+def load_kernels(found: dict[str, Build], device: torch.device) -> dict[str, Compiled | Interpreted]:
+    return {
+        role: Interpreted(build) if interpreting() else Compiled(build, gpu_of(device), device)
+        for role, build in found.items()
+    }
 
 
 def precompile(build: Build, gpu: Gpu) -> None:

@@ -25,6 +25,23 @@ def add_weight_sum(total: tl.tensor, h: tl.tensor, delta: tl.tensor, P: tl.const
 
 
 @triton.jit
+def store_matrix(
+    start: tl.tensor,
+    total: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    OUT_FIRST: tl.constexpr,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    PITCH: tl.constexpr,
+) -> None:
+    """Store a tile that starts at input ``row`` and output ``column``, in PyTorch's ``(out, in)`` order."""
+    ins = row + tl.expand_dims(tl.arange(0, BEFORE.tile), 0 if OUT_FIRST else 1)
+    outs = column + tl.expand_dims(tl.arange(0, AFTER.tile), 1 if OUT_FIRST else 0)
+    tl.store(start + outs * PITCH + ins, total, (ins < BEFORE.width) & (outs < AFTER.width))
+
+
+@triton.jit
 def store_weight_sum(
     sums: tl.tensor,
     total: tl.tensor,
@@ -34,14 +51,10 @@ def store_weight_sum(
     LAYER: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    """Store a tile that starts at input ``row`` and output ``column``, in PyTorch's ``(out, in)`` order."""
     BEFORE: tl.constexpr = P.edges[LAYER]
-    AFTER: tl.constexpr = P.edges[LAYER + 1]
     if P.steps[LAYER].weight_sum >= 0:
-        ins = row + tl.expand_dims(tl.arange(0, BEFORE.tile), 0 if OUT_FIRST else 1)
-        outs = column + tl.expand_dims(tl.arange(0, AFTER.tile), 1 if OUT_FIRST else 0)
-        pointers = sums + P.steps[LAYER].weight_sum + outs * BEFORE.width + ins
-        tl.store(pointers, total, (ins < BEFORE.width) & (outs < AFTER.width))
+        start = sums + P.steps[LAYER].weight_sum
+        store_matrix(start, total, row, column, OUT_FIRST, BEFORE, P.edges[LAYER + 1], BEFORE.width)
 
 
 @triton.jit

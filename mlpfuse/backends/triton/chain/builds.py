@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mlpfuse.backends.triton.chain.configs import Config
 from mlpfuse.backends.triton.chain.forward import chain_kernel
 from mlpfuse.backends.triton.chain.pair import pair_input_kernel, pair_weights_kernel
 from mlpfuse.backends.triton.chain.recompute import recompute_kernel
 from mlpfuse.backends.triton.chain.saved import saved_weights_kernel
+from mlpfuse.backends.triton.configs import Config
 from mlpfuse.backends.triton.launch import Build, Pointer
 from mlpfuse.backends.triton.pack import pack_kernel
 from mlpfuse.backends.triton.sums import reduce_kernel

@@ -6,32 +6,23 @@ comments are microseconds for 2^20 rows on an H100.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 from mlpfuse.backends.device import Gpu
+from mlpfuse.backends.triton.configs import (
+    MAX_LAYERS,
+    MAX_WIDTH,
+    Config,
+    is_half,
+    recomputing,
+    resident,
+    resident_programs,
+    weight_count,
+)
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.workload import BYTES, Workload, storage
-from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, padded, tile_widths
-
-MAX_LAYERS = 12
-#: Offsets within a weight are 32-bit.
-MAX_WIDTH = 2**15
-
-UNUSED = Tiling(0, 0, 0)
-
-
-@dataclass(frozen=True)
-class Config:
-    """The tiling of the forward and, for training, the backward's method and the tilings of its kernels."""
-
-    forward: Tiling
-    method: str = ""
-    input: Tiling = UNUSED
-    weights: Tiling = UNUSED
-    packs: bool = (
-        False  # The parameters are first copied into one padded buffer, as they are in all training.
-    )
+from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, tile_widths
 
 
 def refusal(workload: Workload) -> str | None:
@@ -47,29 +38,6 @@ def refusal(workload: Workload) -> str | None:
     return None
 
 
-def _is_half(workload: Workload) -> bool:
-    return BYTES[workload.precision] == 2
-
-
-def _weight_count(workload: Workload) -> int:
-    return sum(padded(n_in) * padded(n_out) for n_in, n_out in pairwise(workload.chain.widths))
-
-
-def _resident_programs(workload: Workload, gpu: Gpu) -> int:
-    """How many programs that hold every weight, and three tiles of input, share one multiprocessor."""
-    widths, size = workload.chain.widths, BYTES[workload.precision]
-    if padded(max(widths[0], widths[-1])) * size > 2 * MAX_WHOLE_WIDTH:
-        return 0
-    weight_bytes = _weight_count(workload) * (6 if workload.precision == "fp32" else size)
-    return gpu.shared_memory // (weight_bytes + 3 * 64 * padded(widths[0]) * size + 4096)
-
-
-def _resident(workload: Workload, gpu: Gpu) -> Tiling:
-    # Two warpgroups hide each other's waits, best as separate programs (144 against 155).
-    rows = 64 if _resident_programs(workload, gpu) > 1 else 128
-    return Tiling(rows, rows // 16, 3, resident=True, whole_bytes=2**15)
-
-
 def _live_registers(widths: tuple[int, ...], tiles: list[int]) -> int:
     """About how many registers of each thread hold 16-bit values and their sums at the fullest point."""
     most = 0
@@ -82,12 +50,12 @@ def _live_registers(widths: tuple[int, ...], tiles: list[int]) -> int:
 
 
 def _streamed(workload: Workload, widths: tuple[int, ...], packs: bool) -> Tiling:
-    if len(widths) == 2 and _is_half(workload):
+    if len(widths) == 2 and is_half(workload):
         return Tiling(128, 8, 3, whole_width=128, slice=128)
-    tiling = Tiling(128, 8, 3 if _is_half(workload) else 2, whole_width=128)
+    tiling = Tiling(128, 8, 3 if is_half(workload) else 2, whole_width=128)
     casts = workload.param_dtype == "fp32" and not packs
     tiles = tile_widths(widths, workload.precision, tiling)
-    if _is_half(workload) and not casts and tiles[0] <= 128 and _live_registers(widths, tiles) <= 112:
+    if is_half(workload) and not casts and tiles[0] <= 128 and _live_registers(widths, tiles) <= 112:
         # A second program fits, and its activations overlap the first one's matmuls (612 against 820).
         return replace(tiling, stages=2, registers=128)
     # Between two layers of 256, an unrolled loop spills registers (2020 against 1434).
@@ -97,7 +65,7 @@ def _streamed(workload: Workload, widths: tuple[int, ...], packs: bool) -> Tilin
 
 def _forward(workload: Workload, gpu: Gpu, name: str, widths: tuple[int, ...]) -> Tiling:
     if name == "resident":
-        return _resident(workload, gpu)
+        return resident(workload, gpu)
     if name in ("streamed", "packed"):
         return _streamed(workload, widths, workload.training or name == "packed")
     if name in ("streamed-64", "packed-64"):
@@ -111,9 +79,9 @@ def _forward(workload: Workload, gpu: Gpu, name: str, widths: tuple[int, ...]) -
 
 def _methods(workload: Workload) -> list[str]:
     """The backward's methods that may win, the likeliest first."""
-    widths, weights = workload.chain.widths, _weight_count(workload)
+    widths, weights = workload.chain.widths, weight_count(workload)
     methods = ["saved"]
-    if not _is_half(workload):
+    if not is_half(workload):
         # Operands twice or thrice the size leave registers for the sums of only the smallest chains.
         return ["recompute", *methods] if weights <= 2**12 else methods
     if len(widths) == 3 and max(widths[::2]) <= 128 and workload.chain.layers[1].activation == IDENTITY:
@@ -135,9 +103,9 @@ def _streaming(workload: Workload) -> list[str]:
 
 
 def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
-    programs = _resident_programs(workload, gpu)
+    programs = resident_programs(workload, gpu)
     # Small tiles are the way out where large ones may not fit.
-    tight = gpu.shared_memory < 2**17 or (not _is_half(workload) and max(workload.chain.widths) > 128)
+    tight = gpu.shared_memory < 2**17 or (not is_half(workload) and max(workload.chain.widths) > 128)
     if not workload.training:
         streaming = _streaming(workload)
         small = [f"{streaming[-1]}-64"] * (tight or not programs)
@@ -153,10 +121,7 @@ def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
     widths = workload.chain.widths
     forward = _forward(workload, gpu, forward_name, widths)
     if method == "recompute":
-        weights = _weight_count(workload)
-        rows = 64 if max(widths) <= 64 or weights <= 3 * 2**12 else 128
-        stages = 3 if weights <= 2**13 and _is_half(workload) else 2
-        return Config(forward, method, weights=Tiling(rows, rows // 16, stages, resident=True))
+        return Config(forward, method, weights=recomputing(workload))
     if method == "pair":
         if max(widths[::2]) <= 64:
             return Config(forward, method, Tiling(64, 4, 2), Tiling(64, 4, 3))
@@ -172,8 +137,8 @@ def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
         as_saved = all(
             layer.activation == IDENTITY or layer.activation.plain_relu for layer in workload.chain.layers
         )
-        if _is_half(workload) and as_saved and max(widths) > 64:
+        if is_half(workload) and as_saved and max(widths) > 64:
             return Config(forward, method, backward, Tiling(64, 8, 4, slice=128))
-        rows = 128 if _is_half(workload) and not as_saved else 64
-        return Config(forward, method, backward, Tiling(rows, 4, 3 if _is_half(workload) and as_saved else 2))
+        rows = 128 if is_half(workload) and not as_saved else 64
+        return Config(forward, method, backward, Tiling(rows, 4, 3 if is_half(workload) and as_saved else 2))
     return Config(forward, packs=name.startswith("packed"))

@@ -7,35 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.buffers import Gradients, summing_count
-from mlpfuse.backends.device import gpu_of, interpreting
+from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, Gradients, piece_rows, summing_count
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.triton.chain.builds import builds
-from mlpfuse.backends.triton.chain.configs import Config
-from mlpfuse.backends.triton.launch import Build, Compiled, Interpreted, Kernel
+from mlpfuse.backends.triton.configs import Config
+from mlpfuse.backends.triton.launch import load_kernels
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
-from mlpfuse.schedule.tiling import round_up
-
-#: A backward through saved activations goes in pieces only where its scratch would be larger than this.
-SMALL_SCRATCH_BYTES = 2**26
-#: A program's partial sums are written once and read once, which fewer rows would not repay.
-LEAST_ROWS_SUMMED = 256
-
-
-def load_kernels(found: dict[str, Build], device: torch.device) -> dict[str, Kernel]:
-    return {
-        role: Interpreted(build) if interpreting() else Compiled(build, gpu_of(device), device)
-        for role, build in found.items()
-    }
-
-
-def piece_rows(rows: int, pitch: int, widest: int, size: int) -> int:
-    """Rows taken at once, so that their gradients fill no more memory than PyTorch's for one layer."""
-    if rows * pitch * size <= SMALL_SCRATCH_BYTES:
-        return rows
-    pieces = -(-pitch // widest)
-    return min(rows, round_up(max(-(-rows // pieces), SMALL_SCRATCH_BYTES // (pitch * size)), 256))
 
 
 class ChainRunner(Runner):

@@ -5,7 +5,17 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from mlpfuse.backends.triton.chain.configs import MAX_LAYERS, MAX_WIDTH
+from mlpfuse.backends.device import Gpu
+from mlpfuse.backends.triton.configs import (
+    MAX_LAYERS,
+    MAX_WIDTH,
+    Config,
+    is_half,
+    recomputing,
+    resident,
+    resident_programs,
+    weight_count,
+)
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import ROW_NORMS
 from mlpfuse.ir.workload import BYTES, PLAIN, Workload
@@ -16,10 +26,11 @@ from mlpfuse.schedule.tiling import Tiling
 
 MAX_OPS = 64
 MAX_32_BIT_WEIGHTS = 2**18
-CONFIGS = ("block", "block-64")
+STREAMED = ("block", "block-64")
+CONFIGS = (*STREAMED, "block-resident", "block-recompute")
 
 
-def tiling(workload: Workload, name: str) -> Tiling:
+def _streamed(workload: Workload, name: str) -> Tiling:
     """The figures are microseconds for 2^18 rows on an H100."""
     block, half = workload.graph, BYTES[workload.precision] == 2
     sides = [min(layer.n_in, layer.n_out) for layer in block.layers]
@@ -43,8 +54,27 @@ def is_too_heavy(workload: Workload) -> bool:
     return BYTES[workload.precision] == 4 and weights > MAX_32_BIT_WEIGHTS
 
 
-def weights_tiling(workload: Workload) -> Tiling:
-    return Tiling(64, 8, 3, slice=128) if BYTES[workload.precision] == 2 else Tiling(64, 4, 2)
+def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
+    """The streamed configs come first, since they fit the most."""
+    graph, programs = workload.graph, resident_programs(workload, gpu)
+    if not workload.training:
+        return (*STREAMED, *["block-resident"] * (programs > 0))
+    widest = max(size for size, op in zip(graph.sizes, graph.ops, strict=True) if op.kind != "concat")
+    small = widest <= 128 and weight_count(workload) <= (6 if is_half(workload) else 1) * 2**12
+    recomputes = small and programs > 0 and not graph.channels_first
+    return (*STREAMED, *["block-resident"] * (programs > 1), *["block-recompute"] * recomputes)
+
+
+def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
+    if name == "block-recompute":
+        return Config(resident(workload, gpu), "recompute", recomputing(workload))
+    if name == "block-resident":
+        # Saving passes through shared memory, where a third stage would crowd out the second program.
+        tiling = replace(resident(workload, gpu), stages=2 if workload.training else 3)
+    else:
+        tiling = _streamed(workload, name)
+    summing = Tiling(64, 8, 3, slice=128) if is_half(workload) else Tiling(64, 4, 2)
+    return Config(tiling, "saved", tiling, summing)
 
 
 @functools.lru_cache(1024)
@@ -58,7 +88,7 @@ def refusal(block: Graph, training: bool) -> str | None:
     tapes = [Backward(forward, block.trainable).tape] if training else []
     try:
         for tape in (forward.tape, *tapes):
-            phases(tape.instructions, workload.precision, tiling(workload, CONFIGS[0]))
+            phases(tape.instructions, workload.precision, _streamed(workload, STREAMED[0]))
     except Unschedulable as error:
         return str(error)
     return None

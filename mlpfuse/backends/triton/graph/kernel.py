@@ -12,6 +12,7 @@ import triton.language as tl
 from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
 from mlpfuse.backends.triton.graph.memory import addresses, block_span, load_tile, store_column_sum
 from mlpfuse.backends.triton.graph.norms import standardise, standardise_back
+from mlpfuse.backends.triton.sums import add_bias_sum, add_weight_sum
 from mlpfuse.backends.triton.tiles import (
     dynamic_range,
     load_matrix,
@@ -21,6 +22,11 @@ from mlpfuse.backends.triton.tiles import (
     trips,
     without_padding,
 )
+
+
+@triton.jit
+def _vector(tensors: tl.tuple, column: tl.tensor, M: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    return (tensors[M.index][column // TILE] if M.held else load_vector(tensors, column, M, TILE))[None, :]
 
 
 @triton.jit
@@ -34,12 +40,14 @@ def _elementwise(
     F: tl.constexpr,
 ) -> tl.tensor:
     EDGE: tl.constexpr = STEP.edge
-    if STEP.kind == "load":
+    if STEP.kind == "load" and STEP.held >= 0:
+        result = tensors[STEP.held][column // EDGE.tile]
+    elif STEP.kind == "load":
         result = load_tile(tensors, span, column, STEP.place, EDGE.tile, F)
     elif STEP.kind == "vector":
-        result = load_vector(tensors, column, STEP.matrices[0], EDGE.tile)[None, :]
+        result = _vector(tensors, column, STEP.matrices[0], EDGE.tile)
     elif STEP.kind == "inverse_deviation":
-        result = tl.rsqrt(load_vector(tensors, column, STEP.matrices[0], EDGE.tile)[None, :] + STEP.number)
+        result = tl.rsqrt(_vector(tensors, column, STEP.matrices[0], EDGE.tile) + STEP.number)
     elif STEP.kind == "store":
         pointers, mask = addresses(tensors, span, column, STEP.place, EDGE.tile, F)
         tl.store(pointers, a, mask)
@@ -47,6 +55,13 @@ def _elementwise(
     elif STEP.kind == "column_sum":
         store_column_sum(tensors, a, span, column, STEP.place)
         result = a
+    elif STEP.kind == "weight_sum":
+        result = add_weight_sum(tensors[STEP.held], a, b, F)
+    elif STEP.kind == "bias_sum":
+        result = add_bias_sum(tensors[STEP.held], a, F)
+    elif STEP.kind == "vector_sum":
+        # One thread has the rows that lie 8 apart. The rest are added at the end, outside the loop.
+        result = tensors[STEP.held] + tl.sum(a.to(tl.float32).reshape(F.rows // 16, 2, 8, EDGE.tile), 1)
     elif STEP.kind == "round":
         result = without_padding(
             rounded(a.to(tl.float32) if EDGE.dtype == "tf32" else a, EDGE.dtype), column, EDGE
@@ -55,6 +70,10 @@ def _elementwise(
         result = activate(a.to(tl.float32), EDGE, F)
     elif STEP.kind == "pull_back":
         result = vjp(a, derivative_at(b, EDGE, F), EDGE)
+    elif STEP.kind == "derivative":
+        result = rounded(derivative_at(a, EDGE, F), EDGE.dtype)
+    elif STEP.kind == "vjp":
+        result = vjp(a, b, EDGE)
     elif STEP.kind == "add":
         result = a.to(tl.float32) + b.to(tl.float32)
     elif STEP.kind == "sub":
@@ -83,9 +102,7 @@ def _product(
         if STEP.onto >= 0:
             total = onto[part]
         else:
-            total = tl.broadcast_to(
-                load_vector(tensors, column + part * TILE, STEP.bias, TILE)[None, :], (F.rows, TILE)
-            )
+            total = tl.broadcast_to(_vector(tensors, column + part * TILE, STEP.bias, TILE), (F.rows, TILE))
         for term in tl.static_range(len(STEP.args)):
             for piece in tl.static_range(len(operands[term])):
                 total = _add_piece(
@@ -96,6 +113,7 @@ def _product(
                     piece,
                     column + part * TILE,
                     STEP.matrices[term],
+                    STEP.edge,
                     F,
                 )
         result += (total,)
@@ -111,10 +129,15 @@ def _add_piece(
     PIECE: tl.constexpr,
     column: tl.tensor,
     M: tl.constexpr,
+    AFTER: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tensor:
-    weight = load_matrix(tensors, row + PIECE * h.shape[1], column, M, int(h.shape[1]), int(total.shape[1]))
-    return multiply(h, rounded(weight, F.precision), total, F)
+    ROWS: tl.constexpr = int(h.shape[1])
+    if M.held:
+        weight = tensors[M.index][(row // ROWS + PIECE) * AFTER.slices + column // AFTER.tile]
+    else:
+        weight = rounded(load_matrix(tensors, row + PIECE * ROWS, column, M, ROWS, AFTER.tile), F.precision)
+    return multiply(h, weight, total, F)
 
 
 @triton.jit
@@ -196,20 +219,32 @@ def _loop(
     totals = ()
     for index in tl.static_range(len(PHASE.totals)):
         totals += (values[PHASE.totals[index].onto],)
-    for part in dynamic_range(trips(PHASE.slices, F)):
-        if len(PHASE.totals) > 0:
-            totals = _slice(given, totals, tensors, span, part * PHASE.tile, PHASE, F)
-        else:
-            _run(given, tensors, span, part * PHASE.tile, True, PHASE.body, F)
+    if F.resident:  # Held tiles can be picked only at compile time.
+        for part in tl.static_range(PHASE.slices):
+            if len(PHASE.totals) > 0:
+                totals = _slice(given, totals, tensors, span, part * PHASE.tile, PHASE, F)
+            else:
+                _run(given, tensors, span, part * PHASE.tile, True, PHASE.body, F)
+    else:
+        for part in dynamic_range(trips(PHASE.slices, F)):
+            if len(PHASE.totals) > 0:
+                totals = _slice(given, totals, tensors, span, part * PHASE.tile, PHASE, F)
+            else:
+                _run(given, tensors, span, part * PHASE.tile, True, PHASE.body, F)
     return values + totals
 
 
 @triton.jit
-def block_kernel(tensors: tl.tuple, rows: tl.tensor, plane: tl.tensor, S: tl.constexpr) -> None:
-    span = block_span(tl.program_id(0), rows, plane, S.frame)
+def run_phases(tensors: tl.tuple, span: tl.tuple, S: tl.constexpr) -> tl.tuple:
     values = ()
     for index in tl.static_range(len(S.phases)):
         if len(S.phases[index].straight) > 0:
             values = _run(values, tensors, span, 0, False, S.phases[index].straight, S.frame)
         if S.phases[index].slices > 0:
             values = _loop(values, tensors, span, S.phases[index], S.frame)
+    return values
+
+
+@triton.jit
+def block_kernel(tensors: tl.tuple, rows: tl.tensor, plane: tl.tensor, S: tl.constexpr) -> None:
+    run_phases(tensors, block_span(tl.program_id(0), rows, plane, S.frame), S)

@@ -8,16 +8,16 @@ from mlpfuse.backends.triton.tiles import tile_span
 
 @triton.jit
 def block_span(tile: tl.tensor, rows: tl.tensor, plane: tl.tensor, F: tl.constexpr) -> tl.tuple:
-    """A tile's first row and its count of rows; then, for planes, its batch item, first position and size."""
+    """A tile's first row, its rows and its number; then, for planes, its batch item, position and size."""
     if F.channels_first:
         size = plane.to(tl.int32)
         if F.aligned_planes:
             size = size // 8 * 8  # Tells the compiler so.
         across = tl.cdiv(size, F.rows)
         item, position = (tile // across).to(tl.int64), tile % across * F.rows
-        span = (item * size + position, tl.minimum(size - position, F.rows), item, position, size)
+        span = (item * size + position, tl.minimum(size - position, F.rows), tile, item, position, size)
     else:
-        span = tile_span(tile, rows, F)
+        span = tile_span(tile, rows, F) + (tile,)  # noqa: RUF005 (Triton cannot unpack)
     return span
 
 
@@ -32,11 +32,14 @@ def addresses(
 ) -> tl.tuple:
     rows = tl.arange(0, F.rows)[:, None]
     columns = column + tl.arange(0, TILE)[None, :]
-    mask = rows < span[1]
+    if AT.repeats:
+        rows, mask = tl.minimum(rows, span[1] - 1), tl.full((1, 1), 1, tl.int1)
+    else:
+        mask = rows < span[1]
     if AT.width % TILE != 0:
         mask = mask & (columns < AT.width)
     if AT.channels_first:
-        pointers = tensors[AT.slot] + (span[2] * AT.pitch + columns) * span[4] + (span[3] + rows)
+        pointers = tensors[AT.slot] + (span[3] * AT.pitch + columns) * span[5] + (span[4] + rows)
     else:
         pointers = tensors[AT.slot] + span[0] * AT.pitch + (AT.column + rows * AT.pitch + columns)
     return pointers, mask
@@ -59,8 +62,8 @@ def load_tile(
 def store_column_sum(
     tensors: tl.tuple, values: tl.tensor, span: tl.tuple, column: tl.tensor, AT: tl.constexpr
 ) -> None:
-    """Each program fills its own row."""
+    """Each tile fills its own row."""
     live = tl.arange(0, values.shape[0])[:, None] < span[1]
     columns = column + tl.arange(0, values.shape[1])
-    row = tensors[AT.slot] + tl.program_id(0).to(tl.int64) * AT.pitch + AT.column
+    row = tensors[AT.slot] + tl.cast(span[2], tl.int64) * AT.pitch + AT.column
     tl.store(row + columns, tl.sum(tl.where(live, values.to(tl.float32), 0.0), 0), columns < AT.width)

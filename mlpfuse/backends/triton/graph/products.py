@@ -8,6 +8,7 @@ from mlpfuse.backends.triton.sums import (
     add_bias_sum,
     add_weight_sum,
     finish_bias_sum,
+    store_matrix,
     zero_bias_sum,
     zero_weight_sum,
 )
@@ -34,11 +35,10 @@ def _part_tile(
             bias_sum = add_bias_sum(bias_sum, delta, F)
     outs = column + tl.arange(0, AFTER.tile)
     if PART.weight_sum >= 0:
-        OUT_FIRST: tl.constexpr = AFTER.tile > BEFORE.tile
-        ins = row + tl.expand_dims(tl.arange(0, BEFORE.tile), 0 if OUT_FIRST else 1)
-        across = tl.expand_dims(outs, 1 if OUT_FIRST else 0)
-        pointers = sums + PART.weight_sum + across * PART.weight_pitch + ins
-        tl.store(pointers, weight_sum, (ins < BEFORE.width) & (across < AFTER.width))
+        start = sums + PART.weight_sum
+        store_matrix(
+            start, weight_sum, row, column, AFTER.tile > BEFORE.tile, BEFORE, AFTER, PART.weight_pitch
+        )
     if PART.bias_sum >= 0:  # noqa: SIM102 (this test is made at compile time)
         if row == 0:
             tl.store(

@@ -10,6 +10,7 @@ from torch import Tensor
 from mlpfuse.backends.protocol import Recalled
 from mlpfuse.schedule.gradients import Backward
 from mlpfuse.schedule.lowering import Forward
+from mlpfuse.schedule.recomputation import Recomputation
 
 
 def _weights(forward: Forward, packed: Tensor) -> dict[int, Tensor]:
@@ -19,6 +20,15 @@ def _weights(forward: Forward, packed: Tensor) -> dict[int, Tensor]:
         part = packed[matrix.offset :].as_strided((n_out, n_in), (matrix.n_in, 1))
         whole[first_out:, first_in:][:n_out, :n_in] = part
     return weights
+
+
+def recall_parameters(forward: Forward, again: Recomputation, saved: Sequence[Tensor]) -> Recalled:
+    """A backward that recomputes has the inputs themselves."""
+    params, buffers = _weights(forward, saved[0]), dict(zip(again.packings, saved, strict=True))
+    for slot, copy in again.vectors.items():
+        (width,) = forward.block.param_shapes[slot - forward.slots.params]
+        params[slot] = buffers[copy.index][copy.offset :][:width]
+    return Recalled(params)
 
 
 def recall(backward: Backward, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
