@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -78,17 +78,27 @@ def has_storage(tensor: Tensor) -> bool:
 def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A quick test that tensors are like these in type, device, dtype, shape, strides and requires_grad.
 
-    It may say no where they are, as it does for tied tensors.
+    It may say no where they are, as it does for tied tensors and for any off a 16-byte boundary.
     """
-    if len(set(map(id, tensors))) < len(tensors):
+    if len(set(map(id, tensors))) < len(tensors) or not _aligned(tensors):
         return never
     try:
         shapes, strides = [list(one.shape) for one in tensors], [list(one.stride()) for one in tensors]
         check = _guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
     except (AttributeError, TypeError):
         return never
-    # On a nested tensor the guard would end the process.
-    return lambda *others: not any(map(_is_nested, others)) and check(*others)
+
+    def alike(*others: Tensor) -> bool:
+        try:  # On a nested tensor the guard would end the process.
+            return not any(map(_is_nested, others)) and check(*others) and _aligned(others)
+        except (AttributeError, RuntimeError):  # No tensor, or no storage.
+            return False
+
+    return alike
+
+
+def _aligned(tensors: Iterable[Tensor]) -> bool:
+    return not functools.reduce(operator.or_, map(Tensor.data_ptr, tensors)) % 16
 
 
 def never(*_: Tensor) -> bool:

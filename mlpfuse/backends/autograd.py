@@ -37,6 +37,7 @@ class Fused:
         self.runner, self.workload, self.on_unfused = runner, runner.workload, on_unfused
         workload, graph = runner.workload, runner.workload.graph
         self._count, self._has_masks = graph.input_count, bool(graph.where(*DROPOUTS))
+        self.first_weight = graph.first_weight
         checked, self.keeps_output = saved_by_torch(workload, runner.needs)
         #: Saved so that a change in place raises where PyTorch's would. The first are also read.
         self.kept = (*runner.reads, *sorted(checked.difference(runner.reads)))
@@ -142,36 +143,38 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: Fused, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = fused.forward(tensors)
-        # Only a backward through torch ops needs the rest, for their places in the graph.
-        kept, ctx.loose, ctx.hooked = fused.kept, tensors, private.hooks_on_saved_tensors()
-        if ctx.hooked:  # A checkpoint must be able to free the inputs.
+        # Only a backward through torch ops needs the loose ones, for their places in the graph.
+        kept, loose, hooked = fused.kept, tensors, private.hooks_on_saved_tensors()
+        if hooked:  # A checkpoint must be able to free the inputs.
             kept += tuple(at for at in fused.unkept_inputs if not tensors[at].is_inference())
-            ctx.loose = [None if at in kept else tensor for at, tensor in enumerate(tensors)]
-        ctx.fused, ctx.kept = fused, kept
-        ctx.save_for_backward(*map(tensors.__getitem__, kept), *saved, *outputs * fused.keeps_output)
+            loose = [None if at in kept else tensor for at, tensor in enumerate(tensors)]  # type: ignore[assignment]
+        ctx.state = fused, kept, loose, hooked
+        ctx.save_for_backward(*saved, *map(tensors.__getitem__, kept), *outputs * fused.keeps_output)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        fused, kept, held, tensors = ctx.fused, ctx.kept, ctx.saved_tensors, list(ctx.loose)
-        runner = fused.runner
-        read, saved = held[: len(runner.reads)], held[len(kept) : len(kept) + len(runner.saves)]
+        held = ctx.saved_tensors
+        fused, kept, tensors, hooked = ctx.state
         if not private.keeps_graph():
-            ctx.loose = None
-        if ctx.hooked:
-            for at, tensor in zip(kept, held, strict=False):
-                tensors[at] = tensor
+            ctx.state = None
+        runner = fused.runner
+        count = len(runner.saves)
+        saved, read = held[:count], held[count : count + len(runner.reads)]
+        if hooked:
+            unpacked = dict(zip(kept, held[count:], strict=False))
+            tensors = [unpacked.get(at, tensor) for at, tensor in enumerate(tensors)]
             read = [*map(fused.restored, runner.reads, read)]
             saved = [fused.restored(None, one) for one in saved]
-        if all(grad is None for grad in grads):
-            return (None,) * (1 + len(tensors))
-        if torch.is_grad_enabled() or not fused.can_launch(grads):
+        if not torch.is_grad_enabled() and fused.can_launch(grads):
+            found = fused.backward(grads, read, saved)
+            if tensors[fused.first_weight].dim() > 2:
+                found = [*map(_like_parameter, found, tensors)]
+        elif any(grad is not None for grad in grads):
             found = fused.through_torch(grads, tensors, saved)
         else:
-            found = fused.backward(grads, read, saved)
-            if tensors[runner.workload.graph.first_weight].dim() > 2:
-                found = [*map(_like_parameter, found, tensors)]
+            found = []
         return None, *found, *[None] * (len(tensors) - len(found))
 
 

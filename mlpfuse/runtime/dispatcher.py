@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
@@ -66,8 +65,11 @@ def _outline(x: Tensor) -> Hashable:
     )
 
 
-def _aligned(params: Sequence[Tensor]) -> bool:
-    return not functools.reduce(operator.or_, map(Tensor.data_ptr, params)) % 16
+def _mode(x: Tensor) -> Hashable:
+    where = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(where):
+        return torch.is_grad_enabled(), torch.get_autocast_dtype(where)
+    return torch.is_grad_enabled(), x.dtype is torch.float32 and tf32_enabled()
 
 
 class _Habit:
@@ -90,6 +92,9 @@ class Dispatcher(Site):
         self._plain = self._count == 1 and not graph.channels_first and not ranks
         self._declined: Hashable = None
         self._repeats = 0
+        #: A call that was fused twice running is known again by one test of all its tensors.
+        self._previous: tuple[Route, int] | None = None
+        self._again: tuple[Callable[..., bool], Hashable, Route | None] = private.never, None, None
         self._kinds: dict[Hashable, Routes | str] = {}
         #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
         self._latest: dict[Hashable, tuple[Callable[..., bool], Routes | str]] = {}
@@ -101,17 +106,27 @@ class Dispatcher(Site):
         """The outputs for these inputs and parameters, or None where the caller should run the original."""
         if is_compiling():
             return compiling.traced(self, tensors)
-        if tensors[0].__class__ not in PLAIN_TYPES:
-            return self._decline(SUBCLASS)
         x = tensors[0]
+        if x.__class__ not in PLAIN_TYPES:
+            return self._decline(SUBCLASS)
         if self._repeats and self._declined == _outline(x) and not hooks_on_saved_tensors():
             self._repeats -= 1
             self.calls["torch"] += 1
             return None
-        self._repeats, params = 0, tensors[self._count :]
+        self._repeats = 0
         if x.is_cuda and x.get_device() != current_device():
             with torch.cuda.device(x.device):
                 return self(*tensors)
+        alike, mode, route = self._again
+        usual = route and not (interception() or hooks_on_saved_tensors() or self._habit.score)
+        if route and route.run and usual and mode == _mode(x) and alike(*tensors):
+            self.last = route.decision
+            self.calls[route.backend] += 1
+            return route.run(tensors)
+        return self._dispatch(tensors)
+
+    def _dispatch(self, tensors: tuple[Tensor, ...]) -> Sequence[Tensor] | None:
+        x, params = tensors[0], tensors[self._count :]
         reason, turn, replay = interception(), None, None
         if not private.MISSING and hooks_on_saved_tensors() and (found := checkpoints.turn_of(self)):
             turn, again = found
@@ -123,28 +138,16 @@ class Dispatcher(Site):
 
         try:
             if ready := self._plain and x.is_contiguous() and not x.data_ptr() % 16 and not x.is_neg():
-                form: tuple[Any, ...] = (
-                    "dense",
-                    False,
-                    x.device,
-                    x.dtype,
-                    width := x.shape[-1],
-                    x.requires_grad,
-                )
+                width = x.shape[-1]
+                form: tuple[Any, ...] = "dense", False, x.device, x.dtype, width, x.requires_grad
                 rows = x.numel() // width
             else:
                 tensors, form, rows = self._arranged(tensors)
-            where = "cuda" if x.is_cuda else "cpu"
-            mode = (
-                torch.get_autocast_dtype(where)
-                if torch.is_autocast_enabled(where)
-                else x.dtype is torch.float32 and tf32_enabled()
-            )
         except Unsupported as why:
             return self._decline(str(why))
         except (RuntimeError, IndexError, ZeroDivisionError):
             return self._decline(NO_STORAGE)
-        routes = self._routes_for((form, torch.is_grad_enabled(), mode), tensors, params)
+        routes = self._routes_for((form, _mode(x)), tensors, params)
         if isinstance(routes, str):
             return self._decline(routes)
         if not 0 < rows < 2**35:
@@ -164,6 +167,10 @@ class Dispatcher(Site):
             return None
         if turn:
             turn.routes, turn.route = routes, route
+        elif self._previous == (route, rows) and not (route.captured or self.graph.channels_first):
+            as_they_lie = all(one.is_contiguous() and not one.is_neg() for one in tensors[: self._count])
+            self._again = private.likeness_test(tensors) if as_they_lie else private.never, _mode(x), route
+        self._previous = route, rows
         return route.run(tensors) if ready else self._run_arranged(route, routes, tensors)
 
     def _arranged(self, tensors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Any, ...], int]:
@@ -198,7 +205,7 @@ class Dispatcher(Site):
     ) -> Routes | str:
         alike, routes = self._latest.get(call, _UNSEEN)
         try:
-            if alike(*params) and _aligned(params):
+            if alike(*params):
                 return routes
             if any(type(param) not in PLAIN_TYPES or param.is_neg() for param in params):
                 return "a parameter is a tensor subclass, a negated view or no tensor"
@@ -212,8 +219,7 @@ class Dispatcher(Site):
                 self._kinds[key] = self._describe(tensors, *call[0][:2])
             except Unsupported as reason:
                 self._kinds[key] = str(reason)
-        if _aligned(params):
-            self._latest[call] = private.likeness_test(params), self._kinds[key]
+        self._latest[call] = private.likeness_test(params), self._kinds[key]
         return self._kinds[key]
 
     def _describe(self, tensors: Sequence[Tensor], kind: InputKind, channels_first: bool) -> Routes:

@@ -56,7 +56,7 @@ class _ThroughOp(Fused):
         return [next(found) if needed else None for needed in self.runner.needs]
 
     def can_launch(self, grads: Sequence[Tensor]) -> bool:
-        return all(type(grad) is not Tensor or private.has_storage(grad) for grad in grads)
+        return all(private.has_storage(one) if type(one) is Tensor else one is not None for one in grads)
 
     def restored(self, at: int | None, tensor: Tensor) -> Tensor:
         return tensor  # The op sees to the layout.

@@ -239,6 +239,22 @@ def test_like_calls_after_a_slow_verdict_are_declined_unseen(device, monkeypatch
     assert dispatcher(x[:5], *params) is not None
 
 
+@pytest.mark.parametrize("change", [*INPUTS.values(), torch._neg_view, lambda x: x[:7], lambda x: x.half()])
+def test_a_call_that_repeats_is_still_told_from_others(device, change):
+    dispatcher, (x, params) = ChainDispatcher(CHAIN, FORCED), tensors(device)
+    looks = dispatcher._dispatch = Mock(wraps=dispatcher._dispatch)
+    assert all(torch.equal(dispatcher(x, *params), dispatcher(x, *params)) for _ in range(2))
+    assert looks.call_count == 2
+    other = change(x)
+    for _ in range(3):
+        if (found := dispatcher(other, *params)) is None:
+            assert other.dtype != x.dtype
+        else:
+            assert_within_contract(found, run_chain(CHAIN, other, params), exact_output(CHAIN, other, params))
+    with torch.autocast(device.type, torch.float16):
+        assert dispatcher(x, *params).dtype == torch.float16
+
+
 def test_batched_and_all_zero_output_gradients(device):
     x, params = tensors(device, rows=5, grad=True)
     y = ChainDispatcher(CHAIN, FORCED)(x, *params)
