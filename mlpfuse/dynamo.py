@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from operator import getitem
 from typing import Any
 
@@ -15,10 +14,11 @@ from mlpfuse.autotune.planner import check_available
 from mlpfuse.capture import patches, private
 from mlpfuse.capture.state import disabled
 from mlpfuse.match import formula
-from mlpfuse.match.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
+from mlpfuse.match.blocks.match import find_blocks
 from mlpfuse.match.chains import find_chains
 from mlpfuse.match.dense import example, input_of
-from mlpfuse.match.rewrite import Isolated, isolate
+from mlpfuse.match.match import Match
+from mlpfuse.match.rewrite import gather, isolate
 from mlpfuse.options import Options, check_options
 from mlpfuse.runtime.compiling import choose
 from mlpfuse.runtime.describe import Site
@@ -52,21 +52,28 @@ def fuse(root: GraphModule, options: Options) -> None:
                 node.meta["owned"] = isinstance(example(node), nn.Parameter)
                 node.meta["pure"] = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.Size))
             chains = [isolate(module.graph, match) for match in find_chains(module.graph)]
-            for block in find_blocks(module.graph, [one.match for one in chains], options, compiling=True):
-                _replace_block(module.graph, block, options)
-            for chain in chains:
-                _replace(module.graph, chain, options)
+            blocks = find_blocks(module.graph, chains, options, compiling=True)
+            for match in (*blocks, *(chain for chain in chains if _may_gain(chain, options))):
+                _replace(module.graph, match, options)
             module.recompile()
 
 
-def _fused(
-    graph: Graph, match: AnyMatch, inputs: Sequence[Node], options: Options, training: bool
-) -> Node | None:
+def _may_gain(chain: Match, options: Options) -> bool:
+    result, last_layer = example(chain.nodes[-1]), example(chain.denses[-1].nodes[0])
+    if never_gains(chain.graph, options) or not isinstance(result, torch.Tensor):
+        return False
+    return result.dtype == last_layer.dtype or (chain.widens and chain.suits_autocast)
+
+
+def _fused(graph: Graph, match: Match, options: Options) -> Node | None:
     """The node that gives the list of its outputs, where fusing it gains."""
-    tensors = [example(node) for node in inputs]
-    tensors += [example(node).t() if flip else example(node) for node, flip in match.params]
+    # An earlier match's results have been replaced since this one was found.
+    given = [*((node, False) for node in match.inputs), *match.params]
+    given = [(node.meta.get("replaced_by", node), flip) for node, flip in given]
+    tensors = [example(node).t() if flip else example(node) for node, flip in given]
     if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         return None
+    training = any(example(node).requires_grad for node in match.results)
     result = example(match.denses[-1].nodes[0])
     # The region's own autocast, if any, shows in the layers' dtypes. A residual may differ without it.
     operands = (node for layer in match.denses for node in (input_of(layer.nodes[0]), layer.weight))
@@ -78,47 +85,23 @@ def _fused(
     for node in match.nodes:
         for number in formula.symbolic_floats(node):
             float(number)  # Makes Dynamo guard on the value that the kernel is built for.
-    flat = [graph.call_method("t", (node,)) if flip else node for node, flip in match.params]
-    return graph.call_function(torch.ops.mlpfuse.route, ([*inputs, *flat], key))
+    flat = [graph.call_method("t", (node,)) if flip else node for node, flip in given]
+    return graph.call_function(torch.ops.mlpfuse.route, (flat, key))
 
 
-def _replace_block(graph: Graph, match: BlockMatch, options: Options) -> None:
-    # An earlier block's results have been replaced since this one was matched.
-    inputs = [node.meta.get("replaced_by", node) for node in match.inputs]
-    params = tuple((node.meta.get("replaced_by", node), flip) for node, flip in match.params)
-    match = replace(match, params=params)
-    training = any(example(node).requires_grad for node in match.results)
+def _replace(graph: Graph, match: Match, options: Options) -> None:
     with graph.inserting_before(gather(match).nodes[-1]):
-        if not (fused := _fused(graph, match, inputs, options, training)):
+        if not (fused := _fused(graph, match, options)):
             for inner in match.inner:
-                _replace_block(graph, inner, options)
+                _replace(graph, inner, options)
             return
-        outputs = {
-            node: graph.call_function(getitem, (fused, index)) for node, index in match.results.items()
-        }
-    for node, out in outputs.items():
-        out.meta["example_value"], node.meta["replaced_by"] = example(node), out
-        node.replace_all_uses_with(out, lambda user: user not in match.nodes)
+        for node, index in match.results.items():
+            out = graph.call_function(getitem, (fused, index))
+            if match.shape is not None:
+                out = graph.call_method("view", (out, graph.call_method("size", (match.shape,))))
+            out.meta["example_value"], node.meta["replaced_by"] = example(node), out
+            node.replace_all_uses_with(out, lambda user: user not in match.nodes)
     for node in reversed(match.nodes):
-        graph.erase_node(node)
-
-
-def _replace(graph: Graph, chain: Isolated, options: Options) -> None:
-    match = chain.match
-    result, last_layer = example(match.nodes[-1]), example(match.denses[-1].nodes[0])
-    if never_gains(match.graph, options) or not isinstance(result, torch.Tensor):
-        return
-    if result.dtype != last_layer.dtype and not (match.widens and match.suits_autocast):
-        return
-    with graph.inserting_before(chain.nodes[0]):
-        if not (fused := _fused(graph, match, [match.x], options, result.requires_grad)):
-            return
-        out = graph.call_function(getitem, (fused, 0))
-        if chain.shape is not None:
-            out = graph.call_method("view", (out, graph.call_method("size", (chain.shape,))))
-    out.meta["example_value"] = result
-    chain.nodes[-1].replace_all_uses_with(out)
-    for node in reversed(chain.nodes):
         graph.erase_node(node)
 
 

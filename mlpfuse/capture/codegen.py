@@ -9,7 +9,6 @@ import linecache
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
@@ -22,8 +21,7 @@ from mlpfuse.capture.tracebacks import STACKS, Stack
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir import graph as ir
 from mlpfuse.match import ops
-from mlpfuse.match.blocks.match import BlockMatch
-from mlpfuse.match.rewrite import Isolated
+from mlpfuse.match.match import Match
 from mlpfuse.match.worklist import need, solve
 
 MISS = object()  # A variant's answer where its guards fail.
@@ -63,29 +61,18 @@ class Dispatch(Protocol):
 
 
 class Route(NamedTuple):
-    chain: Isolated
+    match: Match
     dispatcher: Dispatch
-    shapes: list[Guard]  # Of the weights.
-
-
-class BlockRoute(NamedTuple):
-    match: BlockMatch
-    dispatcher: Dispatch
+    shapes: list[Guard]  # Of the weights, where their test may wait until the dispatcher has declined.
 
 
 def rewritten(
-    guards: Iterable[Guard],
-    graph: Graph,
-    routes: Sequence[Route],
-    blocks: Sequence[BlockRoute],
-    tally: Tally,
-    *,
-    portable: bool,
+    guards: Iterable[Guard], graph: Graph, routes: Sequence[Route], tally: Tally, *, portable: bool
 ) -> Run:
     """A function that gives the method's result, or ``MISS``."""
     writer = _Writer(portable)
     early = [node for node in graph.nodes if "known" in node.meta and not node.meta["late"] and node.users]
-    body = _Body(writer, graph, routes, blocks)
+    body = _Body(writer, graph, routes)
     wanted = [node.meta["known"].source for node in early]
     wanted += [
         held for node in graph.nodes if node.meta.get("late") for held in _pinned(node.meta["known"].source)
@@ -222,30 +209,25 @@ def _compile(text: str, stacks: tuple[Stack, ...]) -> Callable[..., Run]:
 
 
 class _Body:
-    def __init__(
-        self, writer: _Writer, graph: Graph, routes: Sequence[Route], blocks: Sequence[BlockRoute]
-    ) -> None:
+    def __init__(self, writer: _Writer, graph: Graph, routes: Sequence[Route]) -> None:
         self.writer, self.nodes = writer, list(graph.nodes)
-        self.starts = {route.chain.nodes[0]: route for route in routes}
-        place = {node: index for index, node in enumerate(self.nodes)}
-        # A block inside another has moved its nodes, and may begin where that one does.
-        blocks = [
-            BlockRoute(replace(match, nodes=tuple(sorted(match.nodes, key=place.__getitem__))), dispatcher)
-            for match, dispatcher in blocks
-        ]
-        self.blocks: dict[Node, list[BlockRoute]] = defaultdict(list)
-        for route in reversed(blocks):
-            self.blocks[route.match.nodes[0]].append(route)
-        # A dispatcher declines weights of the wrong shape. If nothing has run before it, the test can wait.
-        first = next(node for node in self.nodes if "known" not in node.meta)
-        self.deferred = self.starts[first].shapes if first in self.starts and not writer.portable else []
-        self.names = {node: f"v{index}" for index, node in enumerate(self.nodes)}
-        # The dispatcher takes a weight as it is stored, where the graph may use only its transpose.
-        stored = {route.chain.nodes[-1]: [node for node, _ in route.chain.match.params] for route in routes}
-        self.inputs = {node: [*node.all_input_nodes, *stored.get(node, ())] for node in self.nodes}
-        for match, _ in blocks:
-            self.inputs[match.nodes[-1]] += [node for node, _ in match.params]
+        self.place = {node: index for index, node in enumerate(self.nodes)}
+        self.names = {node: f"v{index}" for node, index in self.place.items()}
+        self.inputs = {node: node.all_input_nodes for node in self.nodes}
+        self.starts: dict[Node, list[Route]] = defaultdict(list)  # The innermost first.
+        for route in sorted(routes, key=lambda route: bool(route.match.graph.chain))[::-1]:
+            nodes = self._nodes_of(route)
+            self.starts[nodes[0]].append(route)
+            # The dispatcher takes a weight as it is stored, where the graph may use only its transpose.
+            self.inputs[nodes[-1]] += [node for node, _ in route.match.params]
         self.last_user = {arg: node for node in self.nodes for arg in self.inputs[node]}
+        # A dispatcher declines weights of the wrong shape. If nothing has run before it, the test can wait.
+        first = self.starts[next(node for node in self.nodes if "known" not in node.meta)]
+        self.deferred = first[0].shapes if first and not writer.portable else []
+
+    def _nodes_of(self, route: Route) -> list[Node]:
+        """A block inside another has moved some of that one's nodes."""
+        return sorted(route.match.nodes, key=self.place.__getitem__)
 
     def write(self, nodes: Sequence[Node]) -> None:
         done: set[Node] = set()
@@ -253,64 +235,40 @@ class _Body:
             if node in done:
                 continue
             self.writer.stack = node.meta.get("stack", ())
-            if self.blocks.get(node):
-                match, dispatcher = self.blocks[node].pop()
-                self._block(match, dispatcher)
-                done.update(match.nodes)
-            elif node in self.starts:
-                chain, dispatcher, shapes = self.starts[node]
-                self._chain(chain, dispatcher, shapes if shapes is self.deferred else [])
-                done.update(chain.nodes)
+            if self.starts.get(node):
+                route = self.starts[node].pop()
+                self._route(route)
+                done.update(route.match.nodes)
             else:
                 self._statement(node)
 
-    def _dispatcher_call(
-        self, dispatcher: Dispatch, inputs: Sequence[Node], params: Sequence[tuple[Node, bool]]
-    ) -> str:
-        writer = self.writer
-        tensors = [self.names[node] for node in inputs]
-        tensors += [self.names[node] + ".t()" * transposed for node, transposed in params]
-        return f"{writer.constant(dispatcher)}({', '.join(tensors)})"
-
-    def _release_inputs(self, nodes: Sequence[Node]) -> None:
+    def _route(self, route: Route) -> None:
+        """Where the dispatcher declines, the blocks and chains inside still get their turn."""
+        writer, match, nodes = self.writer, route.match, self._nodes_of(route)
+        results = [self.names[node] for node in match.results]
+        fused = results[0]  # It holds all outputs at first, so that no other variable keeps them alive.
+        writer.line(f"{fused} = {self._dispatcher_call(route)}")
+        writer.line(f"if {fused} is None:")
+        writer.indent += 1
+        for guard in route.shapes if route.shapes is self.deferred else ():
+            writer.test(guard)
+        self.write(nodes)
+        writer.indent -= 1
+        view = "" if match.shape is None else f".view({self.names[match.shape]}.shape)"
+        outputs = (f"{fused}[{index}]{view}" for index in match.results.values())
+        writer.line(f"else: {', '.join(results)} = {', '.join(outputs)}")
         inside = set(nodes)
         inputs = (arg for node in nodes for arg in self.inputs[node] if arg not in inside)
         self._release(arg for arg in dict.fromkeys(inputs) if self.last_user[arg] in inside)
 
-    def _block(self, match: BlockMatch, dispatcher: Dispatch) -> None:
-        """Where the dispatcher declines, the blocks and chains inside still get their turn."""
-        writer = self.writer
-        writer.line(f"fused = {self._dispatcher_call(dispatcher, match.inputs, match.params)}")
-        writer.line("if fused is None:")
-        writer.indent += 1
-        self.write(match.nodes)
-        writer.indent -= 1
-        writer.line("else:")
-        writer.indent += 1
-        for node, index in match.results.items():
-            writer.line(f"{self.names[node]} = fused[{index}]")
-        writer.line("fused = None")
-        writer.indent -= 1
-        self._release_inputs(match.nodes)
-
-    def _chain(self, chain: Isolated, dispatcher: Dispatch, guards: list[Guard]) -> None:
-        writer, x, result = self.writer, self.names[chain.match.x], self.names[chain.nodes[-1]]
-        call = self._dispatcher_call(dispatcher, [chain.match.x], chain.match.params)
-        if not chain.match.suits_autocast:
+    def _dispatcher_call(self, route: Route) -> str:
+        writer, match = self.writer, route.match
+        tensors = [self.names[node] for node in match.inputs]
+        tensors += [self.names[node] + ".t()" * transposed for node, transposed in match.params]
+        call = f"{writer.constant(route.dispatcher)}({', '.join(tensors)})"
+        if not match.suits_autocast:
             call = f"None if {writer.constant(private.any_autocast)}() else {call}"
-        if ops.op_name(chain.nodes[0]) in ("addmm", "mm"):
-            call = f"None if {x}.dim() != 2 else {call}"
-        writer.line(f"{result} = {call}")
-        writer.line(f"if {result} is None:")
-        writer.indent += 1
-        for guard in guards:
-            writer.test(guard)
-        for node in chain.nodes:
-            self._statement(node)
-        writer.indent -= 1
-        view = "" if chain.shape is None else f".view({self.names[chain.shape]}.shape)"
-        writer.line(f"else: {result} = {result}[0]{view}")
-        self._release_inputs(chain.nodes)
+        return f"None if {tensors[0]}.dim() != 2 else {call}" if match.needs_matrix else call
 
     def _statement(self, node: Node) -> None:
         writer = self.writer

@@ -25,7 +25,7 @@ from mlpfuse.capture.tracer.builder import join
 from mlpfuse.capture.variant import Found, Policy
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.graph import Graph
-from mlpfuse.match.blocks.match import AnyMatch
+from mlpfuse.match.match import Match
 from mlpfuse.options import Options
 from mlpfuse.private import interception, transforms_active
 from mlpfuse.report import ChainReport
@@ -70,7 +70,7 @@ class _Rehearsal(Policy):
     def is_hopeless(self, module: nn.Module) -> bool:
         return False
 
-    def dispatcher(self, match: AnyMatch) -> _Probe:
+    def dispatcher(self, match: Match) -> _Probe:
         return _Probe(routing.Dispatcher(match.graph, self.options, match.ranks), self)
 
 
@@ -187,7 +187,7 @@ def _untraced(
         state = install.state_of(module)
         if state and method in state.failures and not listed.issuperset(pairwise(match.names)):
             reason = blame(method, state.failures[method])(partial(join, owners[id(state)]))
-            found[match.names] = ChainReport(match.names, match.chain.widths, "torch", reason, 1.0)
+            found[match.names] = ChainReport(match.names, match.graph.widths, "torch", reason, 1.0)
     return list(found.values())
 
 

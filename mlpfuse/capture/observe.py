@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import Graph, Node
+from torch.fx import Graph
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -16,7 +16,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from mlpfuse.capture import stubs
 from mlpfuse.capture.tracer.recorder import MAX_NODES
 from mlpfuse.match import ops
-from mlpfuse.match.chains import Match, find_chains
+from mlpfuse.match.chains import find_chains
+from mlpfuse.match.match import Match
 
 
 class Observer(TorchFunctionMode):
@@ -60,7 +61,7 @@ class Observer(TorchFunctionMode):
     def chains(self, skipped: Callable[[str], bool]) -> Iterator[tuple[Match, nn.Module, str]]:
         """Each with the innermost optimized method that ran all of it."""
         for match in find_chains(self._graph, skipped):
-            matmuls: list[Node] = [stage.dense.nodes[0] for stage in match.stages]
+            matmuls = [dense.nodes[0] for dense in match.denses]
             for call in matmuls[0].meta["calls"]:
                 if all(any(call[0] is other[0] for other in node.meta["calls"]) for node in matmuls):
                     yield match, call[1], call[2]

@@ -10,9 +10,8 @@ from torch.fx import Graph, Node
 from mlpfuse.capture import private
 from mlpfuse.ir.activations import SPELLINGS
 from mlpfuse.match import formula, ops
-from mlpfuse.match.blocks.match import BlockMatch
-from mlpfuse.match.chains import Match
 from mlpfuse.match.dense import as_dense, fixed_shape
+from mlpfuse.match.match import Match
 from mlpfuse.match.readings import reads_shape
 
 MAX_DISTANCE = 12  # Layers further apart than this many ops were never meant as one MLP.
@@ -69,7 +68,7 @@ def find_broken(graph: Graph, matches: list[Match], skipped: Callable[[str], boo
     return found
 
 
-def outside(broken: list[Broken], blocks: Sequence[BlockMatch]) -> list[Broken]:
+def outside(broken: list[Broken], blocks: Sequence[Match]) -> list[Broken]:
     """Without the runs whose layers are all in blocks."""
     held = {name for block in blocks for name in block.names}
     return [run for run in broken if not held.issuperset(run.names)]

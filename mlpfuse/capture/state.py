@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from mlpfuse.capture import codegen, instance, private
+from mlpfuse.capture import instance, private
 from mlpfuse.capture.codegen import MISS, ORIGINAL, Dispatch, Run
 from mlpfuse.capture.tracer.builder import History, join
 from mlpfuse.capture.tracer.trace import Call
@@ -129,10 +129,7 @@ class State:
             )
         except Exception as error:  # Whatever went wrong here, the original is still right.
             _warn_once(f"mlpfuse could not rewrite {type(call.module).__name__}.{call.method}: {error!r}")
-            tally = codegen.Tally()
-            variant = Variant(
-                codegen.unchanged([], tally, reported=False), False, tally, [], f"met {error!r}", {}
-            )
+            variant = Variant.unchanged([], [], f"met {error!r}")
         finally:
             if debugger:
                 sys.settrace(debugger)

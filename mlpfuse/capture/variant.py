@@ -21,9 +21,10 @@ from mlpfuse.capture.tracer.trace import Call, Trace, trace
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Graph
 from mlpfuse.match import dense
-from mlpfuse.match.blocks.match import AnyMatch, BlockMatch, find_blocks, gather
+from mlpfuse.match.blocks.match import find_blocks
 from mlpfuse.match.chains import find_chains
-from mlpfuse.match.rewrite import Isolated, isolate
+from mlpfuse.match.match import Match
+from mlpfuse.match.rewrite import gather, isolate
 from mlpfuse.options import Options
 from mlpfuse.runtime import dispatcher as routing
 
@@ -59,7 +60,7 @@ class Policy:
         sides = sorted(max(min(tensor.shape[:2]), 1) for tensor in tensors if dense.is_matrix(tensor.shape))
         return len(sides) > 1 and routing.never_gains(Chain.of([sides[0], sides[1], sides[1]]), self.options)
 
-    def dispatcher(self, match: AnyMatch) -> Dispatch:
+    def dispatcher(self, match: Match) -> Dispatch:
         return routing.Dispatcher(match.graph, self.options, match.ranks)
 
 
@@ -75,24 +76,28 @@ class Found(NamedTuple):
 
 class Variant(NamedTuple):
     run: codegen.Run
-    rewrites: bool
     tally: codegen.Tally
     found: list[Found]
-    failure: str | None
     dispatchers: dict[Hashable, Dispatch]
+    rewrites: bool = True
+    failure: str | None = None
+
+    @classmethod
+    def unchanged(cls, guards: list[Guard], found: list[Found], failure: str | None) -> Variant:
+        """One that has the original run."""
+        tally = codegen.Tally()
+        return cls(codegen.unchanged(guards, tally, reported=bool(found)), tally, found, {}, False, failure)
 
     def copied(self, own: dict[Hashable, Dispatch]) -> Variant:
         """The same code for a deep copy of the module, which counts its calls on its ``own`` dispatchers."""
         for key in self.dispatchers.keys() - own.keys():
             own[key] = copy.copy(self.dispatchers[key])
             own[key].calls, own[key].last = Counter(), None
-        new, tally = (
-            {id(dispatcher): own[key] for key, dispatcher in self.dispatchers.items()},
-            codegen.Tally(),
-        )
+        new = {id(dispatcher): own[key] for key, dispatcher in self.dispatchers.items()}
+        tally = codegen.Tally()
         found = [each._replace(dispatcher=new.get(id(each.dispatcher))) for each in self.found]
         run = codegen.with_constants(self.run, {**new, id(self.tally): tally})
-        return Variant(run, self.rewrites, tally, found, self.failure, {})
+        return self._replace(run=run, tally=tally, found=found, dispatchers={})
 
 
 def build_variant(
@@ -109,13 +114,12 @@ def build_variant(
     with trace(call, skipped=skipped, history=history, force=force, portable=portable) as traced:
         chains = find_chains(traced.graph, skipped)
         broken = find_broken(traced.graph, chains, skipped)
-        isolated: dict[AnyMatch, Isolated] = {chain: isolate(traced.graph, chain) for chain in chains}
+        chains = [isolate(traced.graph, chain) for chain in chains]
         blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
         broken = outside(broken, blocks)
-        matches: list[AnyMatch] = [*chains, *(one for block in blocks for one in block.family())]
+        matches = [*chains, *(one for block in blocks for one in block.family())]
         reasons = {match: policy.reason_to_leave(match.graph, _device(match)) for match in matches}
         own = [match for match in matches if _is_own(match, traced)]
-        tally = codegen.Tally()
         if traced.failure or all(reasons[match] for match in own):
             broken = [each for each in broken if _spans_calls(each.nodes)]
             found = [Found(each.names, each.widths, None, each.reason) for each in broken]
@@ -125,17 +129,10 @@ def build_variant(
                 found.append(_found(match, None, reason))
             guards = [] if force else _still_off_the_gpu(call.module, traced)
             guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
-            return Variant(
-                codegen.unchanged(guards, tally, reported=bool(found)),
-                False,
-                tally,
-                found,
-                traced.failure,
-                {},
-            )
+            return Variant.unchanged(guards, found, traced.failure)
 
         found = [Found(each.names, each.widths, None, each.reason) for each in broken]
-        routes, block_routes = [], []
+        routes, tally = [], codegen.Tally()
         for match in matches:
             shapes = _shape_guards(match, traced)
             if why := reasons[match]:
@@ -144,21 +141,21 @@ def build_variant(
                 continue
             key = (match.names, match.graph, match.ranks)
             dispatcher = dispatchers[key] = dispatchers.get(key) or policy.dispatcher(match)
-            if isinstance(match, BlockMatch):
-                block_routes.append(codegen.BlockRoute(gather(match), dispatcher))
+            if match.graph.chain:
+                routes.append(codegen.Route(match, dispatcher, shapes))
             else:
-                routes.append(codegen.Route(isolated[match], dispatcher, shapes))
+                routes.append(codegen.Route(gather(match), dispatcher, []))
             found.append(_found(match, dispatcher, None))
         guards = list(traced.guards.all.values())
-        run = codegen.rewritten(guards, traced.graph, routes, block_routes, tally, portable=portable)
-        return Variant(run, True, tally, found, None, dict(dispatchers))
+        run = codegen.rewritten(guards, traced.graph, routes, tally, portable=portable)
+        return Variant(run, tally, found, dict(dispatchers))
 
 
-def _found(match: AnyMatch, dispatcher: Dispatch | None, reason: Callable[[Namer], str] | None) -> Found:
+def _found(match: Match, dispatcher: Dispatch | None, reason: Callable[[Namer], str] | None) -> Found:
     return Found(match.names, match.graph.widths, dispatcher, reason, match.graph.extras)
 
 
-def _is_own(match: AnyMatch, traced: Trace) -> bool:
+def _is_own(match: Match, traced: Trace) -> bool:
     if traced.failure:  # A callee will then take the layers, if without their last activation.
         return _spans_calls([layer.nodes[0] for layer in match.denses])
     return traced.detour or _spans_calls(match.nodes)
@@ -183,7 +180,7 @@ def _still_off_the_gpu(module: nn.Module, traced: Trace) -> list[Guard]:
 
 
 def _loose_guards(
-    traced: Trace, own: list[AnyMatch], reasons: dict[AnyMatch, str | None], *, obstructed: bool
+    traced: Trace, own: list[Match], reasons: dict[Match, str | None], *, obstructed: bool
 ) -> list[Guard]:
     if own and not any(reasons[match] in (None, _TOO_WIDE) for match in own):
         return [_device_guard(own[0], traced)]
@@ -199,20 +196,20 @@ def _loose_guards(
     return list(dict.fromkeys(chosen))
 
 
-def _first_weight(match: AnyMatch) -> Known:
+def _first_weight(match: Match) -> Known:
     return dense.origins(match.denses[0].weight)[0].meta["known"]
 
 
-def _device(match: AnyMatch) -> str:
+def _device(match: Match) -> str:
     return _first_weight(match).value.device.type
 
 
-def _device_guard(match: AnyMatch, traced: Trace) -> Guard:
+def _device_guard(match: Match, traced: Trace) -> Guard:
     source, weight = _first_weight(match)
     return traced.guards.require("{0}.is_cuda is {1}", source, weight.is_cuda)
 
 
-def _shape_guards(match: AnyMatch, traced: Trace) -> list[Guard]:
+def _shape_guards(match: Match, traced: Trace) -> list[Guard]:
     weights = [origin for layer in match.denses for origin in dense.origins(layer.weight)]
     known = [weight.meta["known"] for weight in weights]
     return [traced.guards.require("{0}.shape == {1}", source, tuple(value.shape)) for source, value in known]

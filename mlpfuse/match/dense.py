@@ -19,7 +19,7 @@ _KEEPS_SHAPE |= {"_weight_norm", "renormed"}
 
 @dataclass(frozen=True)
 class Dense:
-    nodes: tuple[Node, ...]  # The product, then the sum if the bias is added apart.
+    nodes: tuple[Node, ...]  # The matmul, then the sum if the bias is added apart.
     x: Node
     weight: Node
     transposed: bool  # The weight node is (in, out).
@@ -83,20 +83,20 @@ def as_convolution(node: Node) -> Dense | None:
     return Dense((node,), x, weight, False, bias, shape[1], shape[0], _layer_name(weight))
 
 
-def input_of(product: Node) -> Node:
+def input_of(matmul: Node) -> Node:
     """Read from the node itself, since rewriting an earlier chain may have replaced it."""
-    return ops.argument(product, int(ops.op_name(product) == "addmm"), "input")
+    return ops.argument(matmul, int(ops.op_name(matmul) == "addmm"), "input")
 
 
-def _with_added_bias(product: Node, width: int) -> tuple[tuple[Node, ...], Node | None]:
-    if len(product.users) == 1:
-        (user,) = product.users
-        others = [arg for arg in user.args if arg is not product]
+def _with_added_bias(matmul: Node, width: int) -> tuple[tuple[Node, ...], Node | None]:
+    if len(matmul.users) == 1:
+        (user,) = matmul.users
+        others = [arg for arg in user.args if arg is not matmul]
         plain = ops.op_name(user) == "add" and not user.kwargs and len(others) == 1
-        keeps_bias = user.args[:1] == (product,) or not ops.is_in_place(user)
+        keeps_bias = user.args[:1] == (matmul,) or not ops.is_in_place(user)
         if plain and keeps_bias and fixed_shape(others[0]) == (width,):
-            return (product, user), others[0]  # type: ignore[return-value]
-    return (product,), None
+            return (matmul, user), others[0]  # type: ignore[return-value]
+    return (matmul,), None
 
 
 def example(node: Node) -> Any:

@@ -1,8 +1,8 @@
-"""Prepares a graph so that a chain can be replaced by one call."""
+"""Prepares a graph so that a match can be replaced by one call."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,19 +10,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from mlpfuse.match import ops
-from mlpfuse.match.chains import Match
 from mlpfuse.match.dense import input_of
+from mlpfuse.match.match import Match
 from mlpfuse.match.readings import reads_shape
 from mlpfuse.match.worklist import need, solve
-
-
-@dataclass(frozen=True)
-class Isolated:
-    """A chain whose ops stand together, and of which others use only the result."""
-
-    match: Match
-    nodes: tuple[Node, ...]
-    shape: Node | None  # A tensor of the result's shape, where the chain reshapes on its way.
 
 
 def outline(x: Tensor, width: int) -> Tensor:
@@ -30,22 +21,30 @@ def outline(x: Tensor, width: int) -> Tensor:
     return torch.empty((*x.shape[:-1], width), device="meta")
 
 
-def isolate(graph: Graph, match: Match) -> Isolated:
+def isolate(graph: Graph, match: Match) -> Match:
+    """Make a chain's ops stand together, and others use only its last one. Do so in the graph's order."""
     nodes = match.nodes
     last = nodes[-1]
     outlines = _Outlines(graph, match)
     shape = outlines.of(last) if any(map(ops.is_reshape, nodes)) else None
     place = {node: index for index, node in enumerate(graph.nodes)} if outlines.needed() else {}
     for node in nodes:
-        result = node in match.stages[-1].results
+        result = node in match.results
         for user in [user for user in node.users if user not in nodes]:
             if reads_shape(user, node) and not (result and place[user] > place[last]):
                 user.replace_input_with(node, outlines.of(node))
             elif node is not last:
                 user.replace_input_with(node, last)
-    for node in nodes[:-1]:
-        last.prepend(node)
-    return Isolated(match, tuple(nodes), shape)
+    return gather(replace(match, inputs=(input_of(nodes[0]),), results={last: 0}, shape=shape))
+
+
+def gather(match: Match) -> Match:
+    """Move its nodes together, to where the last one stands. Do so before the matches inside it."""
+    for node in match.nodes[:-1]:
+        match.nodes[-1].prepend(node)
+    for node in reversed(match.waiting):
+        match.nodes[-1].append(node)
+    return match
 
 
 class _Outlines:
@@ -53,7 +52,7 @@ class _Outlines:
 
     def __init__(self, graph: Graph, match: Match) -> None:
         self.graph, self.members = graph, set(match.nodes)
-        self.denses = {stage.dense.nodes[0]: stage.dense for stage in match.stages}
+        self.denses = {dense.nodes[0]: dense for dense in match.denses}
         self.made: dict[Node, Node] = {}
 
     def needed(self) -> bool:

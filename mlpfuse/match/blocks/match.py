@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import fx
 from torch.fx import Node
@@ -15,8 +15,8 @@ from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
 from mlpfuse.match.blocks.units import Unit, Units
-from mlpfuse.match.chains import Match
 from mlpfuse.match.dense import Dense, as_convolution, as_dense
+from mlpfuse.match.match import Match
 from mlpfuse.options import Options
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
@@ -32,30 +32,6 @@ _HALVED_FROM = 4  # Layers.
 _Accepts = Callable[[frozenset[Unit], Graph], bool]
 
 
-@dataclass(frozen=True, eq=False)
-class BlockMatch:
-    graph: Graph  # Where an input's width is not known, it is a guess that the first call corrects.
-    ranks: tuple[int, ...]  # Those that its tensors may have. Empty for any.
-    nodes: tuple[Node, ...]
-    inputs: tuple[Node, ...]
-    params: tuple[tuple[Node, bool], ...]  # Each with whether it must be transposed.
-    results: dict[Node, int]  # The nodes that others use, and which output each is.
-    denses: tuple[Dense, ...]
-    waiting: tuple[Node, ...]  # Other ops that stand among its nodes and need its results.
-    inner: tuple[BlockMatch, ...] = ()  # Smaller blocks among its nodes, for the calls that it declines.
-
-    def family(self) -> list[BlockMatch]:
-        """This block and all inside it, each before its own."""
-        return [self, *(one for block in self.inner for one in block.family())]
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(dense.name for dense in self.denses)
-
-
-AnyMatch = Match | BlockMatch
-
-
 def find_blocks(
     graph: fx.Graph,
     chains: Sequence[Match],
@@ -63,7 +39,7 @@ def find_blocks(
     skipped: Callable[[str], bool] = lambda name: False,
     *,
     compiling: bool = False,
-) -> list[BlockMatch]:
+) -> list[Match]:
     """``chains`` must have been isolated. Each ends up inside one block or outside all.
 
     Inductor fuses the ops around a chain by itself, so ``compiling`` keeps to blocks that hold no chain.
@@ -73,15 +49,6 @@ def find_blocks(
         return []
     units = Units(graph, skipped)
     return list(_Grower(units, chains, compiling, set(units.all), lambda *_: True).blocks())
-
-
-def gather(match: BlockMatch) -> BlockMatch:
-    """Move the block's nodes together, to where the last one stands. Do so before those inside it."""
-    for node in match.nodes[:-1]:
-        match.nodes[-1].prepend(node)
-    for node in reversed(match.waiting):
-        match.nodes[-1].append(node)
-    return match
 
 
 def _is_narrow(dense: Dense) -> bool:
@@ -95,7 +62,7 @@ def _may_broadcast(members: frozenset[Unit]) -> bool:
     return any(not (sized if unit.op.kind == "add" else members).issuperset(unit.args) for unit in joins)
 
 
-def _within(match: BlockMatch, nodes: set[Node]) -> BlockMatch:
+def _within(match: Match, nodes: set[Node]) -> Match:
     """The other ops that wait for it have been moved behind the outer block already."""
     return replace(match, waiting=tuple(filter(nodes.__contains__, match.waiting)))
 
@@ -111,7 +78,7 @@ class _Grower:
         self.chain_of = {node: chain.nodes for chain in chains for node in chain.nodes}
         self.pinned = set(self.chain_of)  # Nodes that another match holds or moves.
 
-    def blocks(self) -> Iterator[BlockMatch]:
+    def blocks(self) -> Iterator[Match]:
         for seed in sorted(self.free, key=lambda unit: self.place[unit.nodes[0]]):
             first = seed.nodes[0]
             if seed.dense and seed in self.free and self.chain_of.get(first, [first])[0] is first:
@@ -124,15 +91,15 @@ class _Grower:
                         yield replace(match, inner=self._inner(match, members))
                         break
 
-    def _inner(self, match: BlockMatch, members: frozenset[Unit]) -> tuple[BlockMatch, ...]:
+    def _inner(self, match: Match, members: frozenset[Unit]) -> tuple[Match, ...]:
         """Those without its likeliest cause to be declined: heads, an operand that broadcasts, or size."""
-        heads, doubtful, depth = len(match.graph.outputs) > 1, _may_broadcast(members), len(match.denses)
+        heads, broadcasts, depth = len(match.graph.outputs) > 1, _may_broadcast(members), len(match.denses)
 
         def accepts(fewer: frozenset[Unit], graph: Graph) -> bool:
-            smaller = not _may_broadcast(fewer) and (doubtful or len(graph.layers) <= (depth + 1) // 2)
+            smaller = not _may_broadcast(fewer) and (broadcasts or len(graph.layers) <= (depth + 1) // 2)
             return len(graph.outputs) == 1 and (heads or smaller)
 
-        if not (heads or doubtful or depth >= _HALVED_FROM):
+        if not (heads or broadcasts or depth >= _HALVED_FROM):
             return ()
         found = _Grower(self.units, self.chains, self.compiling, set(members), accepts).blocks()
         return tuple(_within(one, set(match.nodes)) for one in found)
@@ -185,7 +152,7 @@ class _Grower:
         while more := {arg for unit in members for arg in unit.args if fits(arg)}:
             members |= more  # type: ignore[arg-type]
 
-    def _match(self, members: frozenset[Unit]) -> BlockMatch | None:
+    def _match(self, members: frozenset[Unit]) -> Match | None:
         nodes = sorted((node for unit in members for node in unit.nodes), key=self.place.__getitem__)
         inside = set(nodes)
         chains = [self.chain_of[node] for node in nodes if node in self.chain_of]
@@ -205,7 +172,7 @@ class _Grower:
         if any(param in inside or not isinstance(param, Node) for param, _ in params):
             return None
         denses = tuple(unit.dense for unit in ordered if unit.dense)
-        return BlockMatch(
+        return Match(
             found.block, found.ranks, tuple(nodes), found.inputs, params, found.results, denses, waiting
         )
 
