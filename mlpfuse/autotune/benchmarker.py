@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import platform
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from mlpfuse import backends
-from mlpfuse.autotune.steps import DISPATCHER_US, Forward, Stage, rows_that_fit
+from mlpfuse.autotune.steps import DISPATCHER_US, Forward, Harness, rows_that_fit
 from mlpfuse.autotune.timer import Timer
 from mlpfuse.backends import check
 from mlpfuse.backends.device import Gpu, on_device
+from mlpfuse.backends.protocol import Backend, Runner
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.search_space import candidate_of
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
 from mlpfuse.ir.workload import Workload
-
-if TYPE_CHECKING:
-    from mlpfuse.backends.protocol import Backend, Runner
 
 #: A series ends after a call this long. Time is linear in rows by then.
 _LONG_US = 2000
@@ -74,10 +71,8 @@ class Benchmarker:
         revisions = {name: backend.revision for name, backend in self.backends().items()}
         return Table(self.gpu, {name: str(text) for name, text in versions.items() if text}, revisions)
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        with on_device(self.device):
-            yield
+    def current(self) -> AbstractContextManager[object]:
+        return on_device(self.device)
 
     def wait(self) -> None:
         """Raises where a kernel has faulted, after which this process cannot use the device."""
@@ -91,15 +86,15 @@ class Benchmarker:
             return None
         return self.backend(candidate.backend).prepare(candidate.workload, self.device, candidate.config)
 
-    def _staged(self, candidate: Candidate, runner: Runner | None) -> tuple[Stage, Forward]:
-        stage = Stage(candidate.workload, self.device, hooks=not self.guest)
-        return stage, stage.whole(runner)
+    def _harnessed(self, candidate: Candidate, runner: Runner | None) -> tuple[Harness, Forward]:
+        harness = Harness(candidate.workload, self.device, hooks=not self.guest)
+        return harness, harness.whole(runner)
 
     def host(self, candidate: Candidate, runner: Runner | None) -> tuple[float, float]:
         """A series' ``host_us`` and ``fixed_us`` alone."""
-        stage, forward = self._staged(candidate, runner)
-        with stage.active():
-            host, fixed = Timer(self.device).host(stage.step(forward, ROWS[1]), stage.empty_step())
+        harness, forward = self._harnessed(candidate, runner)
+        with harness.active():
+            host, fixed = Timer(self.device).host(harness.step(forward, ROWS[1]), harness.empty_step())
         return _host_parts(host, fixed, runner)
 
     def series(self, candidate: Candidate, runner: Runner | None) -> Series:
@@ -109,16 +104,16 @@ class Benchmarker:
         if most < ROWS[2]:
             raise torch.OutOfMemoryError(f"{self.budget >> 20} MiB is too little to time this chain")
         errors = check.verify(self.backend(candidate.backend), runner, self.device) if runner else None
-        stage, forward = self._staged(candidate, runner)
+        harness, forward = self._harnessed(candidate, runner)
         times: list[float] = []
         spreads: list[float] = []
-        with stage.active():
-            host, fixed = timer.host(stage.step(forward, ROWS[1]), stage.empty_step())
+        with harness.active():
+            host, fixed = timer.host(harness.step(forward, ROWS[1]), harness.empty_step())
             for rows in ROWS:
                 last = times[-1] if times else 0.0
                 if rows > most or last > (_LONG_US if rows > ROWS[2] else 5 * _LONG_US):
                     break
-                time, spread = timer.device_time(stage.step(forward, rows), host, 3 * last)
+                time, spread = timer.device_time(harness.step(forward, rows), host, 3 * last)
                 times.append(_rounded(time))
                 spreads.append(spread)
         return Series(
@@ -138,13 +133,13 @@ class Benchmarker:
         runners: Mapping[Candidate, Runner | None],
     ) -> list[float]:
         """The wall time of each plan, run for real. The empty plan is eager PyTorch."""
-        stage = Stage(workload, self.device)
+        harness = Harness(workload, self.device)
         forwards = [
-            stage.plan(spans, [runners.get(candidate_of(workload, span)) for span in spans])
+            harness.plan(spans, [runners.get(candidate_of(workload, span)) for span in spans])
             if spans
-            else stage.whole(None)
+            else harness.whole(None)
             for spans in plans
         ]
-        with stage.active():
-            walls = Timer(self.device).walls([stage.step(forward, rows) for forward in forwards])
+        with harness.active():
+            walls = Timer(self.device).walls([harness.step(forward, rows) for forward in forwards])
         return [_rounded(wall, 4) for wall in walls]

@@ -4,29 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from random import Random
-from typing import TYPE_CHECKING
 
 from mlpfuse.autotune import block_shapes, shapes
 from mlpfuse.backends.device import Gpu
+from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.workload import Workload
 
-if TYPE_CHECKING:
-    from mlpfuse.backends.protocol import Backend
-
 #: Shapes that many models have: neural fields, policies and narrow feed-forward blocks.
-COMMON = (
-    Chain.of((32, 64, 64, 3)),
-    Chain.of((64, 64, 64, 64, 64, 64, 3)),
-    Chain.of((64, 128, 128, 128, 16)),
-    Chain.of((64, 256, 256, 256, 16)),
-    Chain.of((48, 256, 128, 64, 12), "elu"),
-    Chain.of((64, 256, 64), "gelu"),
-    Chain.of((128, 512, 128), "gelu"),
-)
+NAMED = {
+    "field": Chain.of((32, 64, 64, 3)),
+    "deep64": Chain.of((64, 64, 64, 64, 64, 64, 3)),
+    "wide128": Chain.of((64, 128, 128, 128, 16)),
+    "wide256": Chain.of((64, 256, 256, 256, 16)),
+    "policy": Chain.of((48, 256, 128, 64, 12), "elu"),
+    "ffn64": Chain.of((64, 256, 64), "gelu"),
+    "ffn128": Chain.of((128, 512, 128), "gelu"),
+}
+COMMON = tuple(NAMED.values())
 
 #: tinycudann has no biases, and is at its best on chains without them.
 _BIAS_FREE = tuple(

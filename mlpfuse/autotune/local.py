@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import queue
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import torch
@@ -56,48 +54,25 @@ def worth_timing(space: SearchSpace, hints: Sequence[tuple[int, int]] = ()) -> l
     if not fused:
         return []
     split = any(way.workload != workload for way in fused)
-    layers = [Candidate(workload.span(i, i + 1), "torch") for i in range(depth * split)]
+    layers = space.torch_layers() if split else []
     return list(dict.fromkeys([Candidate(workload, "torch"), *layers, *fused]))
 
 
 def _compile_ahead(
     benchmarker: Benchmarker, candidates: Sequence[Candidate], over: threading.Event
-) -> dict[Candidate, Future]:
+) -> dict[Candidate, Future[None]]:
     """In threads, which Triton's compiler lets run together. Processes would rerun the user's script."""
-    futures: dict[Candidate, Future] = {one: Future() for one in candidates if one.backend != "torch"}
-    waiting = queue.SimpleQueue[Candidate]()
-    for candidate in futures:
-        waiting.put(candidate)
-
-    def work() -> None:
-        with contextlib.suppress(queue.Empty):
-            while not over.is_set():
-                candidate = waiting.get_nowait()
-                try:
-                    benchmarker.precompile(candidate)
-                    futures[candidate].set_result(None)
-                except Exception as error:
-                    futures[candidate].set_exception(error)
-
-    threads = [
-        threading.Thread(target=work, name="mlpfuse-compile") for _ in range(min(cores(), 8, len(futures)))
-    ]
-    for thread in threads:
-        thread.start()
+    pool, started = ThreadPoolExecutor(min(cores(), 8), "mlpfuse-compile"), time.monotonic()
+    futures = {one: pool.submit(benchmarker.precompile, one) for one in candidates if one.backend != "torch"}
     # Compiling threads take turns at the interpreter, and would inflate every host time measured beside them.
-    started = time.monotonic()
-    while any(thread.is_alive() for thread in threads) and not over.wait(0.02):
-        waited = time.monotonic() - started
-        if waited > PATIENCE_SECONDS and any(one.done() and not one.exception() for one in futures.values()):
+    while not all(one.done() for one in futures.values()) and not over.wait(0.02):
+        served = any(one.done() and not one.exception() for one in futures.values())
+        if time.monotonic() - started > (PATIENCE_SECONDS if served else LIMIT_SECONDS):
             break
-        if waited > LIMIT_SECONDS:
-            break
-    with contextlib.suppress(queue.Empty):
-        while True:
-            waiting.get_nowait()
-    for thread in threads:
-        thread.join(0 if over.is_set() else max(0, started + LIMIT_SECONDS - time.monotonic()))
-    return {candidate: future for candidate, future in futures.items() if future.done()}
+    pool.shutdown(wait=False, cancel_futures=True)
+    begun = {candidate: future for candidate, future in futures.items() if not future.cancelled()}
+    wait(begun.values(), 0 if over.is_set() else max(0, started + LIMIT_SECONDS - time.monotonic()))
+    return {candidate: future for candidate, future in begun.items() if future.done()}
 
 
 def _time_all(benchmarker: Benchmarker, candidates: Sequence[Candidate], over: threading.Event) -> Table:

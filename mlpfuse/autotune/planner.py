@@ -8,37 +8,26 @@ import os
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 
 from mlpfuse import backends
+from mlpfuse.autotune import local
+from mlpfuse.autotune.benchmarker import Benchmarker, summary
 from mlpfuse.backends.device import INTERPRETER, Gpu, gpu_of
+from mlpfuse.backends.protocol import Backend
 from mlpfuse.backends.triton.graph.configs import is_too_heavy
 from mlpfuse.cost import gpus, reasons, store
-from mlpfuse.cost.decision import Decision
+from mlpfuse.cost.decision import Decision, Excluded
 from mlpfuse.cost.estimate import Estimator
 from mlpfuse.cost.forced import forced_spans
-from mlpfuse.cost.plan import (
-    FAR_TAIL,
-    FAR_TAIL_OF_BLOCKS,
-    Excluded,
-    Plan,
-    Prices,
-    gains,
-    is_safe,
-    with_chains_fused,
-)
+from mlpfuse.cost.plan import Plan, Prices, gains, is_safe, with_chains_fused
 from mlpfuse.cost.rivals import EAGER, Rival
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, Options
 from mlpfuse.warn import warn_once
-
-if TYPE_CHECKING:
-    from mlpfuse.autotune.benchmarker import Benchmarker
-    from mlpfuse.backends.protocol import Backend
 
 #: Another GPU's table must promise this speed-up before it is believed.
 BORROWED_GAIN = 1.3
@@ -95,7 +84,6 @@ class Planner:
         may_measure: bool = False,
         exclude: Excluded = frozenset(),
     ) -> Decision:
-        """``exclude`` holds the ``(start, stop, backend, config)`` of spans that have failed."""
         if self.options.force:
             spans = forced_spans(self.space(workload), exclude)
             return Decision(spans, "forced" if spans else self._obstacles(workload) or "its kernels failed")
@@ -158,8 +146,7 @@ class Planner:
                 hopeful = not fused.measured and fused.price.wall(device_only, -1) < chains
                 return Decision((), why, *times), hopeful
             words += f"; {reasons.split(fused.spans)}" if len(fused.spans) > 1 else ""
-            tail = FAR_TAIL_OF_BLOCKS if prices.space.is_block else FAR_TAIL
-            safe = is_safe(fused, eager, device_only, tail)
+            safe = is_safe(fused, eager, device_only, prices.far_tail)
             if not safe and workload in self._untimable:
                 return Decision((), f"timing it failed: {self._untimable[workload]}", *times), False
             return Decision(fused.spans, words, *times), not safe
@@ -207,27 +194,21 @@ class Planner:
         return allowed and workload not in self._untimable and not self._timed(workload)
 
     def benchmarker(self) -> Benchmarker:
-        from mlpfuse.autotune.benchmarker import Benchmarker
-        from mlpfuse.autotune.local import memory_budget
-
         assert self.device is not None
-        return Benchmarker(self.device, self.gpu, tuple(self.backends), memory_budget(self.device))
+        return Benchmarker(self.device, self.gpu, tuple(self.backends), local.memory_budget(self.device))
 
     def _learn(self, news: Table) -> None:
         self.estimator.add(news)
         self._prices = {}
 
     def _time(self, workload: Workload, rows: int) -> None:
-        from mlpfuse.autotune.benchmarker import summary
-        from mlpfuse.autotune.local import time_candidates, worth_timing
-
         table, prices = self.estimator.table, self.prices(workload)
         likely = filter(None, map(prices.best, (rows, ROWS[2], ROWS[-1])))
         hints = [(span.start, span.stop) for plan in likely for span in plan.spans if span.backend != "torch"]
         own = {key for key, series in table.series.items() if series.own} | set(table.failures)
         try:
-            wanted = [way for way in worth_timing(prices.space, hints) if way not in own]
-            news = time_candidates(self.benchmarker(), wanted)
+            wanted = [way for way in local.worth_timing(prices.space, hints) if way not in own]
+            news = local.time_candidates(self.benchmarker(), wanted)
         except Exception as error:
             self._untimable[workload] = summary(error)
             warn_once("timing", f"a chain could not be timed, and runs as before: {summary(error)}")

@@ -15,7 +15,7 @@ from mlpfuse.autotune.planner import Planner
 from mlpfuse.autotune.steps import rows_that_fit
 from mlpfuse.autotune.workers import Failed, run_jobs
 from mlpfuse.cost import schema, store
-from mlpfuse.cost.decision import Span
+from mlpfuse.cost.decision import Excluded, Span
 from mlpfuse.cost.fields import count, number
 from mlpfuse.cost.search_space import candidate_of
 from mlpfuse.cost.table import Candidate, Table
@@ -26,7 +26,7 @@ EAGER: Spans = ()
 
 MOST_ROWS = 2**22
 #: Rows are drawn up to these limits, the same on every GPU, which keep one call to milliseconds.
-_MOST_BYTES, _MOST_PRODUCTS = 4 * 2**30, 2**38
+_MOST_BYTES, _MOST_MULTIPLIES = 4 * 2**30, 2**38
 
 
 @dataclass
@@ -65,16 +65,16 @@ def draw_cases(count: int, seed: int, profiled: Table) -> list[Case]:
         widest = random.choice((256, shapes.WIDEST))
         chain = shapes.draw_chain(random, min(10, shapes.log_uniform(random, 1.7, 10.5)), widest)
         workload = shapes.draw_workload(random, chain, random.choice(list(MODES)), random.random() < 0.5)
-        products = sum(layer.n_in * layer.n_out for layer in chain.layers)
-        products *= (3 if workload.training else 1) * (4 if workload.precision == "fp32" else 1)
-        most = min(MOST_ROWS, rows_that_fit(workload, _MOST_BYTES), _MOST_PRODUCTS // products)
+        multiplies = sum(layer.n_in * layer.n_out for layer in chain.layers)
+        multiplies *= (3 if workload.training else 1) * (4 if workload.precision == "fp32" else 1)
+        most = min(MOST_ROWS, rows_that_fit(workload, _MOST_BYTES), _MOST_MULTIPLIES // multiplies)
         rows = shapes.log_uniform(random, 1, max(most, 1))
         if Candidate(workload, "torch") not in profiled.series:
             cases.append(Case(workload, rows))
     return cases
 
 
-def _failed_spans(planner: Planner, workload: Workload, raw: Table) -> frozenset[tuple[int, int, str, str]]:
+def _failed_spans(planner: Planner, workload: Workload, raw: Table) -> Excluded:
     """The dispatcher excludes a span when its kernel fails, and asks again."""
     space = planner.space(workload)
     return frozenset(

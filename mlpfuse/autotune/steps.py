@@ -62,7 +62,7 @@ def _modules(chain: Chain, params: Sequence[Tensor], hooks: bool) -> Forward:
     return lambda inputs: (functools.reduce(lambda x, module: module.forward(x), modules, *inputs),)
 
 
-class Stage:
+class Harness:
     """Parameters and inputs for one workload, drawn from a generator of its own."""
 
     def __init__(self, workload: Workload, device: torch.device, hooks: bool = True) -> None:

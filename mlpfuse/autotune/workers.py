@@ -57,7 +57,7 @@ def timer_count(memory: int) -> int:
 def _serve(pipe: Connection, benchmarker: Benchmarker, timer: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent saves its results, then ends us.
     torch.set_num_threads(1)
-    # PyTorch says this where a backward starts with a product, and then mends it by itself.
+    # PyTorch says this where a backward starts with a matmul, and then mends it by itself.
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
     if not timer and hasattr(os, "nice"):
         os.nice(10)  # Compilers must not disturb the measuring of host time.

@@ -14,6 +14,7 @@ import typer
 
 from mlpfuse import backends, private
 from mlpfuse.autotune.benchmarker import summary
+from mlpfuse.backends.check import verify
 from mlpfuse.backends.device import Gpu, gpu_of, interpreting
 from mlpfuse.capture import state
 from mlpfuse.cli import terminal
@@ -60,8 +61,6 @@ def _backend(name: str, device: torch.device | None) -> Finding:
     if why := backend.refusal(_PROBE, gpu):
         return name, f"{backend.version()}, unavailable: {why}", False
     try:
-        from mlpfuse.backends.check import verify
-
         with torch.cuda.device(device):
             errors = verify(
                 backend, backend.prepare(_PROBE, device, backend.configs(_PROBE, gpu)[-1]), device

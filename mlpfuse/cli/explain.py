@@ -13,7 +13,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 import mlpfuse
-from mlpfuse.cli.factory import DTYPES, FactoryError, load_example, one_line
+from mlpfuse.cli.factory import DTYPES, load_example, one_line
 
 
 def explain(
@@ -54,7 +54,7 @@ def explain(
                     skip=skip or (),
                 )
         except (RuntimeError, TypeError, IndexError, AssertionError) as error:
-            raise FactoryError(f"cannot explain {model} on this input: {one_line(error)}") from error
+            raise ValueError(f"cannot explain {model} on this input: {one_line(error)}") from error
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
     else:

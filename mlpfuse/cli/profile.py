@@ -13,7 +13,9 @@ from mlpfuse.autotune import grid, shapes, sweep
 from mlpfuse.autotune.benchmarker import Benchmarker
 from mlpfuse.autotune.local import worth_timing
 from mlpfuse.autotune.workers import Failed
+from mlpfuse.capture import find
 from mlpfuse.cli import terminal
+from mlpfuse.cli.factory import DTYPES, load_example
 from mlpfuse.cost import gpus, notation, store
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate, Series
@@ -25,15 +27,12 @@ _FAILURES_SHOWN = 10
 
 
 def _model_workloads(spec: str, inputs: list[str], modes: list[str]) -> list[Workload]:
-    from mlpfuse.capture.find import workloads
-    from mlpfuse.cli.factory import DTYPES, load_example
-
     model, args = load_example(spec, inputs)
     dtypes = {param.dtype for param in model.parameters()}
     modes = modes or [mode for mode in ("fp16", "bf16", "fp32") if DTYPES[mode] in dtypes]
     found = [
         Workload.of(chain, mode, training=training)
-        for chain in workloads(model, args)
+        for chain in find.workloads(model, args)
         for mode in modes
         for training in (False, True)
     ]

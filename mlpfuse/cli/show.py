@@ -13,6 +13,7 @@ from mlpfuse import backends
 from mlpfuse.autotune.planner import Planner
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.cli import terminal
+from mlpfuse.cli.show_plot import draw
 from mlpfuse.cost import store
 from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.table import Table
@@ -97,7 +98,5 @@ def show(
         lines += ["", "?: the table has nothing like this chain"]
     terminal.console().print(*lines, sep="\n")
     if plot:
-        from mlpfuse.cli.show_plot import draw
-
         draw(plot, f"{table.gpu.name}: predicted speed-up over PyTorch\n{subject}", WIDTHS, ROWS, maps)
         terminal.console().print(f"\nWrote {plot}")

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+#: The ``(start, stop, backend, config)`` of spans that have failed.
+Excluded = frozenset[tuple[int, int, str, str]]
+
 
 @dataclass(frozen=True)
 class Span:

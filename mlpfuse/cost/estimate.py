@@ -16,7 +16,7 @@ from mlpfuse.cost.table import ROWS, Candidate, Series, Table
 FEWEST_WORKLOADS = 6
 #: Two timings of one candidate differ by about this share.
 DEVICE_NOISE, HOST_NOISE = 0.015, 0.04
-#: The standard error of a series that stands in for another of the same padded shape.
+#: The standard error of a series that answers for another of the same padded shape.
 TWIN_STANDARD_ERROR = 0.05
 
 
@@ -61,10 +61,8 @@ class Estimate:
 
     def price(self, rows: int) -> Price:
         series = self.series
-        device, standard_error = (
-            series.at(rows),
-            self.standard_errors[min(bisect.bisect_left(ROWS, rows), len(ROWS) - 1)],
-        )
+        device = series.at(rows)
+        standard_error = self.standard_errors[min(bisect.bisect_left(ROWS, rows), len(ROWS) - 1)]
         if rows > series.rows[-1] and series.device_us[-1] < 100 and series.rows[-1] < ROWS[-2]:
             standard_error += 0.3  # The series ended before time became linear in rows.
         return Price(
@@ -92,12 +90,8 @@ class Estimator:
         table.update(replace(news, series={key: one for key, one in news.series.items() if one.own}))
         self.table, self._twins, self._known = table, {}, {}
 
-    def estimate(self, candidate: Candidate) -> Estimate | None:
-        """None where the candidate failed, or the table has nothing like it."""
-        return self.estimates([candidate])[0]
-
     def estimates(self, candidates: Sequence[Candidate]) -> list[Estimate | None]:
-        """Many at once are much quicker than one by one."""
+        """None where a candidate failed, or the table has nothing like it. Many at once are quicker."""
         known, groups = self._known, dict[Hashable, list[Candidate]]()
         for candidate in dict.fromkeys(candidates):
             if candidate not in known:
@@ -189,19 +183,13 @@ class Estimator:
             return Estimate(series, [DEVICE_NOISE + series.spread] * len(ROWS), HOST_NOISE, True)
         if guess is None or model is None:
             return None
-        times, standard_errors = (
-            guess.device_us,
-            [DEVICE_NOISE + standard_error for standard_error in guess.standard_errors],
-        )
+        times, standard_errors = guess.device_us, [DEVICE_NOISE + one for one in guess.standard_errors]
         if candidate.workload.is_chain and candidate.backend != "torch" and (twin := self._twin(candidate)):
             # The model says only how the ends differ: their bytes, alignment and casts.
             (theirs,), series = model.predict([self._point(twin)]), self.table.series[twin]
             times = [
                 series.at(rows) * a / b for rows, a, b in zip(ROWS, times, theirs.device_us, strict=True)
             ]
-            standard_errors = [
-                min(standard_error, TWIN_STANDARD_ERROR + 0.5 * standard_error)
-                for standard_error in standard_errors
-            ]
+            standard_errors = [min(one, TWIN_STANDARD_ERROR + 0.5 * one) for one in standard_errors]
         series = Series(ROWS, tuple(times), guess.host_us, model.fixed_us)
         return Estimate(series, standard_errors, max(HOST_NOISE, min(model.host_standard_error, 0.12)), False)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.ops import DROPOUTS, KINDS, ROW_NORMS
 from mlpfuse.ir.workload import BYTES, Workload, storage
+from mlpfuse.schedule.tiling import round_up
 
 
 class Features(NamedTuple):
@@ -36,10 +37,6 @@ def _misalignment(width: int, size: int) -> float:
     return log2(16 / min(16, (width & -width) * size)) / log2(16 / size)
 
 
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
-
-
 def of_torch_layer(workload: Workload) -> Features:
     """For a single layer. A chain in PyTorch costs the sum of its layers."""
     (layer,) = workload.chain.layers
@@ -51,7 +48,7 @@ def of_torch_layer(workload: Workload) -> Features:
     promoted = bool(casts) and layer.activation.definition.widens
     odd_in, odd_out = _misalignment(n_in, size), _misalignment(n_out, size)
     odd, weights = max(odd_in, odd_out), n_in * n_out
-    flops = _round_up(n_in, 32) * _round_up(n_out, 64)
+    flops = round_up(n_in, 32) * round_up(n_out, 64)
     effort = layer.activation.definition.effort
     return Features(
         [
@@ -122,7 +119,7 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
         return sum(width * BYTES[dtype] for op, width, dtype in ops if KINDS[op.kind].cost == cost)
 
     shapes = [(layer.n_in, layer.n_out) for layer in block.layers]
-    flops = sum(_round_up(a, 64 if a > 32 else 16) * _round_up(b, 64 if b > 32 else 16) for a, b in shapes)
+    flops = sum(round_up(a, 64 if a > 32 else 16) * round_up(b, 64 if b > 32 else 16) for a, b in shapes)
     ends_bytes = sum(block.sizes[at] * BYTES[workload.dtypes[at]] for at in ends)
     effort = sum(
         block.ops[at].activation.definition.effort * block.sizes[at] for at in block.where("activate")

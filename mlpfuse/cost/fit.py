@@ -56,10 +56,10 @@ def nonnegative(terms: Array, weights: Array, ridge: float = 1e-4) -> Array:
     gram, target = design.T @ design + ridge * np.eye(len(scale)), design.T @ weights
     found, free = np.zeros(len(scale)), np.zeros(len(scale), dtype=bool)
     for _ in range(3 * len(scale)):  # Lawson and Hanson's active sets; SciPy is too large to need for this.
-        slope = np.where(free, 0, target - gram @ found)
-        if slope.max() < 1e-9:
+        gradient = np.where(free, 0, target - gram @ found)
+        if gradient.max() < 1e-9:
             break
-        free[slope.argmax()] = True
+        free[gradient.argmax()] = True
         while True:
             trial = np.zeros_like(found)
             trial[free] = np.linalg.solve(gram[np.ix_(free, free)], target[free])
@@ -103,10 +103,10 @@ class Model:
         # A Gaussian process on what the terms leave unexplained, scaled by its own leave-one-out errors.
         residuals = np.log(times / self._device(latency, per_row))
         self.inverse = np.linalg.inv(self._likeness(self.tags, self.places) + _NUGGET * np.eye(len(points)))
-        self.pull = self.inverse @ residuals
+        self.dual_weights = self.inverse @ residuals
         precision = np.diag(self.inverse)[:, None]
-        self.held_out = self.pull / precision
-        self.scale = 1.25 * np.abs(self.held_out * np.sqrt(precision)).mean(0)
+        held_out = self.dual_weights / precision
+        self.scale = 1.25 * np.abs(held_out * np.sqrt(precision)).mean(0)
 
     def covers(self, point: Point) -> bool:
         """Whether this precision was timed with the last part of the config, which names the method."""
@@ -117,7 +117,7 @@ class Model:
         tags = self._tags(points)
         latency, per_row, host = self._terms(points, tags)
         near = self._likeness(tags, np.array([point.features.place for point in points], dtype=float))
-        times = self._device(latency, per_row) * np.exp(near @ self.pull)
+        times = self._device(latency, per_row) * np.exp(near @ self.dual_weights)
         unknown = np.sqrt(np.maximum(1 - ((near @ self.inverse) * near).sum(1), 0) + _NUGGET)
         standard_errors = unknown[:, None] * self.scale
         hosts = self._positive(host @ self.host)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from mlpfuse.cost.decision import Span
+from mlpfuse.cost.decision import Excluded, Span
 from mlpfuse.cost.search_space import SearchSpace, join_torch
 
 
-def forced_spans(space: SearchSpace, exclude: frozenset[tuple[int, int, str, str]]) -> tuple[Span, ...]:
+def forced_spans(space: SearchSpace, exclude: Excluded) -> tuple[Span, ...]:
     """The fewest layers left to PyTorch, then the fewest spans, then the earlier backends. Empty if none."""
     if whole := _first(space, 0, space.depth, exclude):
         return (whole,)
@@ -25,9 +25,7 @@ def forced_spans(space: SearchSpace, exclude: frozenset[tuple[int, int, str, str
     return () if left == space.depth else join_torch(spans)
 
 
-def _first(
-    space: SearchSpace, start: int, stop: int, exclude: frozenset[tuple[int, int, str, str]]
-) -> Span | None:
+def _first(space: SearchSpace, start: int, stop: int, exclude: Excluded) -> Span | None:
     for _, backend, config in space.candidates(start, stop):
         if (start, stop, backend, config) not in exclude:
             return Span(start, stop, backend, config)

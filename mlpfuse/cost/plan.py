@@ -6,12 +6,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mlpfuse.cost.decision import Span
+from mlpfuse.cost.decision import Excluded, Span
 from mlpfuse.cost.estimate import Estimate, Estimator, Price
 from mlpfuse.cost.search_space import SearchSpace, join_torch
 from mlpfuse.cost.table import Candidate
-
-Excluded = frozenset[tuple[int, int, str, str]]
 
 #: Beyond the standard errors of both sides, a fused plan must gain this share of the time.
 LEAST_GAIN = 0.02
@@ -80,18 +78,14 @@ class Prices:
             for candidate in space.candidates(start, stop)
         ]
         self.fusable = bool(ways)
+        self.far_tail = FAR_TAIL if workload.is_chain else FAR_TAIL_OF_BLOCKS
         self.failures = list(filter(None, (estimator.table.failures.get(way) for _, way in ways)))
         self.all_failed = len(self.failures) == len(ways)
         self.fused: dict[int, list[tuple[Span, Estimate]]] = {}
         for (span, _), estimate in zip(ways, estimator.estimates([way for _, way in ways]), strict=True):
             if estimate and (estimate.measured or not timed):
                 self.fused.setdefault(span.stop, []).append((span, estimate))
-        layers = (
-            []
-            if space.is_block
-            else [Candidate(workload.span(i, i + 1), "torch") for i in range(space.depth)]
-        )
-        *priced, self.whole = estimator.estimates([*layers, Candidate(workload, "torch")])
+        *priced, self.whole = estimator.estimates([*space.torch_layers(), Candidate(workload, "torch")])
         self.layers = priced or [None] * space.depth
 
     @staticmethod

@@ -30,5 +30,5 @@ def split(spans: tuple[Span, ...]) -> str:
 def comparison(fused: Plan, eager: Plan, rows: int, device_only: bool, rival: str = "PyTorch") -> str:
     basis = "measured" if fused.measured and eager.measured else "estimated"
     fused_us, torch_us = (duration(plan.price.wall(device_only)) for plan in (fused, eager))
-    clock = " of device time" if device_only else ""
-    return f"{fused_us}{clock} against {torch_us} in {rival} at {rows:,} rows ({basis})"
+    measure = " of device time" if device_only else ""
+    return f"{fused_us}{measure} against {torch_us} in {rival} at {rows:,} rows ({basis})"

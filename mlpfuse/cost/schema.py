@@ -195,10 +195,6 @@ def read_table(fields: Fields) -> Table:
     return table
 
 
-def loads(data: bytes, source: str) -> Table:
-    return read_table(document(data, source))
-
-
 def workload_fields(workload: Workload) -> dict[str, object]:
     if workload.is_chain:
         fields: dict[str, object] = {

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from mlpfuse.backends.device import Gpu
+from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.workload import Workload
-
-if TYPE_CHECKING:
-    from mlpfuse.backends.protocol import Backend
 
 #: Parts of a chain are tried up to this many layers, which keeps the search linear in depth.
 LONGEST_PART = 12
@@ -21,8 +18,7 @@ class SearchSpace:
     """Asks the backends about each span once. A block is run whole or not at all."""
 
     def __init__(self, workload: Workload, gpu: Gpu, backends: Mapping[str, Backend]) -> None:
-        self.is_block = not workload.is_chain
-        if self.is_block:
+        if not workload.is_chain:
             backends = {name: one for name, one in backends.items() if one.runs_blocks}
         self.workload, self.gpu, self.backends = workload, gpu, backends
         self.depth = len(workload.graph.layers)
@@ -35,7 +31,7 @@ class SearchSpace:
 
     def candidates(self, start: int, stop: int) -> tuple[Candidate, ...]:
         """The fused ones, in the order of the backends and of their configs."""
-        if self.is_block and stop - start < self.depth:
+        if not self.workload.is_chain and stop - start < self.depth:
             return ()
         if (start, stop) not in self._candidates:
             span = self.workload.span(start, stop)
@@ -46,6 +42,11 @@ class SearchSpace:
                 for config in backend.configs(span, self.gpu)
             )
         return self._candidates[start, stop]
+
+    def torch_layers(self) -> list[Candidate]:
+        """Each layer alone in PyTorch, where the workload can be split."""
+        parts = range(self.depth) if self.workload.is_chain else ()
+        return [Candidate(self.workload.span(i, i + 1), "torch") for i in parts]
 
     def refusals(self) -> dict[str, str]:
         """Why backends cannot run the chain whole."""

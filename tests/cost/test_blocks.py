@@ -35,7 +35,7 @@ def test_a_block_reads_back_as_it_was_written(block, mode, training, mixed):
     workload = replace(workload, input_dtypes=("fp32", "bf16")) if mixed else workload
     table = toy.small_table()
     table.series[Candidate(workload, "triton", "block")] = flat(5.0)
-    assert schema.loads(schema.dumps(table).encode(), "file").series == table.series
+    assert schema.read_table(schema.document(schema.dumps(table).encode(), "file")).series == table.series
 
 
 def test_the_chains_inside_end_at_joins_and_heads():

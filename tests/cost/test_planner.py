@@ -155,7 +155,7 @@ def test_the_split_is_near_the_best_of_all(widths, rows, training):
 
 def test_the_same_padded_shape_answers_for_its_twins(profiled):
     twin = Candidate(Workload.of(Chain.of((30, 50, 60, 3)), "bf16"), "triton", "narrow")
-    estimate = profiled.estimator.estimate(twin)
+    (estimate,) = profiled.estimator.estimates([twin])
     assert not estimate.measured
     assert estimate.series.at(2**20) == pytest.approx(toy.series_of(twin).at(2**20), rel=0.05)
 

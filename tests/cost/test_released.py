@@ -61,7 +61,7 @@ def entries(data):
     ("data", "counts"), [(DATA, [1470, 2, 0]), (SMALL, [3, 1, 1])], ids=["h100", "small"]
 )
 def test_every_entry_opens_with_its_numbers_and_survives_a_round_trip(data, counts):
-    table, stored = schema.loads(data, "released"), entries(data)
+    table, stored = schema.read_table(schema.document(data, "released")), entries(data)
     assert [len(stored[section]) for section in SECTIONS] == counts and not table.aside
     assert {named(key): one for key, one in table.series.items()} == {
         name: series_of(entry) for name, entry in stored["series"].items()

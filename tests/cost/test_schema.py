@@ -22,7 +22,7 @@ def _first_revision(monkeypatch):
 
 
 def load(text):
-    return schema.loads(text if isinstance(text, bytes) else text.encode(), "t.json")
+    return schema.read_table(schema.document(text if isinstance(text, bytes) else text.encode(), "t.json"))
 
 
 def changed(path, value):

@@ -10,6 +10,7 @@ from itertools import cycle, pairwise
 import torch
 from torch import Tensor, nn
 
+from mlpfuse.autotune import grid
 from mlpfuse.cli.bench.peers import Contestant, Setup, tinycudann_variants
 from mlpfuse.cli.bench.steps import Step, autocast
 from mlpfuse.ir.activations import ACTIVATIONS
@@ -23,15 +24,7 @@ CACHE_BYTES = 256 << 20  # Inputs take turns until they add up to this, so that 
 REFERENCE_ROWS = 1 << 16
 GRAPH_ROWS = 1 << 16  # Above this, a CUDA graph has little host time to hide, and a large input to copy.
 
-CASES: dict[str, tuple[tuple[int, ...], str]] = {
-    "field": ((32, 64, 64, 3), "relu"),
-    "deep64": ((64, 64, 64, 64, 64, 64, 3), "relu"),
-    "wide128": ((64, 128, 128, 128, 16), "relu"),
-    "wide256": ((64, 256, 256, 256, 16), "relu"),
-    "policy": ((48, 256, 128, 64, 12), "elu"),
-    "ffn64": ((64, 256, 64), "gelu"),
-    "ffn128": ((128, 512, 128), "gelu"),
-}
+CASES = {name: (chain.widths, chain.layers[0].activation.kind) for name, chain in grid.NAMED.items()}
 
 #: Each name that ``--mode`` takes, as (one of MODES, whether it trains).
 BENCH_MODES: dict[str, tuple[str, bool]] = {
