@@ -64,7 +64,7 @@ def test_a_config_that_it_lacks_is_chosen_once_it_is_timed(path):
     ways = {way.config: way for way in planner.space(workload).candidates(0, 3)}
     assert set(ways) > UNPROFILED and not any(planner.estimator.estimates([*map(ways.get, UNPROFILED)]))
     (span,) = planner.decide(workload, 2**18).spans
-    known = planner.estimator.estimate(ways[span.config]).series
+    known = planner.estimator.estimates([ways[span.config]])[0].series
     quicker = replace(known, device_us=tuple(time / 2 for time in known.device_us), own=True)
     planner._learn(Table(table.gpu, series={ways["block-recompute"]: quicker}))
     assert planner.decide(workload, 2**18).spans[0].config == "block-recompute"
