@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import getitem
-from typing import Any
 
 import torch
 from torch import nn
@@ -29,11 +28,11 @@ _OWN_OPTIONS = ("precision", "backends", "force", "profile", "measure")
 
 def backend(
     module: GraphModule,
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     *,
     mode: str | None = None,
-    options: Mapping[str, Any] | None = None,
-) -> Any:
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., object]:
     """Fuse the chains that gain, then compile with Inductor, which gets the options that are not ours."""
     rest = dict(options or {})
     own = {name: rest.pop(name) for name in _OWN_OPTIONS if name in rest}

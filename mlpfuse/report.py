@@ -42,7 +42,7 @@ class Report:
         ]
         return {"title": self.title, "chains": chains}
 
-    def __rich__(self) -> Any:
+    def __rich__(self) -> object:
         from rich import box
         from rich.console import Group
         from rich.table import Table

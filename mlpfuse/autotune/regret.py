@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from random import Random
-from typing import Any
 
 from mlpfuse.autotune import shapes
 from mlpfuse.autotune.benchmarker import Benchmarker, is_out_of_memory, summary
 from mlpfuse.autotune.planner import Planner
 from mlpfuse.autotune.steps import rows_that_fit
 from mlpfuse.autotune.workers import Failed, run_jobs
+from mlpfuse.backends.protocol import Runner
 from mlpfuse.cost import schema, store
 from mlpfuse.cost.decision import Excluded, Span
 from mlpfuse.cost.fields import count, number
@@ -23,6 +23,7 @@ from mlpfuse.ir.workload import MODES, Workload
 
 Spans = tuple[Span, ...]
 EAGER: Spans = ()
+_Loaded = tuple[dict[Candidate, Runner | None], dict[Candidate, str]]  # The runners, and why others failed.
 
 MOST_ROWS = 2**22
 #: Rows are drawn up to these limits, the same on every GPU, which keep one call to milliseconds.
@@ -111,7 +112,6 @@ def score(planner: Planner, cases: Sequence[Case], raw: Table) -> list[Outcome]:
 
 @dataclass(frozen=True)
 class _CaseJob:
-    index: int
     workload: Workload
     rows: int
     plans: tuple[Spans, ...]
@@ -123,7 +123,7 @@ class _CaseJob:
     def needs(self) -> Sequence[Candidate]:
         return list(dict.fromkeys(way for spans in self.plans for way in self._fused(spans)))
 
-    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> Any:
+    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> _Loaded:
         runners, failures = {}, dict(lost)
         for way in self.needs:
             try:
@@ -134,7 +134,7 @@ class _CaseJob:
                 failures[way] = summary(error)
         return runners, failures
 
-    def run(self, benchmarker: Benchmarker, prepared: Any) -> tuple[Table, dict[Spans, float]]:
+    def run(self, benchmarker: Benchmarker, prepared: _Loaded) -> tuple[Table, dict[Spans, float]]:
         runners, failures = prepared
         news = replace(benchmarker.empty_table(), failures=failures)
         # Series check the numbers, and let an estimate be scored later at every row count.
@@ -162,15 +162,13 @@ def measure(
 ) -> None:
     """Fill in the cases and ``raw``. A case is timed again if a failure changes the planner's choice."""
     for _ in range(3):
-        jobs = [
-            _CaseJob(index, case.workload, case.rows, tuple(plans))
-            for index, case in enumerate(cases)
-            if not case.problem and set(plans := plans_for(planner, case, raw)) - set(case.walls)
-        ]
+        wanted = ((case, plans_for(planner, case, raw)) for case in cases if not case.problem)
+        untimed = [(case, plans) for case, plans in wanted if set(plans) - set(case.walls)]
+        jobs = [_CaseJob(case.workload, case.rows, tuple(plans)) for case, plans in untimed]
         left = len(jobs)
         with contextlib.closing(run_jobs(jobs, benchmarker, deadline, quiet=True)) as results:
-            for job, result in results:
-                case, left = cases[job.index], left - 1
+            for index, result in results:
+                case, left = untimed[index][0], left - 1
                 if isinstance(result, Failed):
                     case.problem = result.reason
                 else:
@@ -193,7 +191,7 @@ def save(path: Path, raw: Table, cases: Sequence[Case]) -> None:
     store.write_text(path, schema.dumps(raw, cases=entries))
 
 
-def _spans(value: Any) -> Spans:
+def _spans(value: object) -> Spans:
     if not isinstance(value, list) or any(
         not isinstance(span, list) or list(map(type, span)) != [int, int, str, str] for span in value
     ):

@@ -57,12 +57,13 @@ def sweep(
     jobs = [_SeriesJob(candidate) for candidate in candidates]
     try:
         with contextlib.closing(run_jobs(jobs, benchmarker, deadline, timeout)) as results:
-            for job, result in results:
+            for index, result in results:
+                candidate = candidates[index]
                 if not isinstance(result, Failed):
-                    news.series[job.candidate] = replace(result, own=own)
+                    news.series[candidate] = replace(result, own=own)
                 elif not is_out_of_memory(result.reason):
-                    news.failures[job.candidate] = result.reason
-                report(job.candidate, result)
+                    news.failures[candidate] = result.reason
+                report(candidate, result)
                 if time.monotonic() - saved_at > SAVE_SECONDS:
                     store.add(path, news)
                     saved_at = time.monotonic()

@@ -17,7 +17,8 @@ import warnings
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from multiprocessing.process import BaseProcess
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -27,16 +28,19 @@ from mlpfuse.cost.table import Candidate
 #: No single compile or timing may take longer.
 TIMEOUT_SECONDS = 150.0
 
+Prepared = TypeVar("Prepared")
+Result = TypeVar("Result", covariant=True)
 
-class Job(Protocol):
+
+class Job(Protocol[Prepared, Result]):
     @property
     def needs(self) -> Sequence[Candidate]:
         """What must be compiled first."""
 
-    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> Any:
+    def prepare(self, benchmarker: Benchmarker, lost: Mapping[Candidate, str]) -> Prepared:
         """Load kernels, while another job is timed. ``lost`` holds the needs that did not compile."""
 
-    def run(self, benchmarker: Benchmarker, prepared: Any) -> Any:
+    def run(self, benchmarker: Benchmarker, prepared: Prepared) -> Result:
         """Time, with the device to itself."""
 
 
@@ -109,7 +113,7 @@ class _Worker:
 
     def __init__(self, benchmarker: Benchmarker, timer: bool, timeout: float) -> None:
         self.benchmarker, self.timer, self.timeout = benchmarker, timer, timeout
-        self.process: Any = None
+        self.process: BaseProcess | None = None
         self.closed = False
         self.lock = threading.Lock()
 
@@ -152,16 +156,16 @@ class _Worker:
         self._kill()
 
 
-class _Schedule:
+class _Schedule(Generic[Prepared, Result]):
     """Hands out compiles in the jobs' order, and the earliest job whose compiles are done."""
 
-    def __init__(self, jobs: Sequence[Job], quiet: bool) -> None:
+    def __init__(self, jobs: Sequence[Job[Prepared, Result]], quiet: bool) -> None:
         self.jobs, self.quiet = jobs, quiet
         self.waiting = [set(job.needs) for job in jobs]
         self.users: dict[Candidate, list[int]] = {}
         self.compiles: queue.SimpleQueue[Candidate] = queue.SimpleQueue()
         self.ready: queue.PriorityQueue[int] = queue.PriorityQueue()
-        self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.results: queue.SimpleQueue[tuple[int, Result | Failed] | BaseException] = queue.SimpleQueue()
         self.lost: dict[Candidate, str] = {}
         self.books, self.device = threading.Lock(), threading.Lock()
         for index, job in enumerate(jobs):
@@ -197,27 +201,27 @@ class _Schedule:
         if self.quiet and any(self.waiting):
             return time.sleep(0.2)
         try:
-            job = self.jobs[self.ready.get(timeout=0.2)]
+            index = self.ready.get(timeout=0.2)
         except queue.Empty:
             return
-        result = worker.call(
-            "prepare", job, {need: self.lost[need] for need in job.needs if need in self.lost}
-        )
+        job = self.jobs[index]
+        lost = {need: self.lost[need] for need in job.needs if need in self.lost}
+        result = worker.call("prepare", job, lost)
         if not isinstance(result, Failed):
             with self.device:
                 result = worker.call("run", job)
-        self.results.put((job, result))
+        self.results.put((index, result))
 
 
 def run_jobs(
-    jobs: Sequence[Job],
+    jobs: Sequence[Job[Prepared, Result]],
     benchmarker: Benchmarker,
     deadline: float | None = None,
     timeout: float = TIMEOUT_SECONDS,
     *,
     quiet: bool = False,
-) -> Generator[tuple[Any, Any], None, None]:
-    """Each job with its result or ``Failed``, until all are done or the monotonic ``deadline`` passes.
+) -> Generator[tuple[int, Result | Failed], None, None]:
+    """Each job's index and result or ``Failed``, until all are done or the monotonic ``deadline`` passes.
 
     With ``quiet``, nothing is timed until all is compiled. Compilers can double the host time beside them.
     """

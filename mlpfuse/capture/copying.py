@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+Inputs = TypeVar("Inputs")
+
 
 def copy_call(
-    model: nn.Module, inputs: Any, copy_tensor: Callable[[Tensor], Tensor]
-) -> tuple[nn.Module, Any]:
+    model: nn.Module, inputs: Inputs, copy_tensor: Callable[[Tensor], Tensor]
+) -> tuple[nn.Module, Inputs]:
     """Unlike ``deepcopy`` it cannot fail: an attribute that refuses to be copied is shared."""
     memo: dict[int, Any] = {}
     modules = list(model.modules())

@@ -7,10 +7,11 @@ import random
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ from mlpfuse.report import ChainReport
 from mlpfuse.runtime import dispatcher as routing
 
 Result = TypeVar("Result")
+_Call = Callable[[], object]  # Calls the copy of a model with the copies of its arguments.
 
 #: Beyond these sizes the model is first tried on tensors without storage, which takes a second to set up.
 _LARGE_INPUT, _LARGE_MODEL = 2**16, 2**24
@@ -75,9 +77,9 @@ class _Rehearsal(Policy):
 
 
 def predictions(
-    model: nn.Module, args: Any, kwargs: Any, options: Options, gpu: str | None
+    model: nn.Module, args: object, kwargs: Mapping[str, object] | None, options: Options, gpu: str | None
 ) -> list[ChainReport]:
-    def report(replica: nn.Module, call: Callable[[], Any]) -> list[ChainReport]:
+    def report(replica: nn.Module, call: _Call) -> list[ChainReport]:
         call()
         traced = entries(replica, counted=False)
         return _in_order(replica, [*traced, *_untraced(replica, call, options, traced)])
@@ -85,10 +87,10 @@ def predictions(
     return _rehearse(model, args, kwargs, _Rehearsal(options, gpu), report)
 
 
-def workloads(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Graph]:
+def workloads(model: nn.Module, args: object, kwargs: Mapping[str, object] | None = None) -> list[Graph]:
     """The distinct chains and blocks that this call runs."""
 
-    def chains(replica: nn.Module, call: Callable[[], Any]) -> list[Graph]:
+    def chains(replica: nn.Module, call: _Call) -> list[Graph]:
         call()
         probes = (
             found.dispatcher
@@ -172,7 +174,7 @@ def _in_order(model: nn.Module, chains: list[ChainReport]) -> list[ChainReport]:
 
 
 def _untraced(
-    model: nn.Module, call: Callable[[], Any], options: Options, traced: list[ChainReport]
+    model: nn.Module, call: _Call, options: Options, traced: list[ChainReport]
 ) -> list[ChainReport]:
     """The chains that lie beyond the point at which a method's trace ended."""
     owners = {id(state): name for name, state in install.states(model)}
@@ -192,11 +194,15 @@ def _untraced(
 
 
 def _rehearse(
-    model: nn.Module, args: Any, kwargs: Any, policy: Policy, use: Callable[[nn.Module, Any], Result]
+    model: nn.Module,
+    args: object,
+    kwargs: Mapping[str, object] | None,
+    policy: Policy,
+    use: Callable[[nn.Module, _Call], Result],
 ) -> Result:
     """Give ``use`` a copy of the model with probes for dispatchers, and a function that calls it."""
 
-    def run(copy_tensor: Any, context: Any) -> Result:
+    def run(copy_tensor: Callable[[Tensor], Tensor], context: AbstractContextManager[object]) -> Result:
         replica, (own_args, own_kwargs) = copy_call(model, inputs, copy_tensor)
         with _same_random_state(given + weights), context:
             if any(map(nn.parameter.is_lazy, replica.parameters())):
@@ -217,7 +223,7 @@ def _rehearse(
     return run(share_weights if large_model else _clone, contextlib.nullcontext())
 
 
-def _without_storage() -> tuple[Any, Any]:
+def _without_storage() -> tuple[Callable[[Tensor], Tensor], AbstractContextManager[object]]:
     from torch._subclasses import FakeTensorMode
 
     mode = FakeTensorMode(allow_non_fake_inputs=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -86,5 +86,7 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
     torch._dynamo.register_backend(backend, name)
 
 
-def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any]) -> Any:
+def inductor(
+    module: torch.fx.GraphModule, inputs: Sequence[object], mode: str | None, options: dict[str, object]
+) -> Callable[..., object]:
     return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)

@@ -104,12 +104,12 @@ def example(node: Node) -> Any:
     return node.meta["known"].value if "known" in node.meta else node.meta.get("example_value")
 
 
-def fixed_shape(node: Any, *, inputs: bool = False) -> tuple[int, ...] | None:
+def fixed_shape(node: object, *, inputs: bool = False) -> tuple[int, ...] | None:
     """The shape of a parameter or buffer, or a simple function of such. With ``inputs``, of an input too."""
     return solve(lambda: _shape(node, inputs))
 
 
-def _shape(node: Any, inputs: bool) -> tuple[int, ...] | None:
+def _shape(node: object, inputs: bool) -> tuple[int, ...] | None:
     if not isinstance(node, Node):
         return None
     return need(node.meta, f"fixed_shape_{inputs}", lambda: _derive_shape(node, inputs))

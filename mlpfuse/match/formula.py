@@ -12,7 +12,6 @@ import numbers
 from collections.abc import Mapping
 from dataclasses import replace
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -87,13 +86,13 @@ def symbolic_floats(node: Node) -> list[torch.SymFloat]:
     return [value for value in values if isinstance(value, torch.SymFloat)]
 
 
-def number(value: Any) -> float | None:
+def number(value: object) -> float | None:
     if isinstance(value, Node):
         value = private.float_hint(value.meta.get("example_value"))
     return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
 
 
-def _constant(value: Any) -> Formula | None:
+def _constant(value: object) -> Formula | None:
     known = number(value)
     return None if known is None else {_ONE: known}
 

@@ -8,6 +8,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx import Node
 
 from mlpfuse.ir.activations import SPELLINGS
@@ -117,7 +118,7 @@ def invoke(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     return callee(*args, **kwargs)
 
 
-def frozen_norm(x: Any, module: Any, *statistics: Any) -> Any:
+def frozen_norm(x: Tensor, module: nn.Module, *statistics: object) -> Tensor:
     """Calls a BatchNorm that is in eval mode. Its mean, variance, weight, bias and epsilon come along."""
     return module(x)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 
@@ -12,7 +13,7 @@ class _Missing(BaseException):
     pass
 
 
-def need(results: dict[Any, Any], key: object, work: Callable[[], Result]) -> Result:
+def need(results: dict[Key, Result], key: Key, work: Callable[[], Result]) -> Result:
     """In place of a recursive call, under ``solve``. Its caller starts over once the work is done."""
     if key not in results:
         raise _Missing(results, key, work)

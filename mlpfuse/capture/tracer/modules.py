@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 from mlpfuse.capture import instance, private
 from mlpfuse.capture.guards import Untraceable, describe_failure
-from mlpfuse.capture.tracer import layers
-from mlpfuse.capture.tracer.builder import History, VariableBuilder, describe
+from mlpfuse.capture.tracer.attributes import AttributeBuilder
+from mlpfuse.capture.tracer.builder import History, describe
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
 from mlpfuse.capture.tracer.object_proxy import ObjectProxy, referent
 from mlpfuse.match import ops
@@ -21,10 +22,12 @@ from mlpfuse.runtime.checkpoints import is_replaying
 # PyTorch's own layers of these families hold no surprise. They are called, unless a block could use them.
 _NORMS = ("normalization", "batchnorm", "instancenorm")
 _TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelshuffle", "fold")
+#: The ranks of input that each takes.
+_BATCH_NORMS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 _APPLY = getattr(torch.autograd.Function.apply, "__func__", None)  # Newer versions have it in C.
 
 
-class ModuleCaller(VariableBuilder):
+class ModuleCaller(AttributeBuilder):
     def __init__(self, history: History, skipped: Callable[[str], bool], portable: bool) -> None:
         super().__init__(history)
         self._skipped, self._portable = skipped, portable
@@ -45,10 +48,12 @@ class ModuleCaller(VariableBuilder):
         kind, meta = type(module), describe(module, referent(callee).name)
         why = self._call_obstacle(callee, module)
         family = kind.__module__.removeprefix("torch.nn.modules.")
-        renorms = why is None and _has_hooks(module)
         if why is None and family in _TAME:
             with contextlib.suppress(Untraceable, Exception), self.recorder.attempt():
-                return layers.trace_into(self, callee, args, kwargs, renorms=renorms)
+                if kind in (nn.LayerNorm, nn.RMSNorm) or _is_pointwise(module):
+                    return self._forward(callee, args, kwargs)
+                if kind in _BATCH_NORMS and len(args) == 1 and not kwargs:
+                    return self._batch_norm(callee, args[0])
             norm = family in _NORMS
             meta |= {"tensor": family != "pooling", "same_shape": norm, "norm": norm}
             return self.recorder.function(ops.invoke, (callee, *args), kwargs, **meta)
@@ -57,10 +62,31 @@ class ModuleCaller(VariableBuilder):
         if why is None:
             try:
                 with self.recorder.attempt():
-                    return layers.forward(self, callee, args, kwargs, renorms=renorms)
+                    return self._forward(callee, args, kwargs)
             except (Untraceable, Exception) as error:
                 why = describe_failure(error)
         return self.opaque(callee, args, kwargs, why=why, **meta)
+
+    def _forward(self, callee: ObjectProxy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Trace a module's forward, after its weight norm: the one hook that is no obstacle."""
+        module = referent(callee).real
+        if _has_hooks(module):
+            (key,) = vars(module)[private.HOOKS[1]]
+            hook = self.attribute(callee, private.HOOKS[1])[key]
+            direction = self.attribute(callee, "weight_v")
+            self.renormed[id(module)] = self.recorder.function(ops.renormed, (direction, callee, hook))
+        return self.attribute(callee, "forward")(*args, **kwargs)
+
+    def _batch_norm(self, callee: ObjectProxy, x: object) -> NodeProxy:
+        """In eval mode, as an op that a block can hold."""
+        _, module, _, path = referent(callee)
+        meta: dict[str, Any] = {"name": path, "module": type(module).__name__, "norm": True}
+        if self.attribute(callee, "training") or self.attribute(callee, "running_mean") is None:
+            return self.recorder.function(ops.invoke, (callee, x), tensor=True, same_shape=True, **meta)
+        self.attribute(callee, "forward")  # Guards on the class keeping its own.
+        names = ("running_mean", "running_var", "weight", "bias", "eps")
+        args = (x, callee, *(self.attribute(callee, name) for name in names))
+        return self.recorder.function(ops.frozen_norm, args, ranks=_BATCH_NORMS[type(module)], **meta)
 
     def _call_obstacle(self, callee: ObjectProxy, module: nn.Module) -> str | None:
         """Why calling this module is not the same as calling its forward; None, with guards, if it is."""
@@ -74,7 +100,7 @@ class ModuleCaller(VariableBuilder):
         if not private.has_plain_call(kind):
             return "has its own __call__"
         tables = [guards.member(source, hooks) for hooks in private.HOOKS]
-        renorms = not self._portable and layers.has_weight_norm_alone(module)
+        renorms = not self._portable and _has_weight_norm_alone(module)
         checks: list[tuple[Sequence[Any], bool, str]] = [
             (private.GLOBAL_HOOKS, any(private.GLOBAL_HOOKS), "runs under a global module hook")
         ]
@@ -97,12 +123,23 @@ class ModuleCaller(VariableBuilder):
             return "has had its forward replaced"
         self.guard_not_overridden(module, source, "forward")
         if renorms:
-            layers.guard_weight_norm(guards, tables)
+            guards.require("not ({0} or {2} or {3}) and len({1}) == 1", *tables)
         return None
 
 
 def _has_hooks(module: nn.Module) -> bool:
     return any(vars(module).get(hooks) for hooks in private.HOOKS)
+
+
+def _has_weight_norm_alone(module: nn.Module) -> bool:
+    """Whether the one hook of a layer is that of ``nn.utils.weight_norm``, which only makes its weight."""
+    hooks = [hook for table in private.HOOKS for hook in vars(module)[table].values()]
+    plain = len(hooks) == 1 and type(hooks[0]) is WeightNorm and hooks[0].name == "weight"
+    return plain and (isinstance(module, nn.Linear) or _is_pointwise(module))
+
+
+def _is_pointwise(module: Any) -> bool:
+    return type(module) in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and set(module.kernel_size) == {1}
 
 
 def _forward_hooks(module: nn.Module) -> list[Any]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse.capture.guards import Untraceable
-from mlpfuse.capture.tracer.builder import VariableBuilder
+from mlpfuse.capture.tracer.attributes import AttributeBuilder
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
 from mlpfuse.capture.tracer.object_proxy import Frozen, ObjectProxy, is_singleton, referent
 
@@ -70,7 +70,7 @@ def runs_on_numbers(function: Any) -> bool:
 class Builtins:
     """Those that would give a proxy away, or that need not settle a size."""
 
-    def __init__(self, builder: VariableBuilder) -> None:
+    def __init__(self, builder: AttributeBuilder) -> None:
         self.builder, self.recorder = builder, builder.recorder
 
     def table(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class Builtins:
 
 
 class _Super:
-    def __init__(self, builder: VariableBuilder, after: type, instance: ObjectProxy) -> None:
+    def __init__(self, builder: AttributeBuilder, after: type, instance: ObjectProxy) -> None:
         self.parts = (builder, after, instance)
 
     def __getattribute__(self, name: str) -> Any:

@@ -47,12 +47,7 @@ class Trace:
 
 @contextlib.contextmanager
 def trace(
-    call: Call,
-    *,
-    skipped: Callable[[str], bool],
-    history: History,
-    force: bool,
-    portable: bool,
+    call: Call, *, skipped: Callable[[str], bool], history: History, force: bool, portable: bool
 ) -> Iterator[Trace]:
     tracer = Tracer(history, skipped, force, portable)
     failure, raised = None, False
@@ -106,7 +101,7 @@ class Tracer(ModuleCaller):
         real, recorder = referent(callee).real, self.recorder
         if isinstance(real, nn.Module):
             return self.call_module(callee, real, args, kwargs)
-        if args and type(args[0]) is ObjectProxy and instance.dispatches(referent(args[0]).real, real):
+        if instance.dispatches(_owner(args), real):
             with recorder.inside_optimized_call():
                 return self._call_function(callee, real, args, kwargs)
         if natives.among(real, natives.QUERIES):
@@ -182,12 +177,10 @@ class Tracer(ModuleCaller):
         return answer
 
     def _call_function(self, callee: ObjectProxy, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        owner = referent(args[0]).real if args and type(args[0]) is ObjectProxy else None
-        source = referent(callee).source
+        owner, source = _owner(args), referent(callee).source
         if isinstance(owner, nn.Module) and (function.__name__ == "forward" or function.__name__[:2] == "__"):
-            return self._inline(
-                function, source, args, kwargs
-            )  # If it fails, the call of the module is opaque.
+            # If it fails, the call of the module is opaque.
+            return self._inline(function, source, args, kwargs)
         try:
             with self.recorder.attempt():
                 try:
@@ -260,6 +253,11 @@ class Tracer(ModuleCaller):
         return types.CellType(self.wrap(value, place, name))
 
 
+def _owner(args: Sequence[Any]) -> object:
+    """The real ``self``, if the call is that of a method."""
+    return referent(args[0]).real if args and type(args[0]) is ObjectProxy else None
+
+
 def _is_callable_object(thing: Any) -> bool:
     written_in_python = inspect.isfunction(inspect.getattr_static(type(thing), "__call__", None))
     return written_in_python and not isinstance(thing, type) and not is_from_torch(type(thing))
@@ -283,8 +281,7 @@ def _overrides_functions(kind: type) -> bool:
 
 def _clones_region(function: Any, args: Sequence[Any]) -> bool:
     """``torch.no_grad()`` as a decorator makes a new instance for each call."""
-    owner = referent(args[0]).real if args and type(args[0]) is ObjectProxy else None
-    return function.__name__ == "clone" and isinstance(owner, natives.REGIONS)
+    return function.__name__ == "clone" and isinstance(_owner(args), natives.REGIONS)
 
 
 class _Layers(list[Any]):

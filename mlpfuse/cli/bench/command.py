@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from typer import Exit, Option
@@ -16,7 +16,8 @@ from mlpfuse.backends import get as get_backend
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.cli.bench import measure, processes, table, workloads
 from mlpfuse.cli.bench.cases import BENCH_MODES, CASES, MODULES, ChainJob, parse_widths
-from mlpfuse.cli.bench.peers import CHAIN_PEERS, STEP_PEERS, Setup
+from mlpfuse.cli.bench.peers import CHAIN_PEERS, STEP_PEERS, OwnOptions, Setup
+from mlpfuse.cli.bench.results import Record
 from mlpfuse.cli.bench.steps import StepJob, workloads_of
 from mlpfuse.cli.regret import regret as run_regret
 from mlpfuse.cli.terminal import cuda_device
@@ -76,7 +77,7 @@ def bench(
     for name in names or ():
         if why := get_backend(name).missing():
             raise ValueError(why)
-    options = {"force": force, "backends": names}
+    options = OwnOptions(force=force, backends=names)
     chosen_peers = _chosen("peers", peers, STEP_PEERS if whole else CHAIN_PEERS)
     # The CPU serves only to try the command out, through Triton's interpreter.
     target = torch.device(device) if device == "cpu" else cuda_device(device)
@@ -87,8 +88,8 @@ def bench(
         run_regret(regret, seed, target, json_file, max_seconds)
         return
 
-    record: dict[str, Any] = {"card": asdict(gpu_of(target)), "options": options, "lines": []}
-    record["versions"] = {"torch": torch.__version__} | {n: get_backend(n).version() for n in FUSED_BACKENDS}
+    versions = {"torch": torch.__version__} | {name: get_backend(name).version() for name in FUSED_BACKENDS}
+    record = Record(card=asdict(gpu_of(target)), options=options, lines=[], versions=versions)
     if not whole:
         record["ceilings"] = measure.ceilings(target, {job.precision for job in jobs})
         measure.release()

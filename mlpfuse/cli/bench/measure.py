@@ -8,7 +8,7 @@ import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import cast
 from unittest import mock
 
 import torch
@@ -19,6 +19,7 @@ import mlpfuse
 from mlpfuse.autotune.timer import Timer
 from mlpfuse.cli.bench.cases import ChainJob, ChainTrial
 from mlpfuse.cli.bench.peers import OWN, WITH_CUDA_GRAPHS, Contestant, Setup, contestant, tinycudann
+from mlpfuse.cli.bench.results import THREADINGS, Figures, Results
 from mlpfuse.cli.bench.steps import StepJob, StepTrial
 from mlpfuse.cli.factory import one_line
 from mlpfuse.ir.reference import DTYPES, matmul_precision
@@ -26,12 +27,6 @@ from mlpfuse.ir.workload import Precision, storage
 
 Job = ChainJob | StepJob
 Trial = ChainTrial | StepTrial
-#: Each contestant's figures, or its "failure".
-Results = dict[str, dict[str, Any]]
-
-#: Suffixes of the timings. Handing a backward to autograd's own thread can cost more than a chain's kernels,
-#: so its training is timed that way, which is the default, and also on the calling thread.
-THREADINGS = ("", "_one_thread")
 
 #: What this process keeps from ``build`` to ``measure``.
 _built: dict[Job, dict[str, Contestant]] = defaultdict(dict)
@@ -84,7 +79,7 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def _first_steps(job: Job, setup: Setup, name: str, result: dict[str, Any]) -> Contestant:
+def _first_steps(job: Job, setup: Setup, name: str, result: Figures) -> Contestant:
     # AOTAutograd's cache would bring back the choices that mlpfuse made in another process.
     caching = aot_config.patch(enable_autograd_cache=False) if name in OWN else contextlib.nullcontext()
     with _trial(job, setup.device) as trial, caching, _spy(Timer, "wait") as wait:
@@ -113,13 +108,13 @@ def build(job: Job, setup: Setup, names: Iterable[str]) -> Results:
     return results
 
 
-def _check(trial: Trial, one: Contestant, exact: list[Tensor], device: torch.device) -> dict[str, Any]:
+def _check(trial: Trial, one: Contestant, exact: list[Tensor], device: torch.device) -> Figures:
     """Its errors, its peak memory above what was held before the step, and what really ran."""
     errors = torch.stack([(a - b).norm() / b.norm() for a, b in zip(trial.results(one), exact, strict=True)])
     if not errors.isfinite().all():
         raise ArithmeticError("its results are not finite")
     error, *others = errors.tolist()
-    found: dict[str, Any] = {"error": error, "gradient_error": max(others, default=None)}
+    found = Figures(error=error, gradient_error=max(others, default=None))
     step = trial.step(one)
     step()  # Gives the optimizer its state.
     if one.name in WITH_CUDA_GRAPHS:  # A replay allocates nothing, so it shows no peak.
@@ -155,6 +150,7 @@ def measure(job: Job, setup: Setup) -> Results:
                 rounds = Timer(setup.device).rounds([*steps.values()], trial.least_calls, setup.seconds)
             for name, times in zip(steps, rounds, strict=True):
                 low, median, high = statistics.quantiles(times, method="inclusive")
-                results[name] |= {f"us{suffix}": median, f"spread{suffix}": (high - low) / median}
-                results[name][f"samples_us{suffix}"] = [round(one, 2) for one in times]
+                samples = [round(one, 2) for one in times]
+                timing = Figures(us=median, spread=(high - low) / median, samples_us=samples)
+                results[name] |= cast(Figures, {key + suffix: value for key, value in timing.items()})
     return results

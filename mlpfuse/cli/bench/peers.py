@@ -6,7 +6,7 @@ import copy
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import torch
 from torch import nn
@@ -24,11 +24,18 @@ OWN = ("mlpfuse", "compile+mlpfuse")
 WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
+class OwnOptions(TypedDict, total=False):
+    """Keywords of ``optimize``."""
+
+    force: bool
+    backends: tuple[str, ...] | None
+
+
 @dataclass(frozen=True)
 class Setup:
     device: torch.device
     peers: tuple[str, ...]
-    options: dict[str, Any]  # For ``optimize``.
+    options: OwnOptions
     seconds: float  # For timing each job.
 
 
@@ -49,7 +56,7 @@ class Contestant:
         return marked_step if self.name in WITH_CUDA_GRAPHS else step
 
 
-def contestant(name: str, model: nn.Module, options: dict[str, Any]) -> Contestant:
+def contestant(name: str, model: nn.Module, options: OwnOptions) -> Contestant:
     model = copy.deepcopy(model)
     if name in OWN:
         mlpfuse.optimize(model, **options)

@@ -16,8 +16,9 @@ from typer import echo
 
 from mlpfuse.autotune import local
 from mlpfuse.autotune.workers import cores
-from mlpfuse.cli.bench.measure import Job, Results, build, measure, release
+from mlpfuse.cli.bench.measure import Job, build, measure, release
 from mlpfuse.cli.bench.peers import OWN, Setup
+from mlpfuse.cli.bench.results import Results
 from mlpfuse.cli.factory import one_line
 from mlpfuse.cost.store import cache_folder
 

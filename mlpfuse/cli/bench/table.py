@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from itertools import product
-from typing import Any
 
 from rich.table import Table
 
-from mlpfuse.cli.bench.measure import THREADINGS
 from mlpfuse.cli.bench.peers import OWN
+from mlpfuse.cli.bench.results import THREADINGS, Line, Record
 from mlpfuse.cli.terminal import console
-
-Line = dict[str, Any]
 
 #: These share a peer's column, which shows the better time.
 VARIANTS = {"tcnn-jit": "tcnn", "max-autotune-no-cudagraphs": "max-autotune"}
@@ -68,14 +65,14 @@ def _cells(line: Line, suffix: str) -> dict[str, str]:
     }
 
 
-def show(record: dict[str, Any]) -> None:
+def show(record: Record) -> None:
     screen, rates = console(), record.get("ceilings", {})
     screen.width = screen.width if screen.is_terminal else 240
     facts = [
         f"copy {rate / 1e9:.0f} GB/s" if name == "bytes_per_s" else f"{name[:4]} {rate / 1e12:.0f} TFLOP/s"
         for name, rate in rates.items()
     ]
-    screen.print(", ".join([record["card"]["name"], *facts]))
+    screen.print(", ".join([str(record["card"]["name"]), *facts]))
     errors = "against float64: mlpfuse / eager" if rates else "against eager: mlpfuse / compile"
     screen.print("Microseconds by the wall clock. Peak: mlpfuse / eager. First step: mlpfuse / compile.")
     screen.print(f"Error {errors}.")
