@@ -6,10 +6,12 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _absent: list[str] = []
 
@@ -33,11 +35,15 @@ _has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
 #: A view that keeps its place in autograd's graph when its base is changed in place.
 untracked_view = _find("ops.aten._unsafe_view.default")
+_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_skip = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
 _find("autograd.forward_ad._current_level")
 _forward_ad = torch.autograd.forward_ad
 
 #: The current CUDA device. The public call also checks that CUDA is initialised, at thrice the cost.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
 
 _is_nested = operator.attrgetter("is_nested")
 _guards: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
@@ -119,7 +125,7 @@ def hooks_on_saved_tensors() -> bool:
 
 def checkpoint_frame() -> tuple[object, object | None] | None:
     """The innermost non-reentrant checkpoint, and a token of the recomputation if this is one."""
-    hooks = _saved_tensor_hooks(True)
+    hooks = None if MISSING else _saved_tensor_hooks(True)
     if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
     pack = inspect.unwrap(hooks[0])
@@ -137,6 +143,14 @@ def size_hint(size: Any) -> int | None:
 def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """What ``torch.compiler.assume_constant_result`` does, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """As ``torch.compiler.disable``, without importing Dynamo and at no cost for a call."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    if not MISSING:
+        _set_strategy(function.__code__, _strategy(_skip, _skip))
     return function
 
 

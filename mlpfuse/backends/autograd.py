@@ -41,6 +41,7 @@ class Fused:
         checked, self.keeps_output = saved_by_torch(workload, runner.needs)
         #: Saved so that a change in place raises where PyTorch's would. The first are also read.
         self.kept = (*runner.reads, *sorted(checked.difference(runner.reads)))
+        self.reads = runner.reads
         self._loose = tuple(at for at, need in enumerate(runner.needs) if need and at not in self.kept)
         self.unkept_inputs = tuple(at for at in range(self._count) if at not in self.kept)
         # The caller may change in place an input that PyTorch would not have saved.
@@ -106,7 +107,7 @@ class Fused:
         with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
             # Without aliases, a tied weight or an input made from a weight would be counted twice.
             aliases = [
-                _at_value(one.view_as(one) if needed else one.detach(), params.get(at))
+                _at_value(_alias(one) if needed else one.detach(), params.get(at))
                 for at, (one, needed) in enumerate(zip_longest(tensors, needs))
             ]
             outputs = reference.run(self.workload, aliases, lambda at, y: _at_value(y, value(at, y.detach())))
@@ -121,6 +122,11 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     """Only vectors are read where they lie, and an expanded one has a single value."""
     (stride,) = strides
     return dense(tensor).repeat_interleave(max(stride, 1)).as_strided(tensor.shape, strides)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """A parameter may have been frozen since the forward."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
 def _at_value(tensor: Tensor, value: Tensor | None) -> Tensor:
@@ -154,18 +160,18 @@ class _Function(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @private.hidden_from_dynamo  # Compiled autograd would trace the launches.
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         held = ctx.saved_tensors
         fused, kept, tensors, hooked = ctx.state
         if not private.keeps_graph():
             ctx.state = None
-        runner = fused.runner
-        count = len(runner.saves)
-        saved, read = held[:count], held[count : count + len(runner.reads)]
+        count = len(fused.runner.saves)
+        saved, read = held[:count], held[count : count + len(fused.reads)]
         if hooked:
             unpacked = dict(zip(kept, held[count:], strict=False))
             tensors = [unpacked.get(at, tensor) for at, tensor in enumerate(tensors)]
-            read = [*map(fused.restored, runner.reads, read)]
+            read = [*map(fused.restored, fused.reads, read)]
             saved = [fused.restored(None, one) for one in saved]
         if not torch.is_grad_enabled() and fused.can_launch(grads):
             found = fused.backward(grads, read, saved)

@@ -26,8 +26,8 @@ def lookups(node: Node) -> list[tuple[object, str]]:
         found = [(Tensor, f"__{side}{name.rstrip('_')}__") for side in ("", "r")]
     elif type(target) is FunctionType and ops.is_torch_op(target):
         used = target.__code__.co_names
-        owner = private.nn_ops if "_nn" in used else torch if "torch" in used else Tensor
-        found = [(owner, each) for each in (name, name + "_") if each in used and "_VF" not in used]
+        owner = next((one for word, one in private.OP_NAMESPACES.items() if word in used), Tensor)
+        found = [(owner, each) for each in (name, name + "_") if each in used]
     return [(owner, each) for owner, each in found if hasattr(owner, each)]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +25,8 @@ MODULE_GLOBALS = vars(_base)
 GLOBAL_HOOKS = tuple(getattr(_base, "_global" + name, None) for name in HOOKS)
 jit_tracing: Any = getattr(torch._C, "_get_tracing_state", None)
 any_autocast: Any = getattr(torch._C, "_is_any_autocast_enabled", None)
-nn_ops = torch._C._nn
+#: Where the functions of ``torch.nn.functional`` find their ops, by the name that their code uses.
+OP_NAMESPACES: dict[str, object] = {"_nn": torch._C._nn, "_VF": torch._VF, "torch": torch}
 encoder_fast_path: Any = getattr(torch, "_transformer_encoder_layer_fwd", None)
 
 
@@ -54,16 +54,6 @@ def has_plain_call(kind: type) -> bool:
 def inside_dynamo() -> bool:
     """Whether this thread is in the middle of compiling a frame."""
     return torch._guards.CompileContext.try_get() is not None
-
-
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep a running ``torch.compile`` from compiling this function, without importing Dynamo for it."""
-    disabled = functools.cache(lambda: torch.compiler.disable(function))
-
-    def call(*args: Any) -> Any:
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*args)
-
-    return call
 
 
 def treat_as_bound(context: Any, name: str, method_type: type) -> None:

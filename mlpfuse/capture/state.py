@@ -14,11 +14,12 @@ from typing import Any
 
 from torch import nn
 
-from mlpfuse.capture import instance, private
+from mlpfuse.capture import instance
 from mlpfuse.capture.codegen import MISS, ORIGINAL, Dispatch, Run
 from mlpfuse.capture.tracer.builder import History, join
 from mlpfuse.capture.tracer.trace import Call
 from mlpfuse.capture.variant import Policy, Variant, build_variant
+from mlpfuse.private import hidden_from_dynamo
 
 MAX_TRACES = 24  # Of one method. After that, a call that fits no variant runs the original.
 
@@ -44,6 +45,8 @@ class State:
         self.key = repr((policy.options, self.names if policy.options.skip else ()))
         self.active = False  # Whether it belongs to a module.
         self.variants: dict[str, tuple[Run, ...]] = defaultdict(tuple)
+        #: In this order a call meets the same variant each time, whatever has been traced since.
+        self.oldest_first: dict[str, tuple[Run, ...]] = defaultdict(tuple)
         self.built: list[Variant] = []  # Also those for torch.compile.
         self.failures: dict[str, str] = {}  # Why a method's latest trace ended early.
         self._dispatchers: dict[Hashable, Dispatch] = {}
@@ -62,6 +65,7 @@ class State:
     def close(self) -> None:
         self.active, self.key = False, ""
         self.variants.clear()
+        self.oldest_first.clear()
 
     def missed(
         self,
@@ -74,18 +78,19 @@ class State:
         """Handle a call that fits none of the variants that were tried."""
         traced = False
         while self.active and not traced and len(tried) < MAX_TRACES and not disabled():
-            traced = _add_variant(self, Call(module, method, args, kwargs), tried)
-            variants = self.variants[method]
+            traced = self.add_variant(Call(module, method, args, kwargs), tried)
+            variants = self.oldest_first[method]
             for variant in variants:
                 if variant not in tried and (result := variant(module, args, kwargs)) is not MISS:
                     return result
             tried = variants
         return ORIGINAL
 
+    @hidden_from_dynamo
     def add_variant(self, call: Call, tried: tuple[Run, ...]) -> bool:
         """Take those of the module's copies, or else trace. Gives whether it traced."""
         with _tracing:
-            if self.variants[call.method] is not tried:  # Another thread has most likely made the one needed.
+            if len(self.variants[call.method]) > len(tried):  # Another thread may have made the one needed.
                 return False
             shared = self._shared[call.method]
             if others := [variant for variant in shared if id(variant) not in self._taken]:
@@ -104,6 +109,7 @@ class State:
         # Rewritten variants come first, since the guards of the others are loose.
         place, others = 0 if variant.rewrites else self._rewrites[call.method], self.variants[call.method]
         self._rewrites[call.method] += variant.rewrites
+        self.oldest_first[call.method] += (variant.run,)
         self.variants[call.method] = (*others[:place], variant.run, *others[place:])
         if not variant.rewrites and self.policy.is_hopeless(call.module):
             variant.tally.counts = False
@@ -147,9 +153,6 @@ class State:
     def skipped(self, name: str) -> bool:
         patterns = self.policy.options.skip
         return bool(patterns) and any(is_skipped(join(own, name), patterns) for own in self.names)
-
-
-_add_variant = private.hidden_from_dynamo(State.add_variant)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from mlpfuse.capture.codegen import IDLE, MISS, ORIGINAL
 from mlpfuse.capture.instance import Method, Owner
 from mlpfuse.capture.private import jit_tracing
 from mlpfuse.capture.state import State
-from mlpfuse.private import constant_for_dynamo
+from mlpfuse.private import checkpoint_frame, constant_for_dynamo, hidden_from_dynamo
 from mlpfuse.runtime.checkpoints import is_replaying
 
 _relaying: set[tuple[Owner, str, int]] = set()
@@ -52,6 +52,8 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
         result = ORIGINAL
     else:
         variants = state.variants[name]
+        if len(variants) > 1 and checkpoint_frame():  # Its recomputation must save the same tensors.
+            variants = state.oldest_first[name]
         try:
             for variant in variants:
                 result = variant(module, args, kwargs)
@@ -81,7 +83,7 @@ def _is_function(kind: type, name: str) -> bool:
     return inspect.isfunction(inspect.getattr_static(kind, name, None))
 
 
-@private.hidden_from_dynamo
+@hidden_from_dynamo
 def _relay(owner: Owner, name: str, old: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the method that has replaced ``old`` on the class.
 

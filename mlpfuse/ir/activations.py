@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+
+# By name, since these run in users' steps, where a patch is meant for the model's own calls alone.
+from torch import Tensor, exp, nn, relu, sigmoid, sin, tanh
+from torch.nn.functional import celu, elu, gelu, leaky_relu, mish, silu, softplus
 
 from mlpfuse.ir import expression as ex
 from mlpfuse.ir.expression import Expr, Z, where
@@ -166,7 +168,7 @@ ACTIVATIONS: dict[str, Definition] = {
     "none": Definition(lambda z, act: z, lambda z, act: z, effort=0),
     "relu": Definition(
         lambda z, act: where(z <= 0, 0, z),
-        lambda z, act: torch.relu(z),
+        lambda z, act: relu(z),
         {"relu": lambda inplace=False: Activation("relu")},
         nn.ReLU,
         rescaled=_homogeneous,
@@ -176,7 +178,7 @@ ACTIVATIONS: dict[str, Definition] = {
     ),
     "leaky_relu": Definition(
         lambda z, act: where(z > 0, z, z * act.param),
-        lambda z, act: F.leaky_relu(z, act.param),
+        lambda z, act: leaky_relu(z, act.param),
         {"leaky_relu": lambda negative_slope=0.01, inplace=False: Activation("leaky_relu", negative_slope)},
         nn.LeakyReLU,
         default=0.01,
@@ -186,7 +188,7 @@ ACTIVATIONS: dict[str, Definition] = {
     ),
     "elu": Definition(
         lambda z, act: where(z <= 0, act.param * ex.expm1(z), z),
-        lambda z, act: F.elu(z, act.param),
+        lambda z, act: elu(z, act.param),
         {
             "elu": lambda alpha=1.0, inplace=False: Activation("elu", alpha),
             "selu": lambda inplace=False: Activation("elu", _SELU_ALPHA, gain=_SELU_SCALE),
@@ -198,28 +200,28 @@ ACTIVATIONS: dict[str, Definition] = {
     ),
     "tanh": Definition(
         lambda z, act: ex.tanh(z),
-        lambda z, act: torch.tanh(z),
+        lambda z, act: tanh(z),
         {"tanh": lambda: Activation("tanh")},
         nn.Tanh,
         from_output=lambda y: 1 - y * y,
     ),
     "sigmoid": Definition(
         lambda z, act: ex.sigmoid(z),
-        lambda z, act: torch.sigmoid(z),
+        lambda z, act: sigmoid(z),
         {"sigmoid": lambda: Activation("sigmoid")},
         nn.Sigmoid,
         from_output=lambda y: y - y * y,
     ),
     "silu": Definition(
         lambda z, act: z * ex.sigmoid(z),
-        lambda z, act: F.silu(z),
+        lambda z, act: silu(z),
         {"silu": lambda inplace=False: Activation("silu")},
         nn.SiLU,
         tuned=lambda z, act, fast: _gated(z, ex.sigmoid(z), 1),
     ),
     "gelu": Definition(
         lambda z, act: z * _normal_cdf(z),
-        lambda z, act: F.gelu(z),
+        lambda z, act: gelu(z),
         {"gelu": _spelled_gelu},
         nn.GELU,
         tuned=_tuned_gelu,
@@ -227,13 +229,13 @@ ACTIVATIONS: dict[str, Definition] = {
     ),
     "gelu_tanh": Definition(
         lambda z, act: z * ex.sigmoid(z * (_LINEAR + _CUBIC * (z * z))),
-        lambda z, act: F.gelu(z, approximate="tanh"),
+        lambda z, act: gelu(z, approximate="tanh"),
         module=lambda: nn.GELU("tanh"),
         tuned=_tuned_gelu_tanh,
     ),
     "softplus": Definition(
         _softplus,
-        lambda z, act: F.softplus(z, act.param, act.threshold),
+        lambda z, act: softplus(z, act.param, act.threshold),
         {
             "softplus": lambda beta=1.0, threshold=20.0: (
                 Activation("softplus", beta, threshold) if beta > 0 else None
@@ -248,7 +250,7 @@ ACTIVATIONS: dict[str, Definition] = {
     ),
     "mish": Definition(
         lambda z, act: z * ex.tanh(ex.softplus(z)),
-        lambda z, act: F.mish(z),
+        lambda z, act: mish(z),
         {"mish": lambda inplace=False: Activation("mish")},
         nn.Mish,
         tuned=_tuned_mish,
@@ -256,14 +258,14 @@ ACTIVATIONS: dict[str, Definition] = {
     ),
     "exp": Definition(
         lambda z, act: ex.exp(z),
-        lambda z, act: torch.exp(z),
+        lambda z, act: exp(z),
         {"exp": lambda: Activation("exp")},
         from_output=lambda y: y,
         widens=True,
     ),
     "sin": Definition(
         lambda z, act: ex.sin(z * act.param),
-        lambda z, act: torch.sin(z if act.param == 1 else act.param * z),
+        lambda z, act: sin(z if act.param == 1 else act.param * z),
         {"sin": lambda: Activation("sin", 1.0)},
         default=1.0,
         rescaled=lambda act, scale: replace(act, param=act.param * scale),
@@ -272,7 +274,7 @@ ACTIVATIONS: dict[str, Definition] = {
     ),
     "celu": Definition(
         lambda z, act: where(z <= 0, act.param * ex.expm1(z / act.param), z),
-        lambda z, act: F.celu(z, act.param),
+        lambda z, act: celu(z, act.param),
         # With alpha 1 it is ELU, which has a tuned form.
         {
             "celu": lambda alpha=1.0, inplace=False: (

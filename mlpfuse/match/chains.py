@@ -99,6 +99,8 @@ class _Matcher:
     def _overreaches(self, step: Step) -> bool:
         if step.activation.kind == "none" and any(map(formula.symbolic_floats, step.after)):
             return True  # A step size, say, which would be compiled anew for each value.
+        if any(map(ops.differs_in_place, step.after)):
+            return True  # A loss with a pole would show it.
         return bool(step.after) and self._crosses_barrier(step.nodes)
 
     def _crosses_barrier(self, nodes: tuple[Node, ...]) -> bool:

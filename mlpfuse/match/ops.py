@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from mlpfuse.ir.activations import SPELLINGS
+from mlpfuse.ir.activations import ACTIVATIONS, SPELLINGS
 
 _OPERATORS = {"truediv": "div", "itruediv": "div_", "iadd": "add_", "isub": "sub_", "imul": "mul_"}
 _OPERATORS |= {name: name[1:] + "_" for name in ("ipow", "imod", "ifloordiv", "iand", "ior", "ixor")}
@@ -51,6 +51,9 @@ SAME_SHAPE = POINTWISE | NORMS | CASTS | _words("softmax log_softmax")
 
 #: These write to an argument, and their names do not say so.
 _WRITERS = _words("embedding embedding_bag batch_norm instance_norm")
+_SAVE_RESULT = {name for one in ACTIVATIONS.values() if one.saves_output for name in one.spellings}
+#: In place, these save a copy of their input. The other activations then save their result.
+_SAVE_COPY = _words("silu mish sin gelu")
 
 
 def is_torch_op(function: Any) -> bool:
@@ -93,6 +96,20 @@ def argument(node: Node, position: int, keyword: str, default: Any = None) -> An
 def is_in_place(node: Node) -> bool:
     flag = _INPLACE_FLAG.get(op_name(node))
     return _spelling(node).endswith("_") or bool(flag and argument(node, flag, "inplace"))
+
+
+def differs_in_place(node: Node) -> bool:
+    """Whether working in place makes PyTorch take this op's derivative from its rounded result."""
+    return op_name(node) in SPELLINGS.keys() - _SAVE_RESULT - _SAVE_COPY and is_in_place(node)
+
+
+def saved_by(node: Node) -> list[Node]:
+    """The tensors that autograd may save for an elementwise op, and that must then stay as they are."""
+    name, tensors = op_name(node), [arg for arg in node.args if isinstance(arg, Node)]
+    if name in _SAVE_RESULT or differs_in_place(node):
+        return [node]
+    saves = name in SPELLINGS or name in ("pow", "square", "erf") or (name == "mul" and len(tensors) > 1)
+    return tensors[is_in_place(node) :] if saves else []
 
 
 def is_barrier(node: Node) -> bool:

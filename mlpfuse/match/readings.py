@@ -36,6 +36,7 @@ class Readings:
         readings = [Reading(IDENTITY, (), (start,))]
         waiting = sorted(self.place[user] for user in start.users)
         after: list[Node] = []
+        saved: set[Node] = set()
         while waiting and len(after) < MAX_FORMULA:
             node = self.nodes[heapq.heappop(waiting)]
             inputs = [arg for arg in node.all_input_nodes if arg in values]
@@ -47,9 +48,11 @@ class Readings:
             leads = bool(node.args) and node.args[0] is source
             aliases = leads and (reshape or formula.passes_through(node))
             value = values[source] if aliases else formula.evaluate(node, values)
-            if value is None:
+            overwrites = leads and not aliases and ops.is_in_place(node)
+            if value is None or (overwrites and storage[source] in saved):  # PyTorch's backward would raise.
                 break
-            storage[node] = storage[source] if aliases or (leads and ops.is_in_place(node)) else node
+            storage[node] = storage[source] if aliases or overwrites else node
+            saved.update(storage[one] for one in ops.saved_by(node) if one in storage)
             shaped_as[node] = node if reshape else shaped_as[source]
             values |= {other: value for other in storage if storage[other] is storage[node]}
             after.append(node)

@@ -119,16 +119,17 @@ class Dispatcher(Site):
                 return self(*tensors)
         alike, mode, route = self._again
         usual = route and not (interception() or hooks_on_saved_tensors() or self._habit.score)
-        if route and route.run and usual and mode == _mode(x) and alike(*tensors):
+        if route and usual and mode == _mode(x) and alike(*tensors):
+            route = route.captured if route.captured and private.is_capturing() else route
             self.last = route.decision
             self.calls[route.backend] += 1
-            return route.run(tensors)
+            return route.run(tensors) if route.run else None
         return self._dispatch(tensors)
 
     def _dispatch(self, tensors: tuple[Tensor, ...]) -> Sequence[Tensor] | None:
         x, params = tensors[0], tensors[self._count :]
         reason, turn, replay = interception(), None, None
-        if not private.MISSING and hooks_on_saved_tensors() and (found := checkpoints.turn_of(self)):
+        if found := checkpoints.turn_of(self):
             turn, again = found
             if again:
                 replay = turn.route
@@ -167,7 +168,7 @@ class Dispatcher(Site):
             return None
         if turn:
             turn.routes, turn.route = routes, route
-        elif self._previous == (route, rows) and not (route.captured or self.graph.channels_first):
+        elif self._previous == (route, rows) and not self.graph.channels_first:
             as_they_lie = all(one.is_contiguous() and not one.is_neg() for one in tensors[: self._count])
             self._again = private.likeness_test(tensors) if as_they_lie else private.never, _mode(x), route
         self._previous = route, rows

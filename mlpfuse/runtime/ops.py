@@ -40,7 +40,8 @@ class _ThroughOp(Fused):
     def __init__(self, request: Request) -> None:
         super().__init__(runner_for(request, may_prepare=False))
         runner, self.backend = self.runner, request.backend
-        self.key = _key(request, backends.get(request.backend).revision, runner.reads, runner.saves)
+        self.reads = self.kept  # A compiled graph saves, and so checks, only what its backward takes.
+        self.key = _key(request, backends.get(request.backend).revision, self.reads, runner.saves)
         _segments[self.key] = self
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
@@ -88,8 +89,11 @@ def _run(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
             outputs, saved = segment.runner.forward(tensors)
             return [*outputs, *saved]
         count = len(segment.workload.graph.outputs)
-        stop = count + len(segment.runner.reads)
-        found = Fused.backward(segment, tensors[:count], tensors[count:stop], tensors[stop:])
+        read, saved = (
+            tensors[count : count + len(segment.runner.reads)],
+            tensors[count + len(segment.reads) :],
+        )
+        found = Fused.backward(segment, tensors[:count], read, saved)
         return [one for one in found if one is not None]
 
 

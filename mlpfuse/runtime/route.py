@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mlpfuse import private
 from mlpfuse.autotune.planner import planner_for
 from mlpfuse.backends.autograd import Fused
 from mlpfuse.cost import rivals
@@ -62,7 +63,7 @@ def in_turn(segments: Sequence[Segment], fuse: Callable[[Request], Run]) -> Run:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and private.is_capturing()
 
 
 class Routes:

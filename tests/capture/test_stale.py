@@ -244,6 +244,8 @@ PATCHES = {
     "silu": (_around(nn.SiLU), torch._C._nn, "silu", flipped),
     "layer_norm": (_around(lambda: nn.LayerNorm(8), nn.ReLU), torch, "layer_norm", flipped),
     "batch_norm": (_around(lambda: nn.BatchNorm1d(8), nn.ReLU), F, "batch_norm", flipped),
+    "dropout": (_around(nn.Dropout, nn.ReLU), torch._VF, "dropout", flipped),
+    "a module's call": (_around(nn.ReLU), nn.ReLU, "_call_impl", flipped),
     "a method": (_between(lambda h: h.relu()), torch.Tensor, "relu", flipped),
     "a method that F calls": (_between(F.sigmoid), torch.Tensor, "sigmoid", flipped),
     "an operator": (_between(lambda h: torch.sin(h * 3)), torch.Tensor, "__mul__", flipped),

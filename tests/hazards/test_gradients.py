@@ -262,3 +262,93 @@ def test_a_declined_block_tries_the_smaller_ones_inside(device):
         ("RMSNorm", "gate", "residual"): {"triton": 1, "torch": 1},
         ("RMSNorm", "gate"): {"triton": 1},
     }
+
+
+@pytest.mark.parametrize("block", [False, True])
+@pytest.mark.parametrize("last", [F.elu, F.celu, F.selu])
+def test_a_final_activation_in_place_is_derived_from_its_result(device, last, block):
+    floor = last(torch.tensor(-99.0)).item()
+
+    def run(model, x):
+        nn.init.constant_(model.down.bias, -19)
+        (model(x) - floor + 1e-6).abs().log().mean().backward()
+        return [grad.abs().max().item() < 1e-3 for grad in gradients(model).values()]
+
+    twins = Twins(device, lambda: Squashed(lambda z, x: last(z, inplace=True), block), run=infer)
+    twins.agree(run)
+
+
+OVERWRITES = {
+    "dropout after relu": lambda z, x: F.dropout(z.relu(), 0.5, inplace=True),
+    "scaled sigmoid": lambda z, x: z.sigmoid().mul_(2),
+    "residual after relu": lambda z, x: z.relu_().add_(x),
+    "shifted leaky relu": lambda z, x: F.leaky_relu_(z).add_(1),
+    "the operand of softplus": lambda z, x: z.mul_(F.softplus(z).tanh()),
+}
+
+
+@pytest.mark.parametrize("block", [False, True])
+@pytest.mark.parametrize("name", OVERWRITES)
+def test_overwriting_what_autograd_saved_raises(device, name, block):
+    def run(model, x):
+        y = model(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+        return y
+
+    Twins(device, lambda: Squashed(OVERWRITES[name], block), run=run)
+
+
+def test_a_patch_does_not_reach_the_ops_that_stand_in_for_the_model(device, monkeypatch):
+    twins = Twins(device, lambda: Squashed(lambda z, x: z.sigmoid(), False))
+    monkeypatch.setattr(torch, "sigmoid", torch.cos)
+    twins.agree()
+
+
+@pytest.mark.parametrize("build", [sequential, Residual])
+def test_parameters_may_be_frozen_before_a_second_derivative(device, build):
+    def run(model, x):
+        x = x.clone().requires_grad_()
+        y = model(x)
+        model.requires_grad_(False)
+        (first,) = torch.autograd.grad(y, x, cotangent(y), create_graph=True)
+        return first.detach(), torch.autograd.grad(first.square().sum(), x)
+
+    Twins(device, build, run=run, tolerance=1e-4)
+
+
+def test_a_checkpoint_outlasts_later_traces(device):
+    class Stepped(Squashed):
+        def forward(self, x, dt):
+            return x + self.down(self.up(x).tanh()) * dt
+
+    def solve(model, x):
+        for dt in (0.1, 0.2, 0.3, 0.4, 0.5, 0.6):
+            x = checkpoint(model, x, dt, use_reentrant=False)
+        return x
+
+    Twins(device, lambda: Stepped(None, False), run=through(solve))
+
+
+@pytest.mark.parametrize("build", [sequential, Residual])
+def test_compiled_autograd_runs_the_fused_backward(device, build):
+    def run(model, x):
+        torch.compiler.reset()
+        y = model(x)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            y.backward(cotangent(y))
+        return gradients(model)
+
+    Twins(device, build, run=run)
+
+
+@pytest.mark.parametrize("build", [sequential, Gated])
+def test_a_weight_may_not_step_before_the_backward(device, calling, build):
+    def run(model, x):
+        y = calling(model)(x)
+        with torch.no_grad():
+            [*model.parameters()][-2].add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+    Twins(device, build, run=run)

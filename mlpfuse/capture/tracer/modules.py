@@ -94,10 +94,12 @@ class ModuleCaller(AttributeBuilder):
         guards, kind = self.guards, type(module)
         if self._skipped(name):
             return "matches a pattern in skip"
-        guards.require(
-            "{0}.__call__ is {1}", kind, kind.__call__, portable=False, loose=not private.has_plain_call(kind)
-        )
-        if not private.has_plain_call(kind):
+        plain = private.has_plain_call(kind)
+        for method in private.CALL_METHODS:
+            guards.require(
+                f"{{0}}.{method} is {{1}}", kind, getattr(kind, method), portable=False, loose=not plain
+            )
+        if not plain:
             return "has its own __call__"
         tables = [guards.member(source, hooks) for hooks in private.HOOKS]
         renorms = not self._portable and _has_weight_norm_alone(module)

@@ -62,6 +62,14 @@ def _may_broadcast(members: frozenset[Unit]) -> bool:
     return any(not (sized if unit.op.kind == "add" else members).issuperset(unit.args) for unit in joins)
 
 
+def _shows_in_place_result(members: frozenset[Unit], outputs: set[Unit | None]) -> bool:
+    """Whether a loss with a pole could tell that an activation's derivative came from its rounded result."""
+    shown = [unit for unit in members if unit in outputs]
+    for unit in shown:
+        shown += [arg for arg in members if arg in unit.args and arg not in shown and not unit.dense]
+    return any(ops.differs_in_place(node) for unit in shown for node in unit.nodes)
+
+
 def _within(match: Match, nodes: set[Node]) -> Match:
     """The other ops that wait for it have been moved behind the outer block already."""
     return replace(match, waiting=tuple(filter(nodes.__contains__, match.waiting)))
@@ -163,7 +171,11 @@ class _Grower:
         if waiting is None or not self._may_move(members, nodes):
             return None
         ordered = sorted(members, key=lambda unit: self.place[unit.nodes[-1]])
-        found = assemble(ordered, {node: self.units.made_by.get(node) for node in leaving})
+        named = {node: unit for unit in ordered for node in unit.results}  # An op in place takes a name over.
+        makers = {node: named.get(node) for node in leaving}
+        if _shows_in_place_result(members, set(makers.values())):
+            return None
+        found = assemble(ordered, makers)
         if found is None or not found.block.extras or not self.accepts(members, found.block):
             return None
         if refusal(found.block, False):

@@ -69,6 +69,8 @@ class Units:
             maker = self.holding.get(node)
             if maker is None or maker.op.kind == "part" or not names.issuperset(node.users):
                 return False
+            if node in ops.saved_by(node):  # PyTorch's backward would raise.
+                return False
             if not (ops.is_in_place(node) or formula.passes_through(node)):
                 return True
             names |= set(maker.nodes)
