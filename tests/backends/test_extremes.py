@@ -74,7 +74,7 @@ def test_a_row_of_zeros_would_overflow(device, method, mode, overflow):
         torch.testing.assert_close(found, plain, rtol=8 * torch.finfo(plain.dtype).eps, atol=0)
 
 
-@pytest.mark.parametrize("method", [*METHODS, "graph", pytest.param("cuda", marks=needs_hopper)])
+@pytest.mark.parametrize("method", [*METHODS, "block", pytest.param("cuda", marks=needs_hopper)])
 def test_the_activation_of_zero_would_overflow(device, method):
     """Padded columns hold that, and so would the padding rows of saved values."""
     chain = Chain((Layer(1, 1, True, Activation("exp", gain=2.0**17)), Layer(1, 1)))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mlpfuse
+from mlpfuse.capture.tracer import reach
 from tests.capture.helpers import fused_calls, outcome, reasons
 from tests.capture.test_zoo import PAGE
 from tests.hazards.twins import N_IN, Twins, infer
@@ -126,6 +127,13 @@ def test_all_that_follows_berts_attention_runs_as_one_block(device):
     assert set(fused_calls(model)) == {
         tuple(f"encoder.layer.{at}.{part}.dense" for part in parts) for at in (0, 1)
     }
+
+
+def test_what_attention_can_reach_does_not_grow_with_the_process():
+    model, _ = _text("bert", intermediate_size=64)
+    reached = {}
+    assert not reach.extend(reached, [model.encoder.layer[0].attention.self])
+    assert id(model.config) in reached and len(reached) < 5000
 
 
 def test_the_gated_feed_forward_of_t5_runs_as_one_block(device):

@@ -98,7 +98,24 @@ def _by_global(parent, change):
     PARENTS.append(parent)
 
 
+class _ByName(nn.Module):
+    def forward(self, x):
+        self.calls += 1
+        getattr(self, self.method)()
+        return x
+
+    def meddle(self):
+        self.change(PARENTS[self.index], self.calls)
+
+
+def _by_named_method(parent, change):
+    child = parent.child = _ByName()
+    child.calls, child.method, child.index, child.change = 0, "meddle", len(PARENTS), change
+    PARENTS.append(parent)
+
+
 LINKS = {
+    "a method found by name": _by_named_method,
     "closure": _by_attribute(lambda parent: lambda: parent),
     "weak reference": _by_attribute(weakref.ref),
     "weak proxy": _by_attribute(lambda parent: functools.partial(lambda it: it, weakref.proxy(parent))),

@@ -86,6 +86,9 @@ def test_a_loss_with_a_pole_gets_pytorchs_gradient(device, backend, pole, bias, 
     exact = flat_gradient(copy.deepcopy(twins.plain).double(), x.double())
     plain, ours = flat_gradient(twins.plain, x), flat_gradient(twins.model, x)
     assert sum(entry.calls.get(backend, 0) for entry in mlpfuse.activity(twins.model).chains) == 2
+    finite = plain.isfinite()  # In fp16 the loss's own gradient may overflow.
+    assert torch.equal(ours.isfinite(), finite)
+    ours, plain, exact = ours[finite], plain[finite], exact[finite]
     if not plain.any():
         assert not ours.any()
     else:  # Near saturation one rounding of the output moves PyTorch's own gradient by this much.

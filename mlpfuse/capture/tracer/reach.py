@@ -9,6 +9,7 @@ import contextlib
 import dis
 import functools
 import gc
+import re
 import sys
 import weakref
 from collections import deque
@@ -28,6 +29,7 @@ MAX_OBJECTS = 200_000  # Beyond this, a call is taken to reach everything.
 _DEPTH, _MAX_FIELDS = 2, 16
 
 _LIBRARIES = {"torch", "numpy", "triton", "mlpfuse", *sys.stdlib_module_names}
+_INSTALLED = re.compile(r"\b(site|dist)-packages\b")
 _REBINDS = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF")}
 _CONTAINERS = (list, tuple, dict, deque)
 _STANDARD = frozenset(vars(nn.Module()))
@@ -72,12 +74,20 @@ def _used_by(function: FunctionType) -> Iterator[object]:
     yield from gc.get_referents(*function.__closure__ or ())
     yield from (function.__defaults__, function.__kwdefaults__)
     names, scopes = bytecode.names_used(function.__code__), [function.__globals__]
+    installed = _INSTALLED.search(function.__code__.co_filename)
     for scope in scopes:
         if not _is_library(scope.get("__name__")):
             for value in (scope[name] for name in names if name in scope):
+                if installed and _is_imported(value, scope):
+                    continue  # From a transformers config, imports lead to the whole process.
                 if type(value) is ModuleType and not any(vars(value) is known for known in scopes):
                     scopes.append(vars(value))
                 yield value
+
+
+def _is_imported(value: object, scope: dict[str, object]) -> bool:
+    code = issubclass(type(value), (FunctionType, type))
+    return type(value) is ModuleType or (code and value.__module__ != scope.get("__name__"))
 
 
 def _is_library(module: object) -> bool:
