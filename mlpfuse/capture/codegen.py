@@ -123,6 +123,8 @@ class _Writer:
         kind = type(value)
         if value is None or kind in (bool, str) or (kind in (int, float) and 0 <= value < math.inf):
             return repr(value)
+        if self.portable and kind in (tuple, list) and all(type(item) in (int, str) for item in value):
+            return repr(value)  # Dynamo would guard each item of a constant.
         return self.constants.setdefault(id(value), (f"k{len(self.constants)}", value))[0]
 
     def check(self, guards: Iterable[Guard], wanted: list[Source]) -> None:

@@ -1,4 +1,7 @@
-"""The way through an optimized method that Dynamo takes, under ``torch.compile``."""
+"""The way through an optimized method that Dynamo takes, under ``torch.compile``.
+
+What Dynamo traces is imported by name. A module that it reaches by two ways costs a slow guard at each call.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ import contextlib
 import threading
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from mlpfuse.capture import private
 from mlpfuse.capture.codegen import MISS, ORIGINAL
@@ -27,9 +30,11 @@ _names: dict[Any, str] = {}
 _handover = threading.local()
 
 
-def call(module: nn.Module, method: str, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_compiled(
+    module: nn.Module, method: str, state: State, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Dynamo traces this. The variant tests its guards in plain Python, so Dynamo adopts them as its own."""
-    if not torch.compiler.is_dynamo_compiling():  # Dynamo has given this frame up.
+    if not is_dynamo_compiling():  # Dynamo has given this frame up.
         return ORIGINAL
     from torch._dynamo.comptime import comptime
 
@@ -47,7 +52,7 @@ def _prepare(context: Any) -> None:
     _handover.attribute = ""
     with contextlib.suppress(AttributeError):  # Neither mark changes a result.
         private.treat_as_bound(context, "module", Method)
-    if torch.compiler.is_exporting():  # Asked here, since some versions of Dynamo always fold it to True.
+    if is_exporting():  # Asked here, since some versions of Dynamo always fold it to True.
         return
     try:
         module, method, state, args, kwargs = (

@@ -13,8 +13,9 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from mlpfuse.capture import compiled, instance, private, tracebacks
+from mlpfuse.capture import instance, private, tracebacks
 from mlpfuse.capture.codegen import IDLE, MISS, ORIGINAL
+from mlpfuse.capture.compiled import call_compiled
 from mlpfuse.capture.instance import Method, Owner
 from mlpfuse.capture.private import jit_tracing
 from mlpfuse.capture.state import State
@@ -45,7 +46,7 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
             return getattr(type(module), name)(module, *args, **kwargs)
         return _relay(owner, name, function, args, kwargs)
     if compiling:
-        result = compiled.call(module, name, state, args, kwargs)
+        result = call_compiled(module, name, state, args, kwargs)
     elif (
         jit_tracing() or is_exporting() or (_debugged() and not state.policy.rehearses and not is_replaying())
     ):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from mlpfuse import private
 from mlpfuse.cost.decision import Decision
@@ -44,10 +45,10 @@ def traced(site: Site, tensors: tuple[Tensor, ...]) -> Sequence[Tensor] | None:
     """Dynamo traces this. The choice is a constant of its graph, so what is declined compiles as it stood."""
     from torch._dynamo.comptime import comptime
 
-    if not torch.compiler.is_dynamo_compiling():
+    if not is_dynamo_compiling():
         return None
     comptime(_choose_now)
-    key = _chosen(site.options.force)  # Any use keeps Dynamo from dropping that local.
+    key = _chosen(site.ranks)  # Any use keeps Dynamo from dropping that local.
     return torch.ops.mlpfuse.route(list(tensors), key) if key else None
 
 
@@ -59,5 +60,5 @@ def _choose_now(context: Any) -> None:
 
 
 @private.constant_for_dynamo
-def _chosen(_: bool) -> str:
+def _chosen(_: object) -> str:
     return _handover.key

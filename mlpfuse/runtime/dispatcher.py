@@ -22,7 +22,8 @@ from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.reference import tf32_enabled
 from mlpfuse.options import Options
 from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
-from mlpfuse.runtime import checkpoints, compiling, describe
+from mlpfuse.runtime import checkpoints, describe
+from mlpfuse.runtime.compiling import traced
 from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Site, Unsupported, is_training
 from mlpfuse.runtime.route import Route, Routes
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
@@ -105,7 +106,7 @@ class Dispatcher(Site):
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor] | None:
         """The outputs for these inputs and parameters, or None where the caller should run the original."""
         if is_compiling():
-            return compiling.traced(self, tensors)
+            return traced(self, tensors)
         x = tensors[0]
         if x.__class__ not in PLAIN_TYPES:
             return self._decline(SUBCLASS)

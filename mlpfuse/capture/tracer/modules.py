@@ -110,9 +110,10 @@ class ModuleCaller(AttributeBuilder):
             checks.append((tables, _has_hooks(module), "has a hook (pruning and spectral_norm add one too)"))
         for group, hooked, why in checks:
             test = ("" if hooked else "not ") + "({0} or {1} or {2} or {3})"
-            if group is private.GLOBAL_HOOKS and not (hooked or self._portable):
+            own = group is not private.GLOBAL_HOOKS  # Dynamo reads the global ones itself.
+            if not (own or hooked):
                 test, group = test + " or {4}()", (*group, is_replaying)  # As when FLOPs are counted.
-            guards.require(test, *group, loose=hooked)
+            guards.require(test, *group, loose=hooked, portable=own)
             if hooked:
                 guards.require("len({0}) + len({1}) == {2}", *tables[:2], len(_forward_hooks(module)))
                 return why
