@@ -33,6 +33,8 @@ from mlpfuse.warn import warn_once
 BORROWED_GAIN = 1.3
 #: A possible gain under this many microseconds is not worth seconds of timing.
 _WORTH_TIMING_US = 5.0
+#: A call this long repays timing the configs that the table knows nothing of.
+_LONG_US = 1000.0
 #: Timings that scatter more were made on a busy GPU, and serve this process only.
 _NOISY = 0.15
 
@@ -89,8 +91,13 @@ class Planner:
             return Decision(spans, "forced" if spans else self._obstacles(workload) or "its kernels failed")
         if self.gpu == INTERPRETER and self.device is not None:
             return Decision((), f"the tensors are on {self.device.type}, and fusing needs a CUDA GPU")
-        decision, unsure = self._judge(workload, max(rows, 1), device_only, rival, exclude)
-        decision, unsure = self._noted(decision), unsure or self._lost_a_rival(workload, decision)
+        rows = max(rows, 1)
+        for inner in map(workload.on, workload.graph.chains) if may_measure and not workload.is_chain else ():
+            # A block must beat the chains inside it at their best.
+            if self._has_unpriced(inner, self._judge(inner, rows, device_only, rival, frozenset())[0]):
+                self.decide(inner, rows, device_only=device_only, rival=rival, may_measure=True)
+        decision, unsure = self._judge(workload, rows, device_only, rival, exclude)
+        decision, unsure = self._noted(decision), unsure or self._has_unpriced(workload, decision)
         if not unsure or not self._can_time(workload):
             return decision
         if not may_measure:
@@ -102,17 +109,18 @@ class Planner:
                 self._learn(cached)
             if self._can_time(workload):
                 self._time(workload, rows)
-        return self._noted(self._judge(workload, max(rows, 1), device_only, rival, exclude)[0])
+        return self._noted(self._judge(workload, rows, device_only, rival, exclude)[0])
 
     def _noted(self, decision: Decision) -> Decision:
         return replace(decision, reason=f"{decision.reason}; {self._note}") if self._note else decision
 
-    def _lost_a_rival(self, workload: Workload, decision: Decision) -> bool:
-        """Whether a way to run the whole chain went unpriced, where its backend has entries set aside."""
-        if not self._aside or decision.fused_us is None:
+    def _has_unpriced(self, workload: Workload, decision: Decision) -> bool:
+        """Whether a way to run it whole has no price, where calls are long or entries were set aside."""
+        if decision.fused_us is None or decision.torch_us is None:
             return False
+        long = min(decision.fused_us, decision.torch_us) > _LONG_US
         space, failures = self.space(workload), self.estimator.table.failures
-        ways = [way for way in space.candidates(0, space.depth) if way.backend in self._aside]
+        ways = [way for way in space.candidates(0, space.depth) if long or way.backend in self._aside]
         return not all(self.estimator.estimates([way for way in ways if way not in failures]))
 
     def _obstacles(self, workload: Workload) -> str:

@@ -72,6 +72,13 @@ def test_what_was_set_aside_is_timed_again_once(timed, monkeypatch, change):
         assert timed[3:] == [Candidate(toy.FIELD, "triton", config) for config in offered]
 
 
+@pytest.mark.parametrize(("rows", "times"), [(100, False), (2**27, True)])
+def test_a_config_that_the_table_lacks_is_timed_for_long_calls(timed, rows, times):
+    backend = {"triton": toy.ToyBackend(offered=("narrow", "wide", "new"))}
+    decision = toy.planner(toy.small_table(), toy.CPU, backend).decide(toy.FIELD, rows, may_measure=True)
+    assert decision.spans and (Candidate(toy.FIELD, "triton", "new") in timed) == times
+
+
 def test_a_backend_that_was_set_aside_is_timed_although_another_gains(timed, monkeypatch):
     table, slow = toy.small_table(), Candidate(toy.FIELD, "cuda", "wide")
     table.series[slow] = replace(toy.series_of(slow), host_us=35)

@@ -14,7 +14,9 @@ from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import MODES, Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
 
-UNPROFILED = {"block-resident", "block-recompute"}
+SCHEDULES = {"block-resident", "block-recompute"}
+#: A table may be older than these.
+UNPROFILED = {*SCHEDULES, "layered"}
 
 pytestmark = pytest.mark.parametrize(
     "path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem
@@ -55,14 +57,17 @@ def test_it_holds_the_whole_grid(path):
     table = store.resolve(str(path))
     wanted = grid.candidates(table.gpu, {name: backends.get(name) for name in FUSED_BACKENDS})
     profiled = {way for way in wanted if way.config not in UNPROFILED}
-    assert profiled == {*table.series, *table.failures} and len(table.failures) < 5
+    assert profiled <= {*table.series, *table.failures} <= set(wanted) and len(table.failures) < 5
 
 
 def test_a_config_that_it_lacks_is_chosen_once_it_is_timed(path):
     table, workload = store.resolve(str(path)), Workload.of(message(16, 32), "fp16", training=True)
+    table = replace(
+        table, series={key: one for key, one in table.series.items() if key.config not in SCHEDULES}
+    )
     planner = Planner(table, Options(), {"triton": backends.get("triton")})
     ways = {way.config: way for way in planner.space(workload).candidates(0, 3)}
-    assert set(ways) > UNPROFILED and not any(planner.estimator.estimates([*map(ways.get, UNPROFILED)]))
+    assert set(ways) > SCHEDULES and not any(planner.estimator.estimates([*map(ways.get, SCHEDULES)]))
     (span,) = planner.decide(workload, 2**18).spans
     known = planner.estimator.estimates([ways[span.config]])[0].series
     quicker = replace(known, device_us=tuple(time / 2 for time in known.device_us), own=True)
@@ -75,7 +80,9 @@ def test_it_prices_every_way_to_run_a_random_chain(path):
     planner = planner_for(path.stem, Options(backends=BUILT_IN_BACKENDS))
     for case in regret.draw_cases(300, 0, planner.estimator.table):
         ways = planner.space(case.workload).candidates(0, len(case.workload.chain.layers))
-        assert all(planner.estimator.estimates(ways)), case.workload
+        assert all(planner.estimator.estimates([one for one in ways if one.config not in UNPROFILED])), (
+            case.workload
+        )
 
 
 def test_it_prices_blocks(path):

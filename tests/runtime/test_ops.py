@@ -39,7 +39,9 @@ def test_opcheck_of_the_forward_and_backward(device, frozen):
         torch.ops.mlpfuse.run.default, (given, key, False), test_utils=("test_schema", "test_faketensor")
     )
     assert set(checks.values()) == {"SUCCESS"}
-    assert_well_formed(torch.ops.mlpfuse.run.default, [y, given[0], *saved], key, True)
+    assert_well_formed(
+        torch.ops.mlpfuse.run.default, [y, *(given[at] for at in ops._segments[key].reads), *saved], key, True
+    )
 
 
 def assert_same_training(chain, y, x, params):

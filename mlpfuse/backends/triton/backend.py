@@ -34,9 +34,12 @@ def builds_of(workload: Workload, gpu: Gpu, config: str) -> dict[str, Any]:
     """The kernels of a config, by role."""
     from mlpfuse.backends.triton.chain.builds import builds
     from mlpfuse.backends.triton.graph.builds import builds as block_builds
+    from mlpfuse.backends.triton.layers.builds import builds as layer_builds
 
     if config in block_configs.CONFIGS:
         return block_builds(workload, block_configs.resolve(workload, gpu, config), PLAIN).builds
+    if config == configs.LAYERED:
+        return layer_builds(workload, configs.resolve(workload, gpu, config), PLAIN)
     return builds(workload, configs.resolve(workload, gpu, config), PLAIN)
 
 
@@ -83,12 +86,14 @@ class TritonBackend:
     ) -> Runner:
         from mlpfuse.backends.triton.chain.runner import ChainRunner
         from mlpfuse.backends.triton.graph.runner import GraphRunner
+        from mlpfuse.backends.triton.layers.runner import LayersRunner
 
         if config in block_configs.CONFIGS:
             return GraphRunner(
                 workload, device, block_configs.resolve(workload, gpu_of(device), config), layout
             )
-        return ChainRunner(workload, device, configs.resolve(workload, gpu_of(device), config), layout)
+        runner = LayersRunner if config == configs.LAYERED else ChainRunner
+        return runner(workload, device, configs.resolve(workload, gpu_of(device), config), layout)
 
 
 BACKEND = TritonBackend()

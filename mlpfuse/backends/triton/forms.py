@@ -16,7 +16,7 @@ import triton.language as tl
 from mlpfuse.backends.scalar import derivative_of, statements, value_of
 from mlpfuse.backends.triton.tiles import COMPILED, rounded
 from mlpfuse.ir.activations import Activation
-from mlpfuse.ir.expression import Expr
+from mlpfuse.ir.expression import Expr, Z
 from mlpfuse.schedule.program import Edge
 
 T = TypeVar("T")
@@ -82,13 +82,16 @@ class Form:
 class EdgeWithForms(Edge):
     output: Form
     derivative: Form
+    from_output: Form | None  # The derivative again, where the output tells it.
 
 
 @functools.cache
-def _forms(activation: Activation, kept: str) -> tuple[Form, Form]:
+def _forms(activation: Activation, kept: str) -> tuple[Form, Form, Form | None]:
+    rule = activation.definition.from_output
     return (
         Form.of(value_of(activation, True), value_of(activation, False)),
         Form.of(derivative_of(activation, True, kept), derivative_of(activation, False, kept)),
+        Form.of(rule(Z), rule(Z)) if rule else None,
     )
 
 
@@ -102,6 +105,6 @@ def with_forms(described: T) -> T:
         if not isinstance(described, Edge):
             found = replace(described, **{name: with_forms(part) for name, part in parts.items()})
         elif not described.linear:
-            output, derivative = _forms(described.activation, described.kept)
-            found = EdgeWithForms(**parts, output=output, derivative=derivative)
+            output, derivative, from_output = _forms(described.activation, described.kept)
+            found = EdgeWithForms(**parts, output=output, derivative=derivative, from_output=from_output)
     return cast(T, found)

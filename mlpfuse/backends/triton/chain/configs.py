@@ -24,6 +24,9 @@ from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.workload import BYTES, Workload, storage
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, tile_widths
 
+#: A kernel for each layer, in inference or training.
+LAYERED = "layered"
+
 
 def refusal(workload: Workload) -> str | None:
     widths = workload.chain.widths
@@ -102,7 +105,18 @@ def _streaming(workload: Workload) -> list[str]:
     return ["streamed"] + ["packed"] * bool(large and (casts or misaligned))
 
 
+def _suits_layers(workload: Workload) -> bool:
+    """Whether its matmuls outweigh a trip through memory. Training makes that trip anyway."""
+    dtypes = {workload.input_dtype, workload.output_dtype, workload.param_dtype, storage(workload.precision)}
+    widest = max(min(layer.n_in, layer.n_out) for layer in workload.chain.layers)
+    return dtypes == {"fp32"} and widest > (32 if workload.training else 128)
+
+
 def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
+    return (*_whole(workload, gpu), *[LAYERED] * _suits_layers(workload))
+
+
+def _whole(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
     programs = resident_programs(workload, gpu)
     # Small tiles are the way out where large ones may not fit.
     tight = gpu.shared_memory < 2**17 or (not is_half(workload) and max(workload.chain.widths) > 128)
@@ -117,6 +131,8 @@ def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
 
 
 def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
+    if name == LAYERED:
+        return Config(Tiling(128, 8, 3, whole_width=128, slice=32), weights=Tiling(32, 8, 3, whole_width=128))
     forward_name, _, method = name.partition("+")
     widths = workload.chain.widths
     forward = _forward(workload, gpu, forward_name, widths)

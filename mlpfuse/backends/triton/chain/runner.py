@@ -14,6 +14,13 @@ from mlpfuse.backends.triton.configs import Config
 from mlpfuse.backends.triton.launch import load_kernels
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
+from mlpfuse.schedule.program import Packing
+
+
+def recall_packed(workload: Workload, packing: Packing, packed: Tensor) -> Recalled:
+    places = zip(workload.graph.param_shapes, packing.targets, strict=True)
+    params = (packed[at.offset :].as_strided(shape, (at.n_in, 1)[: len(shape)]) for shape, at in places)
+    return Recalled(dict(enumerate(params, 1)))
 
 
 class ChainRunner(Runner):
@@ -53,9 +60,7 @@ class ChainRunner(Runner):
         return [y], ()
 
     def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
-        places = zip(self.workload.graph.param_shapes, self._programs["pack"].targets, strict=True)
-        params = (saved[0][at.offset :].as_strided(shape, (at.n_in, 1)[: len(shape)]) for shape, at in places)
-        return Recalled(dict(enumerate(params, 1)))
+        return recall_packed(self.workload, self._programs["pack"], saved[0])
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]

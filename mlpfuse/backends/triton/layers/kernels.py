@@ -1,0 +1,146 @@
+"""One layer's matmul with all that is elementwise around it, forward and backward."""
+
+import triton
+import triton.language as tl
+
+from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
+from mlpfuse.backends.triton.sums import store_bias_sum, store_weight_sum, zero_weight_sum
+from mlpfuse.backends.triton.tiles import (
+    dynamic_range,
+    load_bias,
+    load_matrix,
+    load_rows,
+    load_weight,
+    multiply,
+    multiply_split,
+    rounded,
+    split,
+    store_rows,
+    tile_count,
+    tile_span,
+)
+
+
+@triton.jit
+def split_kernel(packed: tl.tensor, parts: tl.tensor, K: tl.constexpr) -> None:
+    """Three bf16 copies of the packed parameters, one after another, that add up to them."""
+    at, size = tl.program_id(0) * K.block + tl.arange(0, K.block), tl.num_programs(0) * K.block
+    found = split(tl.load(packed + at))
+    for index in tl.static_range(3):
+        tl.store(parts + index * size + at, found[index])
+
+
+@triton.jit
+def _sums(
+    source: tl.tensor, packed: tl.tensor, parts: tl.tuple, span: tl.tuple, column: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    BEFORE: tl.constexpr = P.edges[0]
+    total = tl.zeros((P.rows, P.edges[1].tile), tl.float32)
+    for row in range(0, BEFORE.width, BEFORE.tile):
+        h = load_rows(source, (BEFORE.width, 1), span, row, BEFORE, P)
+        if P.splits:
+            high = load_matrix((parts[0],), row, column, P.steps[0].weight, BEFORE.tile, P.edges[1].tile)
+            middle = load_matrix((parts[1],), row, column, P.steps[0].weight, BEFORE.tile, P.edges[1].tile)
+            low = load_matrix((parts[2],), row, column, P.steps[0].weight, BEFORE.tile, P.edges[1].tile)
+            total = multiply_split(split(h), (high, middle, low), total)
+        else:
+            total = multiply(rounded(h, P.precision), load_weight((packed,), row, column, 0, P), total, P)
+    return total + load_bias((packed,), column, 0, P)[None, :]
+
+
+@triton.jit
+def _tile(tensors: tl.tuple, parts: tl.tuple, tile: tl.tensor, rows: tl.tensor, P: tl.constexpr) -> None:
+    AFTER: tl.constexpr = P.edges[1]
+    source, out, kept, packed = tensors
+    # Tiles that run together share their rows, which then come from memory once.
+    span, column = tile_span(tile // AFTER.slices, rows, P), tile % AFTER.slices * AFTER.tile
+    z = _sums(source, packed, parts, span, column, P)
+    if not P.backward:
+        store_rows(out, activate(z, AFTER, P), span, column, AFTER, P)
+        if P.keeps == "sign":
+            store_rows(kept, tl.where(z <= 0, 0, 1), span, column, AFTER, P)
+        elif P.keeps == "derivative":
+            store_rows(kept, derivative_at(z, AFTER, P), span, column, AFTER, P)
+    else:
+        derivative = z if AFTER.linear else load_rows(kept, (AFTER.width, 1), span, column, AFTER, P)
+        if P.keeps == "output" and not AFTER.plain_relu:
+            derivative = AFTER.from_output.function(derivative, False)
+        store_rows(out, vjp(z, derivative, AFTER), span, column, AFTER, P)
+
+
+@triton.jit
+def layer_kernel(
+    source: tl.tensor,
+    out: tl.tensor,
+    kept: tl.tensor,
+    packed: tl.tensor,
+    parts: tl.tensor,
+    first_block: tl.tensor,
+    blocks: tl.tensor,
+    rows: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """Over a transposed weight, it takes a gradient back through the activation of the layer before.
+
+    The layer's parameters start at ``first_block`` of all ``blocks``, so that equal layers share a kernel.
+    """
+    tensors = (source, out, kept, packed + first_block * P.block)
+    parts += first_block * P.block
+    thirds = (parts, parts + blocks * P.block, parts + 2 * blocks * P.block)
+    if P.resident:
+        count = tile_count(rows, P) * P.edges[1].slices
+        for tile in dynamic_range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
+            _tile(tensors, thirds, tile, rows, P)
+    else:
+        _tile(tensors, thirds, tl.program_id(0), rows, P)
+
+
+@triton.jit
+def last_vjp_kernel(
+    grad: tl.tensor, kept: tl.tensor, out: tl.tensor, size: tl.tensor, P: tl.constexpr
+) -> None:
+    """Takes the output's gradient back through the last activation."""
+    at = tl.program_id(0).to(tl.int64) * P.block + tl.arange(0, P.block)
+    tl.store(
+        out + at, vjp(tl.load(grad + at, at < size), tl.load(kept + at, at < size), P.edges[1]), at < size
+    )
+
+
+@triton.jit
+def _load_transposed(
+    base: tl.tensor, span: tl.tuple, column: tl.tensor, EDGE: tl.constexpr, P: tl.constexpr
+) -> tl.tensor:
+    """With ``tl.trans`` after the load, Triton would copy four bytes at a time."""
+    rows, columns = tl.arange(0, P.rows)[None, :], column + tl.arange(0, EDGE.tile)[:, None]
+    mask = (rows < span[1]) & (columns < EDGE.width) if EDGE.ragged else rows < span[1]
+    return tl.load(base + span[0] * EDGE.width + (rows * EDGE.width + columns), mask, other=0.0)
+
+
+@triton.jit
+def layer_sums_kernel(
+    source: tl.tensor, deltas: tl.tensor, sums: tl.tensor, rows: tl.tensor, P: tl.constexpr
+) -> None:
+    """Each program sums one tile of the layer's weight gradient over a share of the rows."""
+    BEFORE: tl.constexpr = P.edges[0]
+    AFTER: tl.constexpr = P.edges[1]
+    OUT_FIRST: tl.constexpr = AFTER.tile > BEFORE.tile
+    row = tl.program_id(0) % BEFORE.slices * BEFORE.tile
+    column = tl.program_id(0) // BEFORE.slices * AFTER.tile
+    weight_sum = zero_weight_sum(BEFORE.tile, AFTER.tile)
+    # Each thread adds up the rows that it holds. A sum across threads would stall the loop.
+    bias_sum = tl.zeros((AFTER.tile, P.rows) if OUT_FIRST else (P.rows // 4, AFTER.tile), tl.float32)
+    for tile in dynamic_range(tl.program_id(1), tile_count(rows, P), tl.num_programs(1)):
+        span = tile_span(tile, rows, P)
+        if OUT_FIRST:
+            left = _load_transposed(deltas, span, column, AFTER, P)
+            right = load_rows(source, (BEFORE.width, 1), span, row, BEFORE, P)
+            bias_sum += left
+        else:
+            left = _load_transposed(source, span, row, BEFORE, P)
+            right = load_rows(deltas, (AFTER.width, 1), span, column, AFTER, P)
+            bias_sum += tl.sum(right.reshape(4, P.rows // 4, AFTER.tile), 0)
+        weight_sum = multiply(rounded(left, P.precision), rounded(right, P.precision), weight_sum, P)
+    sums += tl.program_id(1).to(tl.int64) * P.sums_pitch
+    store_weight_sum(sums, weight_sum, row, column, OUT_FIRST, 0, P)
+    if row == 0:
+        store_bias_sum(sums, tl.sum(bias_sum, 1 if OUT_FIRST else 0), column, 0, P)
