@@ -1,6 +1,7 @@
 """The kernel for each layer, against float64."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from mlpfuse.backends import check
 from mlpfuse.backends.device import INTERPRETER
+from mlpfuse.backends.triton.layers import kernels
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
@@ -76,6 +78,22 @@ def test_values_may_span_the_range_of_fp32(device, span, scale):
     for found, theirs, true, unit in zip(ours, plain, exact, [1, sizes, 1 / sizes, 1, 1, 1], strict=True):
         true = true * unit
         assert error(found.double() * unit, true) <= 2 * error(theirs.double() * unit, true) + 1e-6
+
+
+@pytest.mark.skipif(ON_GPU, reason="a compiled kernel cannot be watched")
+@pytest.mark.parametrize("kind", ["ordinary", "dead rows and units", "a small input meets a large weight"])
+def test_only_tiles_that_would_lose_digits_are_computed_again(device, monkeypatch, kind):
+    again = Mock(wraps=kernels._sums)
+    monkeypatch.setattr(kernels, "_sums", again)
+    runner = prepare(Chain.of([20, 40, 3]), device)
+    x, first, *rest = check.sample(runner.workload, 30, device)
+    grad = torch.randn(30, 3) * torch.logspace(-30, 10, 30)[:, None]
+    if kind == "dead rows and units":
+        x[3], grad[5], first[7], first[8] = 0, 0, 0, 1e-40
+    elif kind != "ordinary":
+        x[:, 0], first[:, 0] = x[:, 0] * 1e-15, first[:, 0] * 1e15
+    gradients(runner, grad, x, [first, *rest])
+    assert again.called == kind.startswith("a small")
 
 
 def test_infinity_and_nan_show_where_pytorchs_do(device):

@@ -9,7 +9,7 @@ import triton.language as tl
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
-def _interpreted_range(*bounds: Any, **hints: bool) -> range:
+def _interpreted_range(*bounds: Any) -> range:
     # Triton 3.6 cannot turn its own scalars into integers under NumPy 2.4 or later.
     return range(*(bound if isinstance(bound, int) else bound.handle.data.item() for bound in bounds))
 

@@ -1,4 +1,4 @@
-"""Which chains run layer by layer, and the kernels of each layer."""
+"""The kernels of each layer of a chain, and what each is specialised on."""
 
 from __future__ import annotations
 
@@ -6,32 +6,60 @@ from dataclasses import dataclass, replace
 
 from mlpfuse.backends.triton.configs import Config
 from mlpfuse.backends.triton.launch import Build, Pointer
-from mlpfuse.backends.triton.layers.kernels import (
-    last_vjp_kernel,
-    layer_kernel,
-    layer_sums_kernel,
-    split_kernel,
-)
+from mlpfuse.backends.triton.layers.halves import split_kernel
+from mlpfuse.backends.triton.layers.kernels import last_vjp_kernel, layer_kernel, layer_sums_kernel
 from mlpfuse.backends.triton.pack import pack_kernel
 from mlpfuse.backends.triton.sums import reduce_kernel
-from mlpfuse.backends.triton.tiles import COMPILED
 from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.schedule import tiling as cut
-from mlpfuse.schedule.program import NO_BIAS, Edge, Packing, Program, Step
+from mlpfuse.schedule.program import NO_BIAS, Edge, Matrix, Packing, Program, Step
+from mlpfuse.schedule.tiling import Tiling
 
 VALUES = Pointer("fp32")
 
 
 @dataclass(frozen=True)
 class LayerProgram(Program):
+    """One layer, with its parameters at offsets from its weight."""
+
     #: What the backward knows of the last edge's activation: its "output", "sign" or "derivative".
     keeps: str = ""
-    splits: bool = False  # The weight comes as three bf16 parts.
+    tops_given: int = 0  # For each row of the source, how many maxima of slices the kernel before has left.
+    gives_tops: bool = False
     block: int = Packing.block
 
+    @property
+    def careful(self) -> LayerProgram:
+        """For the tiles that are computed again. Thin slices keep that path from crowding the usual one."""
+        return replace(self, edges=(replace(self.edges[0], tile=16), self.edges[1]))
 
-def kept_of(activation: Activation, *, last: bool) -> str:
+    @property
+    def exponents(self) -> Matrix:
+        return Matrix(0, 0, 1, self.steps[0].weight.n_out, 0, 1)
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The packed weights that are split into halves: each layer's, and in training their transposes."""
+
+    matrices: tuple[Matrix, ...]
+    layers: int
+    size: int
+    rows: int = 256
+    columns: int = 16
+
+    @property
+    def planes(self) -> int:
+        return 3 * len(self.matrices) // self.layers
+
+    @property
+    def strips(self) -> int:
+        return max(matrix.n_out for matrix in self.matrices) // self.columns
+
+
+def _kept(activation: Activation, *, last: bool) -> str:
     """No more than PyTorch saves. The chain's own output is the caller's to change."""
     if activation == IDENTITY:
         return ""
@@ -40,57 +68,74 @@ def kept_of(activation: Activation, *, last: bool) -> str:
     return "sign" if activation.plain_relu else "derivative"
 
 
+def _matmul(
+    chain: Chain, index: int, step: Step, workload: Workload, tiling: Tiling, *, backward: bool
+) -> Build:
+    layer, precision = chain.layers[index], workload.precision
+    first, last = index == 0, index + 1 == len(chain.layers)
+    edges = (
+        Edge(layer.n_in, min(cut.padded(layer.n_in), tiling.slice), precision),
+        Edge(layer.n_out, min(cut.padded(layer.n_out), tiling.whole_width), "fp32", layer.activation),
+    )
+    splits = precision == "fp32"
+    program = LayerProgram(
+        edges,
+        (step,),
+        precision,
+        tiling.rows,
+        backward=backward,
+        keeps=_kept(layer.activation, last=last) if workload.training else "",
+        tops_given=-(-layer.n_in // tiling.whole_width) if splits and not first else 0,
+        gives_tops=splits and not last,
+    )
+    kept, halves = Pointer("i8") if program.keeps == "sign" else VALUES, Pointer("fp16") if splits else VALUES
+    arguments = (VALUES, VALUES, kept, (VALUES, VALUES), VALUES, halves, "i32", "i32", "i64")
+    return Build(layer_kernel, arguments, program, *tiling.launch)
+
+
+def _reversed(chain: Chain) -> Chain:
+    """The layers that a gradient passes, each with the activation whose derivative follows it."""
+    before = (IDENTITY, *(layer.activation for layer in chain.layers))
+    layers = [Layer(one.n_out, one.n_in, False, act) for one, act in zip(chain.layers, before, strict=False)]
+    return Chain(tuple(reversed(layers)))
+
+
+def _sums(workload: Workload, step: Step, tiling: Tiling, needs: tuple[bool, ...]) -> tuple[Build, Build]:
+    """For a single layer: the kernel of its partial sums, and the one that adds them up."""
+    reduction, precision = cut.reduction(workload, needs), workload.precision
+    tiles = {width: min(cut.padded(width), tiling.whole_width) for width in workload.chain.widths}
+    edges = tuple(Edge(width, tiles[width], precision) for width in workload.chain.widths)
+    program = cut.with_sums(Program(edges, (step,), precision, tiling.rows), reduction, needs)
+    warps = tiling.warps if max(tiles.values()) > 64 else 4
+    return (
+        Build(layer_sums_kernel, (VALUES, VALUES, VALUES, "i64"), program, warps, tiling.stages),
+        Build(reduce_kernel, (VALUES, (VALUES,) * sum(needs), "i32"), reduction),
+    )
+
+
 def builds(workload: Workload, config: Config, layout: Layout) -> dict[str, Build]:
-    """Besides ``pack`` and ``split``, a role is a word and the index of a layer."""
+    """Besides ``pack``, ``split`` and ``last``, a role is a word and the index of a layer."""
     chain, packing, precision = workload.chain, cut.packing(workload, layout), workload.precision
-    splits, needs = precision == "fp32" and bool(COMPILED), layout.needed(workload)
+    training, needs, depth = workload.training, layout.needed(workload), len(chain.layers)
     given = (Pointer("fp32", layout.params_aligned),) * len(chain.param_shapes)
-    parts = Pointer("bf16") if splits else VALUES
     found = {"pack": Build(pack_kernel, (VALUES, given), packing)}
-    if splits:
-        found["split"] = Build(split_kernel, (VALUES, parts), Packing((), (), 0))
-
-    def matmul(before: int, after: int, activation: Activation, step: Step, keeps: str, back: bool) -> Build:
-        tiling = config.forward
-        tiles = min(cut.padded(before), tiling.slice), min(cut.padded(after), tiling.whole_width)
-        edges = Edge(before, tiles[0], precision), Edge(after, tiles[1], "fp32", activation)
-        program = LayerProgram(
-            edges, (step,), precision, tiling.rows, tiling.resident, backward=back, keeps=keeps, splits=splits
-        )
-        kept = Pointer("i8") if keeps == "sign" else VALUES
-        arguments = (VALUES, VALUES, kept, VALUES, parts, "i32", "i32", "i64")
-        return Build(layer_kernel, arguments, program, *tiling.launch)
-
-    for index, layer in enumerate(chain.layers):
+    if precision == "fp32":
+        weights = [packing.targets[chain.param_index(index)] for index in range(depth)]
+        weights += [weight.transposed for weight in weights if training]
+        splitting = Splitting(tuple(weights), depth, packing.size)
+        found["split"] = Build(split_kernel, (VALUES, Pointer("fp16")), splitting)
+    for index in range(depth):
         start, stop = chain.param_index(index), chain.param_index(index + 1)
         own = packing.targets[start:stop]
         weight, *bias = (replace(one, offset=one.offset - own[0].offset) for one in own)
-        last = index == len(chain.layers) - 1
-        keeps = kept_of(layer.activation, last=last) if workload.training else ""
         step = Step(weight, bias[0] if bias else NO_BIAS)
-        forward = found[f"forward {index}"] = matmul(
-            layer.n_in, layer.n_out, layer.activation, step, keeps, False
-        )
-        if last and keeps:
-            found["last"] = Build(
-                last_vjp_kernel, (VALUES, forward.arguments[2], VALUES, "i64"), forward.constant
-            )
-        if workload.training and any(needs[: 1 + start]):
-            before = chain.layers[index - 1].activation if index else IDENTITY
-            back = Step(weight.transposed)
-            found[f"input {index}"] = matmul(
-                layer.n_out, layer.n_in, before, back, kept_of(before, last=False), True
-            )
-        if workload.training and any(wanted := needs[1 + start : 1 + stop]):
-            tiling, sums = config.weights, cut.reduction(workload.span(index, index + 1), wanted)
-            edges = tuple(
-                Edge(width, min(cut.padded(width), tiling.whole_width), precision)
-                for width in (layer.n_in, layer.n_out)
-            )
-            program = cut.with_sums(Program(edges, (step,), precision, tiling.rows), sums, wanted)
-            warps = tiling.warps if max(edge.tile for edge in edges) > 64 else 4
-            found[f"sums {index}"] = Build(
-                layer_sums_kernel, (*[VALUES] * 3, "i64"), program, warps, tiling.stages
-            )
-            found[f"reduce {index}"] = Build(reduce_kernel, (VALUES, (VALUES,) * sum(wanted), "i32"), sums)
+        found[f"forward {index}"] = _matmul(chain, index, step, workload, config.forward, backward=False)
+        if training and any(needs[: 1 + start]):
+            back = _reversed(chain), depth - 1 - index, Step(weight.transposed)
+            found[f"input {index}"] = _matmul(*back, workload, config.forward, backward=True)
+        if training and any(wanted := needs[1 + start : 1 + stop]):
+            summing = _sums(workload.span(index, index + 1), step, config.weights, wanted)
+            found[f"sums {index}"], found[f"reduce {index}"] = summing
+    if (last := found[f"forward {depth - 1}"]).constant.keeps:
+        found["last"] = Build(last_vjp_kernel, (VALUES, last.arguments[2], VALUES, "i64"), last.constant)
     return found

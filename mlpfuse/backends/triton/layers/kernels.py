@@ -4,68 +4,32 @@ import triton
 import triton.language as tl
 
 from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
+from mlpfuse.backends.triton.layers.halves import store_tops, sums_from_halves
 from mlpfuse.backends.triton.sums import store_bias_sum, store_weight_sum, zero_weight_sum
 from mlpfuse.backends.triton.tiles import (
     dynamic_range,
     load_bias,
-    load_matrix,
     load_rows,
     load_weight,
     multiply,
-    multiply_split,
     rounded,
-    split,
     store_rows,
     tile_count,
     tile_span,
+    without_padding,
 )
 
 
 @triton.jit
-def split_kernel(packed: tl.tensor, parts: tl.tensor, K: tl.constexpr) -> None:
-    """Three bf16 copies of the packed parameters, one after another, that add up to them."""
-    at, size = tl.program_id(0) * K.block + tl.arange(0, K.block), tl.num_programs(0) * K.block
-    found = split(tl.load(packed + at))
-    for index in tl.static_range(3):
-        tl.store(parts + index * size + at, found[index])
-
-
-@triton.jit
 def _sums(
-    source: tl.tensor, packed: tl.tensor, parts: tl.tuple, span: tl.tuple, column: tl.tensor, P: tl.constexpr
+    source: tl.tensor, packed: tl.tensor, span: tl.tuple, column: tl.tensor, P: tl.constexpr
 ) -> tl.tensor:
     BEFORE: tl.constexpr = P.edges[0]
     total = tl.zeros((P.rows, P.edges[1].tile), tl.float32)
     for row in range(0, BEFORE.width, BEFORE.tile):
-        h = load_rows(source, (BEFORE.width, 1), span, row, BEFORE, P)
-        if P.splits:
-            high = load_matrix((parts[0],), row, column, P.steps[0].weight, BEFORE.tile, P.edges[1].tile)
-            middle = load_matrix((parts[1],), row, column, P.steps[0].weight, BEFORE.tile, P.edges[1].tile)
-            low = load_matrix((parts[2],), row, column, P.steps[0].weight, BEFORE.tile, P.edges[1].tile)
-            total = multiply_split(split(h), (high, middle, low), total)
-        else:
-            total = multiply(rounded(h, P.precision), load_weight((packed,), row, column, 0, P), total, P)
+        h = rounded(load_rows(source, (BEFORE.width, 1), span, row, BEFORE, P), P.precision)
+        total = multiply(h, load_weight((packed,), row, column, 0, P), total, P)
     return total + load_bias((packed,), column, 0, P)[None, :]
-
-
-@triton.jit
-def _tile(tensors: tl.tuple, parts: tl.tuple, tile: tl.tensor, rows: tl.tensor, P: tl.constexpr) -> None:
-    AFTER: tl.constexpr = P.edges[1]
-    source, out, kept, packed = tensors
-    # Tiles that run together share their rows, which then come from memory once.
-    span, column = tile_span(tile // AFTER.slices, rows, P), tile % AFTER.slices * AFTER.tile
-    z = _sums(source, packed, parts, span, column, P)
-    if not P.backward:
-        store_rows(out, activate(z, AFTER, P), span, column, AFTER, P)
-        if P.keeps == "sign":
-            store_rows(kept, tl.where(z <= 0, 0, 1), span, column, AFTER, P)
-        elif P.keeps == "derivative":
-            store_rows(kept, derivative_at(z, AFTER, P), span, column, AFTER, P)
-    else:
-        derivative = z if AFTER.linear else load_rows(kept, (AFTER.width, 1), span, column, AFTER, P)
-        if P.keeps == "output" and not AFTER.plain_relu:
-            derivative = AFTER.from_output.function(derivative, False)
-        store_rows(out, vjp(z, derivative, AFTER), span, column, AFTER, P)
 
 
 @triton.jit
@@ -73,8 +37,9 @@ def layer_kernel(
     source: tl.tensor,
     out: tl.tensor,
     kept: tl.tensor,
+    tops: tl.tuple,
     packed: tl.tensor,
-    parts: tl.tensor,
+    halves: tl.tensor,
     first_block: tl.tensor,
     blocks: tl.tensor,
     rows: tl.tensor,
@@ -84,15 +49,34 @@ def layer_kernel(
 
     The layer's parameters start at ``first_block`` of all ``blocks``, so that equal layers share a kernel.
     """
-    tensors = (source, out, kept, packed + first_block * P.block)
-    parts += first_block * P.block
-    thirds = (parts, parts + blocks * P.block, parts + 2 * blocks * P.block)
-    if P.resident:
-        count = tile_count(rows, P) * P.edges[1].slices
-        for tile in dynamic_range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
-            _tile(tensors, thirds, tile, rows, P)
+    AFTER: tl.constexpr = P.edges[1]
+    packed += first_block * P.block
+    # Programs that run together share their rows, which then come from memory once.
+    span = tile_span(tl.program_id(0) // AFTER.slices, rows, P)
+    column = tl.program_id(0) % AFTER.slices * AFTER.tile
+    if P.precision == "fp32":
+        halves += (first_block + (3 * blocks if P.backward else 0)) * P.block
+        planes = (halves, halves + blocks * P.block, halves + 2 * blocks * P.block)
+        bias = load_bias((packed,), column, 0, P)
+        z, accurate = sums_from_halves((source, tops[0]), planes, bias, span, column, P)
+        if not accurate:  # Twice the matmuls, but with fp32's whole range.
+            z = _sums(source, packed, span, column, P.careful)
     else:
-        _tile(tensors, thirds, tl.program_id(0), rows, P)
+        z = _sums(source, packed, span, column, P)
+    if not P.backward:
+        values = activate(z, AFTER, P)
+        if P.keeps == "sign":
+            store_rows(kept, tl.where(z <= 0, 0, 1), span, column, AFTER, P)
+        elif P.keeps == "derivative":
+            store_rows(kept, derivative_at(z, AFTER, P), span, column, AFTER, P)
+    else:
+        derivative = z if AFTER.linear else load_rows(kept, (AFTER.width, 1), span, column, AFTER, P)
+        if P.keeps == "output" and not AFTER.plain_relu:
+            derivative = AFTER.from_output.function(derivative, False)
+        values = vjp(z, derivative, AFTER)
+    store_rows(out, values, span, column, AFTER, P)
+    if P.gives_tops:
+        store_tops(tops[1], without_padding(values, column, AFTER), span, column // AFTER.tile, P)
 
 
 @triton.jit

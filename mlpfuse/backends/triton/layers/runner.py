@@ -21,7 +21,7 @@ _KEPT = {"sign": torch.int8, "derivative": torch.float32}
 
 
 class LayersRunner(Runner):
-    """It saves the packed parameters, their parts, and what each layer keeps and gives."""
+    """It saves the packed parameters, their halves, and what each layer keeps and gives."""
 
     def __init__(self, workload: Workload, device: torch.device, config: Config, layout: Layout) -> None:
         super().__init__(workload, layout)
@@ -34,10 +34,9 @@ class LayersRunner(Runner):
         self._blocks = packing.size // packing.block
         self._starts = [packing.targets[chain.param_index(at)].offset // packing.block for at in range(depth)]
         self._kept = [_KEPT.get(self._programs[f"forward {at}"].keeps) for at in range(depth)]
-        saves = [
-            Saved(packing.size, torch.float32),
-            *[Saved(3 * packing.size, torch.bfloat16)] * ("split" in found),
-        ]
+        saves = [Saved(packing.size, torch.float32)]
+        if splitting := self._programs.get("split"):
+            saves.append(Saved(splitting.planes * packing.size, torch.float16))
         self._packs = len(saves)
         for at, (width, kept) in enumerate(zip(chain.widths[1:], self._kept, strict=True)):
             saves += [
@@ -50,10 +49,11 @@ class LayersRunner(Runner):
         size = self._programs["pack"].size
         saved = [empty((size,), (1,), torch.float32)]
         self._kernels["pack"].launch(blocks, 1, at(saved[0]), tuple(map(at, tensors[1:])))
-        if split := self._kernels.get("split"):
-            saved.append(empty((3 * size,), (1,), torch.bfloat16))
-            split.launch(blocks, 1, at(saved[0]), at(saved[1]))
+        if splitting := self._programs.get("split"):
+            saved.append(empty((splitting.planes * size,), (1,), torch.float16))
+            self._kernels["split"].launch(splitting.strips, len(splitting.matrices), *map(at, saved))
         h, rows = x if self.saves else dense(x), x.numel() // self._widths[0]
+        tops = saved[0]  # Any tensor fills the argument where there are none.
         for index, (width, dtype) in enumerate(zip(self._widths[1:], self._kept, strict=True)):
             last = index + 1 == len(self._kept)
             out = (
@@ -62,7 +62,7 @@ class LayersRunner(Runner):
                 else empty((rows, width), (width, 1), torch.float32)
             )
             kept = empty((rows, width), (width, 1), dtype) if dtype else out
-            self._matmul(f"forward {index}", index, h, out, kept, saved, rows)
+            tops = self._matmul("forward", index, (h, out, kept), tops, saved, rows)
             if self.saves:
                 saved += [kept] * bool(dtype) + [out] * (not last)
             h = out
@@ -82,7 +82,7 @@ class LayersRunner(Runner):
             kernel.launch(
                 -(-size // self._programs["last"].block), 1, at(grad), at(values.pop()), at(delta), size
             )
-        targets = [*map(at, found)]
+        targets, tops = [*map(at, found)], saved[0]
         for index in reversed(range(len(self._kept))):
             h = values.pop() if index else x
             if reduction := self._programs.get(f"reduce {index}"):
@@ -99,29 +99,25 @@ class LayersRunner(Runner):
                 break
             out = torch.empty_like(h) if index else x_grad
             kept = values.pop() if index and self._kept[index - 1] else h
-            self._matmul(f"input {index}", index, delta, out, kept, saved, rows)
+            tops = self._matmul("input", index, (delta, out, kept), tops, saved, rows)
             delta = out
         return self._gradients.result(x_grad, found)
 
     def _matmul(
         self,
-        role: str,
+        word: str,
         index: int,
-        source: Tensor,
-        out: Tensor,
-        kept: Tensor,
+        values: Sequence[Tensor],
+        tops: Tensor,
         packs: Sequence[Tensor],
         rows: int,
-    ) -> None:
+    ) -> Tensor:
+        """Takes the maxima of the source's rows, and gives those of the result's."""
+        role, at = f"{word} {index}", self._address
         program = self._programs[role]
-        tensors = map(self._address, (source, out, kept, packs[0], packs[self._packs - 1]))
-        tiles = -(-rows // program.rows) * program.edges[1].slices
-        kernel = self._kernels[role]
-        kernel.launch(
-            min(tiles, kernel.capacity) if program.resident else tiles,
-            1,
-            *tensors,
-            self._starts[index],
-            self._blocks,
-            rows,
-        )
+        slices = program.edges[1].slices
+        given = self._empty((rows * slices,), (1,), torch.float32) if program.gives_tops else tops
+        tensors = *map(at, values), (at(tops), at(given)), at(packs[0]), at(packs[self._packs - 1])
+        tiles = -(-rows // program.rows) * slices
+        self._kernels[role].launch(tiles, 1, *tensors, self._starts[index], self._blocks, rows)
+        return given
