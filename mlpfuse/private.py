@@ -120,7 +120,7 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
 
 
 def hooks_on_saved_tensors() -> bool:
-    return _saved_tensor_hooks(True) is not None
+    return not MISSING and _saved_tensor_hooks(True) is not None
 
 
 def checkpoint_frame() -> tuple[object, object | None] | None:

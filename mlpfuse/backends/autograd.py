@@ -41,7 +41,7 @@ class Fused:
         checked, self.keeps_output = saved_by_torch(workload, runner.needs)
         #: Saved so that a change in place raises where PyTorch's would. The first are also read.
         self.kept = (*runner.reads, *sorted(checked.difference(runner.reads)))
-        self.reads = runner.reads
+        self.reads, self.shows_output = runner.reads, False  # What ``backward`` is handed.
         self._loose = tuple(at for at, need in enumerate(runner.needs) if need and at not in self.kept)
         self.unkept_inputs = tuple(at for at in range(self._count) if at not in self.kept)
         # The caller may change in place an input that PyTorch would not have saved.
@@ -87,9 +87,12 @@ class Fused:
         return all(map(private.has_storage, grads)) and not private.interception()
 
     def restored(self, at: int | None, tensor: Tensor) -> Tensor:
-        """A saved tensor as it lay, since hooks may hand it back in another layout. A buffer has no place."""
-        if at is None or not self._count <= at < len(self.runner.needs):
-            return dense(tensor)
+        """A saved tensor as it was, since hooks may change its layout or dtype. A buffer has no place."""
+        if at is None or at >= len(self.runner.needs):
+            return dense(tensor if at is None else tensor.bool())
+        if at < self._count:
+            return dense(tensor.to(self._inputs[at][1]))
+        tensor = tensor.to(DTYPES[self.workload.param_dtype])
         strides = self.runner.layout.param_strides
         if strides is None or tensor.stride()[:2] == strides[at - self._count]:
             return tensor if strides else dense(tensor)
@@ -151,10 +154,14 @@ class _Function(torch.autograd.Function):
         outputs, saved = fused.forward(tensors)
         # Only a backward through torch ops needs the loose ones, for their places in the graph.
         kept, loose, hooked = fused.kept, tensors, private.hooks_on_saved_tensors()
+        packed: dict[int, Tensor] = {}
+        if hooked and not private.checkpoint_frame():  # A hook that compresses would not know their format.
+            packed = {at: saved[at] for at, kind in enumerate(fused.runner.saves) if not kind.per_row}
+            saved = [None if at in packed else one for at, one in enumerate(saved)]  # type: ignore[misc]
         if hooked:  # A checkpoint must be able to free the inputs.
             kept += tuple(at for at in fused.unkept_inputs if not tensors[at].is_inference())
             loose = [None if at in kept else tensor for at, tensor in enumerate(tensors)]  # type: ignore[assignment]
-        ctx.state = fused, kept, loose, hooked
+        ctx.state = fused, kept, loose, hooked, packed
         ctx.save_for_backward(*saved, *map(tensors.__getitem__, kept), *outputs * fused.keeps_output)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -163,7 +170,7 @@ class _Function(torch.autograd.Function):
     @private.hidden_from_dynamo  # Compiled autograd would trace the launches.
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         held = ctx.saved_tensors
-        fused, kept, tensors, hooked = ctx.state
+        fused, kept, tensors, hooked, packed = ctx.state
         if not private.keeps_graph():
             ctx.state = None
         count = len(fused.runner.saves)
@@ -172,9 +179,12 @@ class _Function(torch.autograd.Function):
             unpacked = dict(zip(kept, held[count:], strict=False))
             tensors = [unpacked.get(at, tensor) for at, tensor in enumerate(tensors)]
             read = [*map(fused.restored, fused.reads, read)]
-            saved = [fused.restored(None, one) for one in saved]
+            kinds = enumerate(fused.runner.saves)
+            saved = [fused.restored(None, packed.get(at, saved[at]).to(kind.dtype)) for at, kind in kinds]
         if not torch.is_grad_enabled() and fused.can_launch(grads):
-            found = fused.backward(grads, read, saved)
+            found = fused.backward(
+                grads, read, (*saved, *held[-len(grads) :]) if fused.shows_output else saved
+            )
             if tensors[fused.first_weight].dim() > 2:
                 found = [*map(_like_parameter, found, tensors)]
         elif any(grad is not None for grad in grads):

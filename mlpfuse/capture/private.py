@@ -46,9 +46,13 @@ def missing() -> str | None:
     return f"PyTorch {torch.__version__} has changed its {lost[0]}; update mlpfuse" if lost else None
 
 
+def is_pytorchs(method: object) -> bool:
+    """Whether this is one of ``Module``'s own methods. A tool may replace one even on ``Module``."""
+    return getattr(method, "__globals__", None) is MODULE_GLOBALS
+
+
 def has_plain_call(kind: type) -> bool:
-    """Whether PyTorch's own code calls the instances. A tool may replace it even on ``Module``."""
-    return all(getattr(getattr(kind, name), "__globals__", None) is MODULE_GLOBALS for name in CALL_METHODS)
+    return all(is_pytorchs(getattr(kind, name)) for name in CALL_METHODS)
 
 
 def inside_dynamo() -> bool:

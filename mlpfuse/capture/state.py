@@ -15,11 +15,12 @@ from typing import Any
 from torch import nn
 
 from mlpfuse.capture import instance
-from mlpfuse.capture.codegen import MISS, ORIGINAL, Dispatch, Run
+from mlpfuse.capture.codegen import IDLE, MISS, ORIGINAL, Dispatch, Run
 from mlpfuse.capture.tracer.builder import History, join
 from mlpfuse.capture.tracer.trace import Call
 from mlpfuse.capture.variant import Policy, Variant, build_variant
 from mlpfuse.private import hidden_from_dynamo
+from mlpfuse.runtime.checkpoints import Turn
 
 MAX_TRACES = 24  # Of one method. After that, a call that fits no variant runs the original.
 
@@ -45,8 +46,6 @@ class State:
         self.key = repr((policy.options, self.names if policy.options.skip else ()))
         self.active = False  # Whether it belongs to a module.
         self.variants: dict[str, tuple[Run, ...]] = defaultdict(tuple)
-        #: In this order a call meets the same variant each time, whatever has been traced since.
-        self.oldest_first: dict[str, tuple[Run, ...]] = defaultdict(tuple)
         self.built: list[Variant] = []  # Also those for torch.compile.
         self.failures: dict[str, str] = {}  # Why a method's latest trace ended early.
         self._dispatchers: dict[Hashable, Dispatch] = {}
@@ -65,26 +64,31 @@ class State:
     def close(self) -> None:
         self.active, self.key = False, ""
         self.variants.clear()
-        self.oldest_first.clear()
 
-    def missed(
-        self,
-        module: nn.Module,
-        method: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        tried: tuple[Run, ...],
-    ) -> Any:
-        """Handle a call that fits none of the variants that were tried."""
+    def serve(self, call: Call, tried: tuple[Run, ...] = ()) -> tuple[Any, Run | None]:
+        """The result of a call that fits none of the variants ``tried``, and the variant that gave it."""
         traced = False
-        while self.active and not traced and len(tried) < MAX_TRACES and not disabled():
-            traced = self.add_variant(Call(module, method, args, kwargs), tried)
-            variants = self.oldest_first[method]
+        while True:
+            variants = self.variants[call.method]
             for variant in variants:
-                if variant not in tried and (result := variant(module, args, kwargs)) is not MISS:
-                    return result
+                if (
+                    variant not in tried
+                    and (result := variant(call.module, call.args, call.kwargs)) is not MISS
+                ):
+                    return result, variant
             tried = variants
-        return ORIGINAL
+            if not self.active or traced or len(tried) >= MAX_TRACES or disabled():
+                return ORIGINAL, None
+            traced = self.add_variant(call, tried)
+
+    def serve_in_checkpoint(self, call: Call, turn: Turn, again: bool) -> Any:
+        """Its recomputation must save the same tensors, whatever has been traced or hooked since."""
+        if not again:
+            result, turn.variant = self.serve(call)
+            turn.variant = None if result is ORIGINAL or result is IDLE else turn.variant
+            return result
+        result = turn.variant(call.module, call.args, call.kwargs) if turn.variant else ORIGINAL
+        return self.serve(call)[0] if result is MISS else result
 
     @hidden_from_dynamo
     def add_variant(self, call: Call, tried: tuple[Run, ...]) -> bool:
@@ -109,7 +113,6 @@ class State:
         # Rewritten variants come first, since the guards of the others are loose.
         place, others = 0 if variant.rewrites else self._rewrites[call.method], self.variants[call.method]
         self._rewrites[call.method] += variant.rewrites
-        self.oldest_first[call.method] += (variant.run,)
         self.variants[call.method] = (*others[:place], variant.run, *others[place:])
         if not variant.rewrites and self.policy.is_hopeless(call.module):
             variant.tally.counts = False

@@ -19,8 +19,9 @@ from mlpfuse.capture.compiled import call_compiled
 from mlpfuse.capture.instance import Method, Owner
 from mlpfuse.capture.private import jit_tracing
 from mlpfuse.capture.state import State
-from mlpfuse.private import checkpoint_frame, constant_for_dynamo, hidden_from_dynamo
-from mlpfuse.runtime.checkpoints import is_replaying
+from mlpfuse.capture.tracer.trace import Call
+from mlpfuse.private import constant_for_dynamo, hidden_from_dynamo, hooks_on_saved_tensors
+from mlpfuse.runtime.checkpoints import is_replaying, turn_of
 
 _relaying: set[tuple[Owner, str, int]] = set()
 
@@ -52,17 +53,17 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
     ):
         result = ORIGINAL
     else:
-        variants = state.variants[name]
-        if len(variants) > 1 and checkpoint_frame():  # Its recomputation must save the same tensors.
-            variants = state.oldest_first[name]
         try:
-            for variant in variants:
-                result = variant(module, args, kwargs)
-                if result is not MISS:
-                    break
+            if hooks_on_saved_tensors() and (found := turn_of((state, name))):
+                result = state.serve_in_checkpoint(Call(module, name, args, kwargs), *found)
             else:
-                owner.kind = type(module)
-                result = state.missed(module, name, args, kwargs, variants)
+                for variant in (variants := state.variants[name]):
+                    result = variant(module, args, kwargs)
+                    if result is not MISS:
+                        break
+                else:
+                    owner.kind = type(module)
+                    result = state.serve(Call(module, name, args, kwargs), variants)[0]
         except Exception as error:
             tracebacks.add_user_frames(error)
             raise

@@ -175,7 +175,6 @@ def read_table(fields: Fields) -> Table:
     unused: list[tuple[Candidate | str, Aside]] = []
     for section, entry, revision in _entries(fields, revisions):
         backend = entry.get("backend", _name)
-        series = _read_series(entry) if section == "series" else None
         key = _read_candidate(entry, backend) if section in _SECTIONS else f"unknown list {section[:40]!r}"
         why = _outdated(backend, revision)
         if why or isinstance(key, str):
@@ -183,7 +182,8 @@ def read_table(fields: Fields) -> Table:
             continue
         if revision is not None:
             table.revisions[backend] = revision
-        if series:
+        if section == "series":
+            series = _read_series(entry)
             if table.series.setdefault(key, series) != series:
                 raise entry.error("chain", "an earlier series gives other times for the same candidate")
         elif section == "failures":

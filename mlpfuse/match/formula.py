@@ -106,10 +106,20 @@ def _scale(formula: Formula, by: float) -> Formula:
     return {key: value * by for key, value in formula.items()}
 
 
+def _spoils_cancellation(shifted: Formula, factor: Formula) -> bool:
+    """Multiplied out and rounded, ``(tanh(z) + 1) * 0.3`` is not zero at its end, and may be negative."""
+    inexact = factor.keys() == {_ONE} and abs(math.frexp(factor[_ONE])[0]) != 0.5
+    return inexact and bool(shifted.get(_ONE)) and any(isinstance(one, Activation) for _, one in shifted)
+
+
 def _binary(name: str, a: Formula, b: Formula) -> Formula | None:
     if name in ("add", "sub"):
+        if a.get(_ONE) and b.get(_ONE):  # Merged, the constants of 1 - sigmoid(z) + 1e-8 would round to 1.
+            return None
         sign = 1 if name == "add" else -1
         return {key: a.get(key, 0.0) + sign * b.get(key, 0.0) for key in a | b}
+    if name in ("mul", "div") and (_spoils_cancellation(a, b) or _spoils_cancellation(b, a)):
+        return None
     if name == "mul":
         return _multiply(a, b)
     if b.keys() != {_ONE} or not b[_ONE]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from mlpfuse import private
@@ -12,8 +13,9 @@ from mlpfuse.runtime.route import Route, Routes
 
 @dataclass
 class Turn:
-    """One call of a dispatcher inside a checkpoint. It has no route where the original ops ran."""
+    """One call of a method or a dispatcher inside a checkpoint. It stays empty where the original ran."""
 
+    variant: Callable[..., object] | None = None
     routes: Routes | None = None
     route: Route | None = None
 
@@ -28,7 +30,7 @@ class _Log:
 _logs: weakref.WeakKeyDictionary[object, _Log] = weakref.WeakKeyDictionary()
 
 
-def turn_of(dispatcher: object) -> tuple[Turn, bool] | None:
+def turn_of(callee: Hashable) -> tuple[Turn, bool] | None:
     """This call's entry and whether it is being recomputed, or None outside a checkpoint."""
     if not (found := private.checkpoint_frame()):
         return None
@@ -36,8 +38,8 @@ def turn_of(dispatcher: object) -> tuple[Turn, bool] | None:
     log = _logs.setdefault(frame, _Log())
     if recomputation is not log.recomputation:
         log.recomputation, log.counts = recomputation, Counter()
-    log.counts[dispatcher] += 1
-    return log.turns.setdefault((dispatcher, log.counts[dispatcher]), Turn()), recomputation is not None
+    log.counts[callee] += 1
+    return log.turns.setdefault((callee, log.counts[callee]), Turn()), recomputation is not None
 
 
 def is_replaying() -> bool:

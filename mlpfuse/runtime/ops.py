@@ -40,7 +40,8 @@ class _ThroughOp(Fused):
     def __init__(self, request: Request) -> None:
         super().__init__(runner_for(request, may_prepare=False))
         runner, self.backend = self.runner, request.backend
-        self.reads = self.kept  # A compiled graph saves, and so checks, only what its backward takes.
+        # A compiled graph saves, and so checks for changes in place, only what its backward takes.
+        self.reads, self.shows_output = self.kept, self.keeps_output
         self.key = _key(request, backends.get(request.backend).revision, self.reads, runner.saves)
         _segments[self.key] = self
 
@@ -89,11 +90,8 @@ def _run(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
             outputs, saved = segment.runner.forward(tensors)
             return [*outputs, *saved]
         count = len(segment.workload.graph.outputs)
-        read, saved = (
-            tensors[count : count + len(segment.runner.reads)],
-            tensors[count + len(segment.reads) :],
-        )
-        found = Fused.backward(segment, tensors[:count], read, saved)
+        read, saved = tensors[count:][: len(segment.runner.reads)], tensors[count + len(segment.reads) :]
+        found = Fused.backward(segment, tensors[:count], read, saved[: len(segment.runner.saves)])
         return [one for one in found if one is not None]
 
 

@@ -252,6 +252,10 @@ def _around(*parts):
     return lambda: nn.Sequential(nn.Linear(8, 8), *(part() for part in parts), nn.Linear(8, 8)).eval()
 
 
+def _doubled_weights(old):
+    return lambda module, name: 2 * old(module, name) if name == "weight" else old(module, name)
+
+
 PATCHES = {
     "torch.relu": (_around(nn.ReLU), torch, "relu", flipped),
     "torch.relu_": (_around(lambda: nn.ReLU(inplace=True)), torch, "relu_", flipped),
@@ -263,6 +267,7 @@ PATCHES = {
     "batch_norm": (_around(lambda: nn.BatchNorm1d(8), nn.ReLU), F, "batch_norm", flipped),
     "dropout": (_around(nn.Dropout, nn.ReLU), torch._VF, "dropout", flipped),
     "a module's call": (_around(nn.ReLU), nn.ReLU, "_call_impl", flipped),
+    "a module's attributes": (_around(nn.ReLU), nn.Module, "__getattr__", _doubled_weights),
     "a method": (_between(lambda h: h.relu()), torch.Tensor, "relu", flipped),
     "a method that F calls": (_between(F.sigmoid), torch.Tensor, "sigmoid", flipped),
     "an operator": (_between(lambda h: torch.sin(h * 3)), torch.Tensor, "__mul__", flipped),
@@ -288,6 +293,6 @@ def test_a_patch_takes_effect_and_leaves_no_mark(name, called):
         torch.testing.assert_close(model(X), plain(X))
         assert not torch.allclose(plain(X), before)
     calls = sum(fused_calls(model).values())
-    assert calls == called + (owner in (Net, nn.Linear)), "no kernel may go round a patch to torch"
+    assert calls == called + (owner in (Net, nn.Linear, nn.Module)), "no kernel may go round a patch to torch"
     agree(model, plain, X)
     assert sum(fused_calls(model).values()) == calls + 1

@@ -156,6 +156,15 @@ def test_an_unknown_entry_costs_only_itself_and_outlives_a_rewrite(place, monkey
     assert entry in json.loads(path.read_text())["series"]
 
 
+def test_a_later_kind_of_series_need_not_have_todays_fields(place, monkeypatch):
+    path, options = place
+    document = json.loads(path.read_text())
+    document["series"].append({"backend": "triton", "attention": "8x8", "tokens": [1], "us": [2.0]})
+    path.write_text(json.dumps(document))
+    table = planner_on_toy_gpu(monkeypatch, **options).estimator.table
+    assert table.series == toy.small_table().series and len(table.aside) == 1
+
+
 def test_releases_that_share_a_cache_each_keep_their_own_timings(monkeypatch):
     fused, gone = Candidate(toy.FIELD, "triton", "wide"), Candidate(toy.FIELD, "triton", "narrow")
     tables = {}

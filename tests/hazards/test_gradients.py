@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 
 import pytest
 import torch
@@ -184,9 +185,9 @@ def test_a_change_before_the_backward_raises_only_where_pytorchs_does(
     twins.agree(run, tolerance=2e-2 if autocast else 1e-4)
 
 
-def test_an_output_that_pytorch_saves_may_not_change(device):
+def test_an_output_that_pytorch_saves_may_not_change(device, calling):
     def changed(model, x):
-        y = model(x)
+        y = calling(model)(x)
         y += 1
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.sum().backward()
@@ -355,3 +356,76 @@ def test_a_weight_may_not_step_before_the_backward(device, calling, build):
             y.sum().backward()
 
     Twins(device, build, run=run)
+
+
+#: The bias that saturates each, and code whose constants must meet it in their own order.
+CANCELLING = {
+    "gan": (19, lambda z, x: torch.log(1 - z.sigmoid() + 1e-8)),
+    "variance": (-19, lambda z, x: torch.log(F.elu(z) + 1 + 1e-8)),
+    "action": (-19, lambda z, x: ((z.tanh() + 1) * 0.3 + 1e-30).log()),
+    "divided": (19, lambda z, x: ((1 - z.sigmoid()) / 3 + 1e-30).log()),
+}
+
+
+@pytest.mark.parametrize("block", [False, True])
+@pytest.mark.parametrize("name", CANCELLING)
+def test_an_epsilon_after_a_saturated_activation_is_kept(device, name, block):
+    bias, squash = CANCELLING[name]
+    twins = Twins(device, lambda: Squashed(squash, block))
+    twins.change(lambda model: nn.init.constant_(model.down.bias, bias))
+    twins.agree_always()
+    assert infer(twins.model, twins.x).isfinite().all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("build", [sequential, lambda: Residual(0.25)], ids=["chain", "dropout"])
+def test_hooks_may_compress_saved_tensors(device, backend, build):
+    def pack(tensor):
+        return tensor.to(torch.float16 if tensor.dtype is torch.float32 else torch.bfloat16), tensor.dtype
+
+    def call(model, x):
+        autocast = torch.autocast(device.type, torch.float16, enabled=backend == "cuda")
+        with autocast, torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            return model(x)
+
+    def unpack(packed):
+        return packed[0].to(packed[1] if device.type == "cuda" else torch.float32)
+
+    fused = None if backend == "cuda" and build is not sequential else True
+    Twins(device, build, run=through(call), tolerance=2e-2, backends=[backend], fused=fused)
+
+
+@pytest.mark.parametrize("hooked", ["forward", "backward"])
+def test_a_layers_hook_may_come_or_go_before_a_checkpoints_backward(device, hooked):
+    def run(model, x):
+        def hook(side):
+            layer = model[0][0]
+            return (
+                layer.register_forward_hook(lambda *_: None) if side == hooked else contextlib.nullcontext()
+            )
+
+        with hook("forward"):
+            y = checkpoint(model, x, use_reentrant=False)
+        with hook("backward"):
+            y.backward(cotangent(y))
+        return gradients(model)
+
+    def build():
+        return nn.Sequential(sequential().append(nn.Linear(4, N_IN)), nn.Tanh(), sequential())
+
+    Twins(device, build, run=infer).agree(run)
+
+
+ACTIVATION = torch.relu
+
+
+def test_a_global_function_may_be_rebound(device, calling, monkeypatch):
+    class Configured(Squashed):
+        def forward(self, x):
+            return self.down(ACTIVATION(self.up(x)))
+
+    twins = Twins(device, lambda: Configured(None, False), run=infer)
+    twins.replace(calling)
+    twins.agree(infer)
+    monkeypatch.setattr(sys.modules[__name__], "ACTIVATION", torch.tanh)
+    twins.agree(infer)

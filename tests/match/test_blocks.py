@@ -199,7 +199,7 @@ def _convolutions(body):
     ("body", "fused"),
     [
         (lambda m, x: m.down(m.drop(m.up(x).relu())), 2),
-        (lambda m, x: m.down(m.up(x).relu()).contiguous(), 0),
+        (lambda m, x: m.down(m.up(x).relu()).contiguous(), 2),
         (lambda m, x: m.down(m.drop(m.up(x).relu().contiguous())), 0),
         (lambda m, x: m.down(m.up(x).relu()).contiguous(memory_format=torch.channels_last), 2),
         (lambda m, x: m.one(m.up(x).relu()).sigmoid(), 1),

@@ -98,8 +98,14 @@ def test_an_activation_is_known_by_what_it_computes(name):
     model, plain = twins(Net(lambda m, x: m.act(m.b(m.act(m.a(x)))), act=act))
     x = torch.randn(5, 8)
     (graph,) = workloads(plain, x)
-    for layer in graph.chain.layers:
-        assert astuple(layer.activation) == pytest.approx(astuple(expected))
+    hidden, last = (layer.activation for layer in graph.chain.layers)
+    assert astuple(hidden) == pytest.approx(astuple(expected))
+    # At the end, one whose derivative comes from the result that it overwrote stays with PyTorch.
+    assert (
+        last.kind == "none"
+        if name in ("leaky scaled", "celu in place", "celu module in place")
+        else last == hidden
+    )
     agree(model, plain, x)
     assert fused_calls(model) == {("a", "b"): 1}
 

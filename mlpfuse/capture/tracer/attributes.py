@@ -93,9 +93,12 @@ class AttributeBuilder(VariableBuilder):
         if member is not _ABSENT:
             return _ABSENT
         self._guard_not_shadowed(type(module), name)
-        if type(module).__getattr__ is not nn.Module.__getattr__:
+        if not private.is_pytorchs(type(module).__getattr__):
             return self.special(self.wrap(module, source, path), "__getattr__", name)
         self._guard_not_shadowed(type(module), "__getattr__")
+        guards.require(
+            "{0}.__getattr__ is {1}", nn.Module, nn.Module.__getattr__, portable=False, loose=False
+        )
         return self.registered(module, source, path, name)
 
     def _guard_not_shadowed(self, kind: type, name: str) -> None:
@@ -117,7 +120,7 @@ class AttributeBuilder(VariableBuilder):
             if name in own[registry]:
                 guards.require("{1} not in {0}", self.state(source), name, portable=False, loose=False)
                 place, value = guards.item(guards.member(source, registry), name), own[registry][name]
-                if _find(type(module), "__getattr__") is nn.Module.__getattr__:
+                if private.is_pytorchs(_find(type(module), "__getattr__")):
                     place.portable = guards.attribute(source, name)
                 if isinstance(value, Tensor):
                     guards.require("{0} is not None", place, loose=False)

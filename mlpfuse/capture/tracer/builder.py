@@ -114,6 +114,8 @@ class VariableBuilder(Builder):
                 self.guards.require(
                     test, source, value, portable=held, loose=held or not is_from_torch(value)
                 )
+                if not held:  # Dynamo cannot compare every kind of global, but guards each that it reads.
+                    self.guards.require("{0} is not None", source, eager=False)
             source = self.guards.constant(value)
         if id(value) in self._proxies:
             known = self._proxies[id(value)]

@@ -110,12 +110,13 @@ class ModuleCaller(AttributeBuilder):
             checks.append((tables, _has_hooks(module), "has a hook (pruning and spectral_norm add one too)"))
         for group, hooked, why in checks:
             test = ("" if hooked else "not ") + "({0} or {1} or {2} or {3})"
+            # Hooks come and go between a checkpoint's forward and its backward, as when FLOPs are counted.
+            excuse = "" if self._portable else " or {4}()"
             own = group is not private.GLOBAL_HOOKS  # Dynamo reads the global ones itself.
-            if not (own or hooked):
-                test, group = test + " or {4}()", (*group, is_replaying)  # As when FLOPs are counted.
-            guards.require(test, *group, loose=hooked, portable=own)
+            guards.require(test + excuse, *group, is_replaying, loose=hooked, portable=own)
             if hooked:
-                guards.require("len({0}) + len({1}) == {2}", *tables[:2], len(_forward_hooks(module)))
+                count = len(_forward_hooks(module))
+                guards.require("len({0}) + len({1}) == {2}" + excuse, *tables[:2], count, None, is_replaying)
                 return why
         if self.recorder.may_have_changed(module):
             return self.recorder.why_unsettled()

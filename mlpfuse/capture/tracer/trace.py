@@ -133,7 +133,7 @@ class Tracer(ModuleCaller):
         recorder = self.recorder
         if natives.among(real, _SLICEABLE) and type(args[1]) is slice:
             return _slice(*args)
-        if real is nn.Module.__getattr__:
+        if real is nn.Module.__getattr__ and private.is_pytorchs(real):
             _, module, source, path = referent(args[0])
             if not any(args[1] in vars(module)[registry] for registry in private.REGISTRIES):
                 self.guards.require("not hasattr({0}, {1})", source, args[1])

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.functional import batch_norm, conv1d, dropout, layer_norm, linear, rms_norm
 
 from mlpfuse.ir.ops.definition import OPS, ROWS, Definition, InBlocks, Op, Value, apply
 
@@ -21,12 +21,12 @@ def _linear(op: Op, x: Value, weight: Value, bias: Value | None = None) -> Value
 
 
 def _convolution(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.conv1d(x.flatten(2), weight.flatten(1)[..., None], bias).unflatten(2, x.shape[2:])
+    return conv1d(x.flatten(2), weight.flatten(1)[..., None], bias).unflatten(2, x.shape[2:])
 
 
 OPS["linear"] = Definition(
     operands=1,
-    reference=lambda op, x, weight, bias=None: F.linear(x, weight.flatten(1), bias),
+    reference=lambda op, x, weight, bias=None: linear(x, weight.flatten(1), bias),
     shape=lambda op, x: (ROWS, op.width),
     flaw=lambda op, x: None,
     promotes=lambda operands, param, matmul: [matmul],
@@ -106,7 +106,7 @@ OPS["shift"] = _by_vector("bias", saves=lambda op, x, bias: ())
 
 OPS["layer_norm"] = Definition(
     operands=1,
-    reference=lambda op, x, **affine: F.layer_norm(x, x.shape[-1:], eps=op.number, **affine),
+    reference=lambda op, x, **affine: layer_norm(x, x.shape[-1:], eps=op.number, **affine),
     in_blocks=InBlocks(
         word="LayerNorm",
         cost="row_norm",
@@ -122,7 +122,7 @@ OPS["layer_norm"] = Definition(
 
 OPS["rms_norm"] = Definition(
     operands=1,
-    reference=lambda op, x, weight=None: F.rms_norm(x, x.shape[-1:], weight, op.number),
+    reference=lambda op, x, weight=None: rms_norm(x, x.shape[-1:], weight, op.number),
     in_blocks=InBlocks(
         word="RMSNorm",
         cost="row_norm",
@@ -139,7 +139,7 @@ OPS["rms_norm"] = Definition(
 def _batch_norm(op: Op, x: Tensor, **params: Tensor) -> Tensor:
     """Only parameters in fp32 may differ from the input."""
     params = {role: one if one.dtype is torch.float32 else one.to(x.dtype) for role, one in params.items()}
-    return F.batch_norm(
+    return batch_norm(
         x, params["mean"], params["var"], params.get("weight"), params.get("bias"), eps=op.number
     )
 
@@ -170,7 +170,7 @@ def _masked(op: Op, x: Any, mask: Any) -> Any:
 def _dropout(op: Op, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is not None:
         return _masked(op, x, mask)
-    return F.dropout(x.clone(), op.number, inplace=True) if op.kind == "dropout_" else F.dropout(x, op.number)
+    return dropout(x.clone(), op.number, inplace=True) if op.kind == "dropout_" else dropout(x, op.number)
 
 
 # On a GPU the form that works in place draws other random numbers.

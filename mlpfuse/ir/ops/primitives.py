@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import reduce
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.functional import linear
 
 from mlpfuse.ir.activations import activate, activation_vjp
 from mlpfuse.ir.ops.definition import OPS, ROWS, Definition, InBlocks, Op, Value, apply
@@ -109,7 +109,7 @@ def _matmul_t_vjp(op: Op, g: Value, y: Value, *args: Value) -> Iterator[Value]:
 OPS["matmul"] = Definition(
     operands=None,
     reference=lambda op, *args: reduce(
-        torch.add, [*map(F.linear, args[::2], args[1::2]), *args[-1:] * (len(args) % 2)]
+        torch.add, [*map(linear, args[::2], args[1::2]), *args[-1:] * (len(args) % 2)]
     ),
     shape=lambda op, x, weight, *others: (ROWS, weight[0]),
     vjp=_matmul_vjp,
