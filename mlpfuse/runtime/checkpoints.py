@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+import torch
+
 from mlpfuse import private
 from mlpfuse.runtime.route import Route, Routes
 
@@ -23,8 +25,8 @@ class Turn:
 @dataclass
 class _Log:
     turns: dict[tuple[object, int], Turn] = field(default_factory=dict)
+    #: The calls so far of the forward, and of each recomputation. One may start in the middle of the forward.
     counts: Counter[object] = field(default_factory=Counter)
-    recomputation: object = None
 
 
 _logs: weakref.WeakKeyDictionary[object, _Log] = weakref.WeakKeyDictionary()
@@ -36,10 +38,9 @@ def turn_of(callee: Hashable) -> tuple[Turn, bool] | None:
         return None
     frame, recomputation = found
     log = _logs.setdefault(frame, _Log())
-    if recomputation is not log.recomputation:
-        log.recomputation, log.counts = recomputation, Counter()
-    log.counts[callee] += 1
-    return log.turns.setdefault((callee, log.counts[callee]), Turn()), recomputation is not None
+    key = callee, torch.is_grad_enabled()  # A call without gradients, as for a cache, need not be repeated.
+    log.counts[key, recomputation] += 1
+    return log.turns.setdefault((key, log.counts[key, recomputation]), Turn()), recomputation is not None
 
 
 def is_replaying() -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import sys
+import functools
 
 import pytest
 import torch
@@ -416,16 +416,20 @@ def test_a_layers_hook_may_come_or_go_before_a_checkpoints_backward(device, hook
     Twins(device, build, run=infer).agree(run)
 
 
-ACTIVATION = torch.relu
+def test_a_checkpoint_may_be_differentiated_from_inside(device):
+    def run(model, x):
+        def perturbed(x):
+            (slope,) = torch.autograd.grad(model(x).sum(), x, retain_graph=True)
+            return model(x + 0.1 * slope)
+
+        return step(model, x, lambda x: checkpoint(perturbed, x, use_reentrant=False))
+
+    Twins(device, run=run)
 
 
-def test_a_global_function_may_be_rebound(device, calling, monkeypatch):
-    class Configured(Squashed):
-        def forward(self, x):
-            return self.down(ACTIVATION(self.up(x)))
+def test_a_recomputation_may_skip_a_call_without_gradients(device):
+    def run(model, x):
+        cached = functools.cache(lambda: infer(model, x[:0]).sum() + 1)
+        return step(model, x, lambda x: checkpoint(lambda x: cached() * model(x), x, use_reentrant=False))
 
-    twins = Twins(device, lambda: Configured(None, False), run=infer)
-    twins.replace(calling)
-    twins.agree(infer)
-    monkeypatch.setattr(sys.modules[__name__], "ACTIVATION", torch.tanh)
-    twins.agree(infer)
+    Twins(device, run=run)

@@ -16,7 +16,7 @@ from mlpfuse.capture.bytecode import STACK_READERS
 from mlpfuse.capture.guards import SideEffect, Source, Untraceable
 from mlpfuse.capture.tracer.builder import History, VariableBuilder, join
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
-from mlpfuse.capture.tracer.object_proxy import ObjectProxy, referent
+from mlpfuse.capture.tracer.object_proxy import ObjectProxy, is_from_torch, referent
 
 _ABSENT = object()
 
@@ -71,8 +71,8 @@ class AttributeBuilder(VariableBuilder):
         guards, state = self.guards, self.state(source)
         if name not in vars(thing):
             guards.require("{1} not in {0}", state, name, portable=False, loose=False)
-            if name == "forward" and inspect.isfunction(function := _find(type(thing), name)):
-                guards.require("{0}.forward.__func__ is {1}", source, function, eager=False)
+            if inspect.isfunction(function := _find(type(thing), name)):
+                guards.require("{0}.__func__ is {1}", guards.attribute(source, name), function, eager=False)
             return
         guards.require("{0}.get({1}) is {0}.hidden.get({1})", state, name, portable=False, loose=False)
         guards.require("{0}.func is {1}", guards.attribute(source, name), vars(thing)[name].func, eager=False)
@@ -144,6 +144,13 @@ class AttributeBuilder(VariableBuilder):
         member = _find(kind, name)
         function = self._member(kind, name, member)
         if isinstance(member, property):
+            if not is_from_torch(member.fget):  # In no other form does Dynamo guard a property.
+                self.guards.require(
+                    "id({0}) == {1}",
+                    self.guards.attribute(self.guards.constant(kind), name),
+                    id(member),
+                    eager=False,
+                )
             return function(proxy)
         if isinstance(member, staticmethod):
             return function

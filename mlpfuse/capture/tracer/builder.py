@@ -107,15 +107,7 @@ class VariableBuilder(Builder):
             self.guards.require(test, source, value.__code__, value.__globals__)
         elif isinstance(value, _CODE):
             if source.template:
-                owner = getattr(value, "__self__", None) if type(value) is types.BuiltinFunctionType else None
-                bound = owner is not None and not isinstance(owner, types.ModuleType)
-                test = "{0} == {1}" if bound else "{0} is {1}"  # A bound method is made anew at each read.
-                held = bool(_root(source))
-                self.guards.require(
-                    test, source, value, portable=held, loose=held or not is_from_torch(value)
-                )
-                if not held:  # Dynamo cannot compare every kind of global, but guards each that it reads.
-                    self.guards.require("{0} is not None", source, eager=False)
+                self._guard_code(value, source)
             source = self.guards.constant(value)
         if id(value) in self._proxies:
             known = self._proxies[id(value)]
@@ -132,6 +124,23 @@ class VariableBuilder(Builder):
             self._proxies.setdefault(type(value), deque(maxlen=8)).append(seen)
         proxy = self._proxies[id(value)] = self._freeze(seen, plain) if plain else ObjectProxy(seen)
         return proxy
+
+    def _guard_code(self, value: Any, source: Source) -> None:
+        """That a function, a class or a Python module is still the same."""
+        guards, held = self.guards, bool(_root(source))
+        owner = getattr(value, "__self__", None) if type(value) is types.BuiltinFunctionType else None
+        bound = owner is not None and not isinstance(owner, types.ModuleType)
+        test = "{0} == {1}" if bound else "{0} is {1}"  # A bound method is made anew at each read.
+        guards.require(test, source, value, portable=held, loose=held or not is_from_torch(value))
+        # Dynamo cannot compare every kind of global, and guards each kind in only some forms.
+        if isinstance(value, type) and issubclass(value, nn.Module):
+            guards.require("id({0}) == {1}", source, id(value), eager=False)
+        elif not held:
+            read = guards.attribute(source, "__name__") if isinstance(value, type) else source
+            guards.require("{0} is not None", read, eager=False)
+        if type(value) is types.FunctionType and value.__closure__ and not is_from_torch(value):
+            constant = guards.constant(value)  # It takes closures of the same code for equal.
+            constant.portable = constant.portable or source
 
     def keep_apart(self, one: Referent, other: Referent) -> None:
         if one.real is not other.real and type(one.real) is type(other.real):
@@ -153,7 +162,10 @@ class VariableBuilder(Builder):
         else:
             if not all(map(is_constant, real)):
                 raise Untraceable("reads a dict whose keys are objects")
-            self.guards.require("[*{0}] == {1}", source, list(real), loose=structure)
+            self.guards.require("[*{0}] == {1}", source, list(real), portable=False, loose=structure)
+            self.guards.require(
+                "list({0}.keys()) == {1}", source, list(real), eager=False
+            )  # As Dynamo guards it.
             item = self.guards.item
             content = {key: self.wrap(v, item(source, key), join(name, key)) for key, v in real.items()}
         frozen = FROZEN[kind](content)

@@ -250,6 +250,8 @@ class Tracer(ModuleCaller):
         self._check_unchanged(cell, name, value)
         anew = guards.item(guards.attribute(source, "__closure__"), index)
         place = guards.attribute(anew if source.template else guards.constant(cell), "cell_contents")
+        if source.portable and not source.template:
+            place.portable = guards.attribute(anew, "cell_contents")
         return types.CellType(self.wrap(value, place, name))
 
 
