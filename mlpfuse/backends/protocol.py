@@ -64,7 +64,7 @@ class Runner(ABC):
         """With the tensors of ``reads``, enough for torch ops to find the gradients."""
 
     def crowded(self) -> AbstractContextManager[None]:
-        """Within this, a small batch runs the loops that otherwise only a large one would."""
+        """Within this, a small batch runs the code that otherwise only a large or rare one would."""
         return nullcontext()
 
 

@@ -14,8 +14,8 @@ from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import storage
 from mlpfuse.schedule.tiling import round_up
 
-#: A registered op is a barrier to Inductor, so it must win by this much.
-INDUCTOR_MARGIN = 1.15
+#: A registered op is a barrier to Inductor, and costs host time, so it must win by this much.
+INDUCTOR_MARGIN = 1.3
 #: Shares of eager's time below which Inductor is not expected: on the host, and with no table on the device.
 INDUCTOR_HOST, INDUCTOR_DEVICE = 0.7, 0.4
 

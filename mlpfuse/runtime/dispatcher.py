@@ -25,7 +25,7 @@ from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
 from mlpfuse.runtime import checkpoints, describe
 from mlpfuse.runtime.compiling import traced
 from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Site, Unsupported, is_training
-from mlpfuse.runtime.route import Route, Routes
+from mlpfuse.runtime.route import Route, Routes, is_capturing
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
 #: Mixes of dtype, layout and mode that one graph is compiled for. Further ones run the original.
@@ -164,7 +164,12 @@ class Dispatcher(Site):
         self.last = route.decision
         self.calls[route.backend] += 1
         if not route.run:
-            if not (route.decision.provisional or (route.captured and route.captured.run)):
+            # A capture may have other kernels, or lack some that the next call will have.
+            if not (
+                route.decision.provisional
+                or (route.captured and route.captured.run)
+                or is_capturing(x.device)
+            ):
                 self._declined, self._repeats = _outline(x), QUICK_DECLINES
             return None
         if turn:

@@ -21,21 +21,29 @@ from tests.chains import ON_GPU, chains, error, gradients, output
 ROWS = 70001 if ON_GPU else 150
 
 
-def prepare(chain, device, mode="fp32", training=True, layout=PLAIN):
-    return TRITON.prepare(Workload.of(chain, mode, training=training), device, "layered", layout)
+def prepare(chain, device, training=True, layout=PLAIN):
+    return TRITON.prepare(Workload.of(chain, "fp32", training=training), device, "layered", layout)
 
 
 def meets_the_contract(runner, device):
     check.enforce(TRITON, runner.workload, check.errors(runner, device, rows=ROWS))
 
 
-@pytest.mark.parametrize("mode", ["fp32", "tf32"])
 @settings(max_examples=2 if ON_GPU else 4)
 @given(chain=chains(4), training=st.booleans(), data=st.data())
-def test_any_chain_meets_the_contract(device, mode, chain, training, data):
+def test_any_chain_meets_the_contract(device, chain, training, data):
     count = 1 + len(chain.param_shapes)
     needs = data.draw(st.none() | st.tuples(*[st.booleans()] * count).filter(any)) if training else None
-    meets_the_contract(prepare(chain, device, mode, training, Layout(needs_grad=needs)), device)
+    meets_the_contract(prepare(chain, device, training, Layout(needs_grad=needs)), device)
+
+
+@pytest.mark.parametrize("widths", [(3, 257, 128, 100, 100), (319, 256, 3)], ids=str)
+def test_both_ways_to_multiply_on_ragged_widths(device, widths):
+    runner = prepare(Chain.of(widths, "sigmoid"), device)
+    with runner.crowded():
+        check.enforce(TRITON, runner.workload, check.errors(runner, device, rows=ROWS if ON_GPU else 10))
+    if ON_GPU:
+        check.verify(TRITON, runner, device)
 
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)
@@ -112,12 +120,10 @@ def test_it_saves_no_more_for_a_row_than_pytorch(device, kind, columns):
     assert sum(one.size for one in saves if one.per_row) == columns
 
 
-def test_it_is_offered_for_32_bit_chains_whose_matmuls_outweigh_their_traffic():
+def test_it_is_offered_for_fp32_chains_whose_matmuls_outweigh_their_traffic():
     def offered(width, mode, training):
         workload = Workload.of(Chain.of([width] * 3), mode, training=training)
         return "layered" in TRITON.configs(workload, INTERPRETER)
 
-    assert offered(64, "fp32", True) and offered(256, "tf32", False)
-    assert not (
-        offered(32, "fp32", True) or offered(128, "fp32", False) or offered(256, "fp16-autocast", True)
-    )
+    assert offered(64, "fp32", True) and offered(256, "fp32", False)
+    assert not (offered(32, "fp32", True) or offered(128, "fp32", False) or offered(256, "tf32", True))

@@ -34,7 +34,7 @@ def test_a_gain_in_memory_traffic_holds_against_inductor():
 def test_without_single_layers_in_the_table_inductor_is_a_share_of_eager():
     planner = toy.planner(toy.small_table())
     eager, compiled = (planner.decide(toy.FIELD, 2**20, rival=one) for one in (rivals.EAGER, INDUCTOR))
-    assert compiled.torch_us == pytest.approx(eager.torch_us * 0.4 / 1.15)
+    assert compiled.torch_us == pytest.approx(eager.torch_us * 0.4 / 1.3)
 
 
 @pytest.mark.parametrize(

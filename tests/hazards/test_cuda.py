@@ -1,6 +1,7 @@
 """What only a GPU shows: graphs, streams, huge tensors, memory and timing."""
 
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -47,6 +48,7 @@ def captured(function, warm_ups):
         for _ in range(warm_ups):
             function()
     torch.cuda.current_stream().wait_stream(stream)
+    gc.collect()  # Freeing an earlier graph would spoil this capture.
     with launches() as seen, torch.cuda.graph(graph, stream=stream):
         out = function()
     return graph, out, len(seen)

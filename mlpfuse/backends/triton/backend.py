@@ -39,7 +39,7 @@ def builds_of(workload: Workload, gpu: Gpu, config: str) -> dict[str, Any]:
     if config in block_configs.CONFIGS:
         return block_builds(workload, block_configs.resolve(workload, gpu, config), PLAIN).builds
     if config == configs.LAYERED:
-        return layer_builds(workload, configs.resolve(workload, gpu, config), PLAIN)
+        return layer_builds(workload, PLAIN)
     return builds(workload, configs.resolve(workload, gpu, config), PLAIN)
 
 
@@ -92,8 +92,9 @@ class TritonBackend:
             return GraphRunner(
                 workload, device, block_configs.resolve(workload, gpu_of(device), config), layout
             )
-        runner = LayersRunner if config == configs.LAYERED else ChainRunner
-        return runner(workload, device, configs.resolve(workload, gpu_of(device), config), layout)
+        if config == configs.LAYERED:
+            return LayersRunner(workload, device, layout)
+        return ChainRunner(workload, device, configs.resolve(workload, gpu_of(device), config), layout)
 
 
 BACKEND = TritonBackend()

@@ -107,7 +107,7 @@ def _streaming(workload: Workload) -> list[str]:
 
 def _suits_layers(workload: Workload) -> bool:
     """Whether its matmuls outweigh a trip through memory. Training makes that trip anyway."""
-    dtypes = {workload.input_dtype, workload.output_dtype, workload.param_dtype, storage(workload.precision)}
+    dtypes = {workload.input_dtype, workload.output_dtype, workload.param_dtype, workload.precision}
     widest = max(min(layer.n_in, layer.n_out) for layer in workload.chain.layers)
     return dtypes == {"fp32"} and widest > (32 if workload.training else 128)
 
@@ -131,8 +131,6 @@ def _whole(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
 
 
 def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
-    if name == LAYERED:
-        return Config(Tiling(128, 8, 3, whole_width=128, slice=32), weights=Tiling(32, 8, 3, whole_width=128))
     forward_name, _, method = name.partition("+")
     widths = workload.chain.widths
     forward = _forward(workload, gpu, forward_name, widths)

@@ -1,1 +1,1 @@
-"""Chains with a kernel for each layer, where 32-bit values are too large to stay in registers."""
+"""Chains in fp32 with a kernel for each layer, since wide values do not fit in registers."""

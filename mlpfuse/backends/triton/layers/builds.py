@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from mlpfuse.backends.triton.configs import Config
 from mlpfuse.backends.triton.launch import Build, Pointer
 from mlpfuse.backends.triton.layers.halves import split_kernel
 from mlpfuse.backends.triton.layers.kernels import last_vjp_kernel, layer_kernel, layer_sums_kernel
@@ -17,7 +16,14 @@ from mlpfuse.schedule import tiling as cut
 from mlpfuse.schedule.program import NO_BIAS, Edge, Matrix, Packing, Program, Step
 from mlpfuse.schedule.tiling import Tiling
 
-VALUES = Pointer("fp32")
+VALUES, HALVES = Pointer("fp32"), Pointer("fp16")
+
+# The figures are microseconds for 2^18 rows on an H100.
+#: Several small programs hide each other's waits (442 against 587 for the input gradient at width 256).
+_MATMUL = Tiling(64, 4, 2, whole_width=128, slice=64)
+_SUMS = Tiling(64, 8, 3, whole_width=128)
+#: Also for rows that are not aligned (170 against 437 from 63 to 256).
+_SMALL_SUMS = Tiling(64, 4, 3, whole_width=64)
 
 
 @dataclass(frozen=True)
@@ -68,28 +74,24 @@ def _kept(activation: Activation, *, last: bool) -> str:
     return "sign" if activation.plain_relu else "derivative"
 
 
-def _matmul(
-    chain: Chain, index: int, step: Step, workload: Workload, tiling: Tiling, *, backward: bool
-) -> Build:
-    layer, precision = chain.layers[index], workload.precision
-    first, last = index == 0, index + 1 == len(chain.layers)
+def _matmul(chain: Chain, index: int, step: Step, *, keeps: bool, backward: bool = False) -> Build:
+    layer, tiling, last = chain.layers[index], _MATMUL, index + 1 == len(chain.layers)
     edges = (
-        Edge(layer.n_in, min(cut.padded(layer.n_in), tiling.slice), precision),
+        Edge(layer.n_in, min(cut.padded(layer.n_in), tiling.slice), "fp32"),
         Edge(layer.n_out, min(cut.padded(layer.n_out), tiling.whole_width), "fp32", layer.activation),
     )
-    splits = precision == "fp32"
     program = LayerProgram(
         edges,
         (step,),
-        precision,
+        "fp32",
         tiling.rows,
         backward=backward,
-        keeps=_kept(layer.activation, last=last) if workload.training else "",
-        tops_given=-(-layer.n_in // tiling.whole_width) if splits and not first else 0,
-        gives_tops=splits and not last,
+        keeps=_kept(layer.activation, last=last) if keeps else "",
+        tops_given=-(-layer.n_in // tiling.whole_width) if index else 0,
+        gives_tops=not last,
     )
-    kept, halves = Pointer("i8") if program.keeps == "sign" else VALUES, Pointer("fp16") if splits else VALUES
-    arguments = (VALUES, VALUES, kept, (VALUES, VALUES), VALUES, halves, "i32", "i32", "i64")
+    kept = Pointer("i8") if program.keeps == "sign" else VALUES
+    arguments = (VALUES, VALUES, kept, (VALUES, VALUES), VALUES, HALVES, "i32", "i32", "i64", "i32")
     return Build(layer_kernel, arguments, program, *tiling.launch)
 
 
@@ -100,42 +102,44 @@ def _reversed(chain: Chain) -> Chain:
     return Chain(tuple(reversed(layers)))
 
 
-def _sums(workload: Workload, step: Step, tiling: Tiling, needs: tuple[bool, ...]) -> tuple[Build, Build]:
+def _sums(workload: Workload, step: Step, needs: tuple[bool, ...]) -> tuple[Build, Build]:
     """For a single layer: the kernel of its partial sums, and the one that adds them up."""
-    reduction, precision = cut.reduction(workload, needs), workload.precision
-    tiles = {width: min(cut.padded(width), tiling.whole_width) for width in workload.chain.widths}
-    edges = tuple(Edge(width, tiles[width], precision) for width in workload.chain.widths)
-    program = cut.with_sums(Program(edges, (step,), precision, tiling.rows), reduction, needs)
-    warps = tiling.warps if max(tiles.values()) > 64 else 4
+    widths, reduction = workload.chain.widths, cut.reduction(workload, needs)
+    misaligned = any(width > 16 and width % 4 for width in widths)
+    tiling = _SMALL_SUMS if misaligned or max(widths) <= 64 else _SUMS
+    edges = tuple(Edge(width, min(cut.padded(width), tiling.whole_width), "fp32") for width in widths)
+    program = cut.with_sums(Program(edges, (step,), "fp32", tiling.rows), reduction, needs)
     return (
-        Build(layer_sums_kernel, (VALUES, VALUES, VALUES, "i64"), program, warps, tiling.stages),
+        Build(layer_sums_kernel, (VALUES, VALUES, VALUES, "i64"), program, *tiling.launch),
         Build(reduce_kernel, (VALUES, (VALUES,) * sum(needs), "i32"), reduction),
     )
 
 
-def builds(workload: Workload, config: Config, layout: Layout) -> dict[str, Build]:
+def builds(workload: Workload, layout: Layout) -> dict[str, Build]:
     """Besides ``pack``, ``split`` and ``last``, a role is a word and the index of a layer."""
-    chain, packing, precision = workload.chain, cut.packing(workload, layout), workload.precision
-    training, needs, depth = workload.training, layout.needed(workload), len(chain.layers)
+    chain, packing, training = workload.chain, cut.packing(workload, layout), workload.training
+    needs, depth = layout.needed(workload), len(chain.layers)
     given = (Pointer("fp32", layout.params_aligned),) * len(chain.param_shapes)
-    found = {"pack": Build(pack_kernel, (VALUES, given), packing)}
-    if precision == "fp32":
-        weights = [packing.targets[chain.param_index(index)] for index in range(depth)]
-        weights += [weight.transposed for weight in weights if training]
-        splitting = Splitting(tuple(weights), depth, packing.size)
-        found["split"] = Build(split_kernel, (VALUES, Pointer("fp16")), splitting)
+    weights = [packing.targets[chain.param_index(index)] for index in range(depth)]
+    weights += [weight.transposed for weight in weights if training]
+    found = {
+        "pack": Build(pack_kernel, (VALUES, given), packing),
+        "split": Build(split_kernel, (VALUES, HALVES), Splitting(tuple(weights), depth, packing.size)),
+    }
     for index in range(depth):
         start, stop = chain.param_index(index), chain.param_index(index + 1)
         own = packing.targets[start:stop]
         weight, *bias = (replace(one, offset=one.offset - own[0].offset) for one in own)
-        step = Step(weight, bias[0] if bias else NO_BIAS)
-        found[f"forward {index}"] = _matmul(chain, index, step, workload, config.forward, backward=False)
+        step, back = Step(weight, bias[0] if bias else NO_BIAS), Step(weight.transposed)
+        found[f"forward {index}"] = _matmul(chain, index, step, keeps=training)
         if training and any(needs[: 1 + start]):
-            back = _reversed(chain), depth - 1 - index, Step(weight.transposed)
-            found[f"input {index}"] = _matmul(*back, workload, config.forward, backward=True)
+            found[f"input {index}"] = _matmul(
+                _reversed(chain), depth - 1 - index, back, keeps=True, backward=True
+            )
         if training and any(wanted := needs[1 + start : 1 + stop]):
-            summing = _sums(workload.span(index, index + 1), step, config.weights, wanted)
-            found[f"sums {index}"], found[f"reduce {index}"] = summing
+            found[f"sums {index}"], found[f"reduce {index}"] = _sums(
+                workload.span(index, index + 1), step, wanted
+            )
     if (last := found[f"forward {depth - 1}"]).constant.keeps:
         found["last"] = Build(last_vjp_kernel, (VALUES, last.arguments[2], VALUES, "i64"), last.constant)
     return found

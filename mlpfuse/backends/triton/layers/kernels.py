@@ -12,7 +12,6 @@ from mlpfuse.backends.triton.tiles import (
     load_rows,
     load_weight,
     multiply,
-    rounded,
     store_rows,
     tile_count,
     tile_span,
@@ -24,12 +23,13 @@ from mlpfuse.backends.triton.tiles import (
 def _sums(
     source: tl.tensor, packed: tl.tensor, span: tl.tuple, column: tl.tensor, P: tl.constexpr
 ) -> tl.tensor:
+    """Twice the matmuls of ``sums_from_halves``, but with fp32's whole range."""
     BEFORE: tl.constexpr = P.edges[0]
     total = tl.zeros((P.rows, P.edges[1].tile), tl.float32)
     for row in range(0, BEFORE.width, BEFORE.tile):
-        h = rounded(load_rows(source, (BEFORE.width, 1), span, row, BEFORE, P), P.precision)
+        h = load_rows(source, (BEFORE.width, 1), span, row, BEFORE, P)
         total = multiply(h, load_weight((packed,), row, column, 0, P), total, P)
-    return total + load_bias((packed,), column, 0, P)[None, :]
+    return total
 
 
 @triton.jit
@@ -43,26 +43,25 @@ def layer_kernel(
     first_block: tl.tensor,
     blocks: tl.tensor,
     rows: tl.tensor,
+    careful_rows: tl.tensor,
     P: tl.constexpr,
 ) -> None:
     """Over a transposed weight, it takes a gradient back through the activation of the layer before.
 
     The layer's parameters start at ``first_block`` of all ``blocks``, so that equal layers share a kernel.
+    The first ``careful_rows`` take the slow way whatever their values, so that a check covers it.
     """
     AFTER: tl.constexpr = P.edges[1]
     packed += first_block * P.block
     # Programs that run together share their rows, which then come from memory once.
     span = tile_span(tl.program_id(0) // AFTER.slices, rows, P)
     column = tl.program_id(0) % AFTER.slices * AFTER.tile
-    if P.precision == "fp32":
-        halves += (first_block + (3 * blocks if P.backward else 0)) * P.block
-        planes = (halves, halves + blocks * P.block, halves + 2 * blocks * P.block)
-        bias = load_bias((packed,), column, 0, P)
-        z, accurate = sums_from_halves((source, tops[0]), planes, bias, span, column, P)
-        if not accurate:  # Twice the matmuls, but with fp32's whole range.
-            z = _sums(source, packed, span, column, P.careful)
-    else:
-        z = _sums(source, packed, span, column, P)
+    halves += (first_block + (3 * blocks if P.backward else 0)) * P.block
+    planes = (halves, halves + blocks * P.block, halves + 2 * blocks * P.block)
+    bias = load_bias((packed,), column, 0, P)
+    z, accurate = sums_from_halves((source, tops[0]), planes, bias, span, column, P)
+    if (not accurate) | (span[0] < careful_rows):
+        z = _sums(source, packed, span, column, P.careful) + bias[None, :]
     if not P.backward:
         values = activate(z, AFTER, P)
         if P.keeps == "sign":
@@ -123,7 +122,7 @@ def layer_sums_kernel(
             left = _load_transposed(source, span, row, BEFORE, P)
             right = load_rows(deltas, (AFTER.width, 1), span, column, AFTER, P)
             bias_sum += tl.sum(right.reshape(4, P.rows // 4, AFTER.tile), 0)
-        weight_sum = multiply(rounded(left, P.precision), rounded(right, P.precision), weight_sum, P)
+        weight_sum = multiply(left, right, weight_sum, P)
     sums += tl.program_id(1).to(tl.int64) * P.sums_pitch
     store_weight_sum(sums, weight_sum, row, column, OUT_FIRST, 0, P)
     if row == 0:
