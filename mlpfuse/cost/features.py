@@ -106,6 +106,7 @@ def of_fused(workload: Workload, padded: Sequence[int], config: str) -> Features
     place += [odd_in / 6, odd_out / 6, cast / 6, (count > depth) / 10]
     place += [crowded / flops / 4, misaligned / flops / 3]
     host = [1, count, depth, workload.input_dtype != storage(workload.baseline), casts]
+    host.append(depth * (config == "layered"))  # It launches kernels for each layer.
     return Features([1, depth, *work], work, [*map(float, host)], place)
 
 

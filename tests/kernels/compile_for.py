@@ -26,6 +26,9 @@ WORKLOADS = {
     "wide128, strict": Workload.of(Chain.of([64, 128, 128, 16]), "fp32"),
     "gated, training": Workload.of(gated(64, 344, wrapped=True), "bf16-autocast", training=True),
     **EVERY_ACTIVATION,
+    "layered, training": Workload.of(
+        Chain((Layer(256, 256, True, Activation("tanh")),)), "fp32", training=True
+    ),
 }
 
 
@@ -38,9 +41,9 @@ def workloads_for(arch):
     }
 
 
-def first_that_fits(workload, gpu):
+def first_that_fits(workload, gpu, layered):
     """The shared memory of each kernel, and whether all of the products are on tensor cores."""
-    for name in TRITON.configs(workload, gpu):
+    for name in ["layered"] if layered else TRITON.configs(workload, gpu):
         try:
             binaries = {role: build.compile(gpu) for role, build in builds_of(workload, gpu, name).items()}
         except DoesNotFit:
@@ -53,5 +56,10 @@ if __name__ == "__main__":
     arch = sys.argv[1]
     gpu = Gpu(f"sm_{arch}", (int(arch[0]), int(arch[1])), 100, 2**34, SHARED_MEMORY[arch])
     print(
-        json.dumps({name: first_that_fits(workload, gpu) for name, workload in workloads_for(arch).items()})
+        json.dumps(
+            {
+                name: first_that_fits(workload, gpu, "layered" in name)
+                for name, workload in workloads_for(arch).items()
+            }
+        )
     )

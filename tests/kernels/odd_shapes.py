@@ -19,6 +19,7 @@ CASES = [
     ([259, 100, 1], "tf32", "streamed-64", Layout("strided")),
     ([7, 130, 31], "fp32", "resident", Layout()),
     ([67, 131, 5], "fp16-autocast", "packed", Layout()),
+    ([3, 257, 100, 5], "fp32", "layered", Layout()),
 ]
 HOPPER_CASES = [
     ([3, 33, 48, 5], "fp16"),
@@ -35,14 +36,15 @@ BLOCKS = [
 def launch_all():
     device, triton, launched = torch.device("cuda"), backends.get("triton"), 0
     for widths, mode, config, layout in CASES:
-        workload = Workload.of(Chain.of(widths, "silu"), mode, training="+" in config)
+        workload = Workload.of(Chain.of(widths, "silu"), mode, training="+" in config or config == "layered")
         runner = triton.prepare(workload, device, config, layout)
         for kernel in runner._kernels.values():
             kernel.capacity = 2  # So that each program loops over several tiles.
         for rows in (1, 777):
             x, *params = sample(workload, rows, device)
-            y = output(runner, x.T.contiguous().T if layout.input == "strided" else x, params)
-            results = [y, *gradients(runner, y, x, params)] if workload.training else [y]
+            with runner.crowded():
+                y = output(runner, x.T.contiguous().T if layout.input == "strided" else x, params)
+                results = [y, *gradients(runner, y, x, params)] if workload.training else [y]
             launched += all(one.isfinite().all() for one in results if one is not None)
     for widths, mode in HOPPER_CASES:
         workload, cuda = Workload.of(Chain.of(widths, "silu"), mode, training=True), backends.get("cuda")

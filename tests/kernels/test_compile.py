@@ -9,6 +9,8 @@ import pytest
 from tests.hazards.twins import python
 from tests.kernels.compile_for import SHARED_MEMORY, workloads_for
 
+WITHOUT_MATMULS = ("pack", "split", "last", "reduce", "weight_sums", "column_sums")
+
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_kernels_compile_and_fit_each_gpus_shared_memory(arch, tmp_path):
@@ -28,7 +30,7 @@ def test_kernels_compile_and_fit_each_gpus_shared_memory(arch, tmp_path):
         assert kernels, f"no config of {name} fits"
         for role, (shared, on_tensor_cores) in kernels.items():
             assert shared <= SHARED_MEMORY[arch]
-            assert on_tensor_cores == (role not in ("pack", "reduce", "weight_sums", "column_sums"))
+            assert on_tensor_cores == (role.split()[0] not in WITHOUT_MATMULS)
 
 
 def test_cache_keys_do_not_depend_on_which_kernel_comes_first():

@@ -20,6 +20,8 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
         "--kernel-name",
         "regex=^(chain|pack|reduce|recompute|pair_input|pair_weights|saved_weights|block|products)_kernel$",
         "--kernel-name",
+        "regex=^(split|layer|layer_sums|last_vjp)_kernel$",
+        "--kernel-name",
         "regex=^hopper_",
     ]
     done = subprocess.run(
