@@ -8,7 +8,8 @@ import triton.language as tl
 def _copy(
     packed: tl.tensor, params: tl.tuple, at: tl.tensor, SOURCE: tl.constexpr, TARGET: tl.constexpr
 ) -> None:
-    within = at - TARGET.offset
+    # Grids are one deep. Where Triton 3.6 can see that this fits 16 bits, it may divide it wrongly.
+    within = at - TARGET.offset + (tl.num_programs(2) - 1) * 1024
     outs, ins = within // TARGET.n_in, within % TARGET.n_in
     pointers = params[SOURCE.index] + SOURCE.offset + ins * SOURCE.in_stride + outs * SOURCE.out_stride
     values = tl.load(pointers, (ins < SOURCE.n_in) & (outs < SOURCE.n_out), other=0.0)
