@@ -54,6 +54,7 @@ def prepare(workload, device, layout=PLAIN, method="", first=0):
 @pytest.mark.parametrize("mode", ALL_MODES)
 @settings(max_examples=5 if ON_GPU else 8)
 @given(chain=chains(), first=st.integers(0, 3), rows=st.integers(1, 140))
+@example(chain=Chain((Layer(33, 257, False, Activation(shift=-0.5)), Layer(257, 16))), first=1, rows=70)
 def test_inference_meets_the_contract(device, mode, chain, first, rows):
     workload = Workload.of(chain, mode)
     runner = prepare(workload, device, first=first)

@@ -88,8 +88,12 @@ class EdgeWithForms(Edge):
 @functools.cache
 def _forms(activation: Activation, kept: str) -> tuple[Form, Form, Form | None]:
     rule = activation.definition.from_output
+    value = Form.of(value_of(activation, True), value_of(activation, False))
+    if (activation.kind, activation.gain) == ("none", 1):
+        # Triton would start a matmul's sums from the shift, and ptxas 12.8 then drops the matmul.
+        value = Form(f"    return tl.fma(z, 1.0, {float(activation.shift)!r})\n")
     return (
-        Form.of(value_of(activation, True), value_of(activation, False)),
+        value,
         Form.of(derivative_of(activation, True, kept), derivative_of(activation, False, kept)),
         Form.of(rule(Z), rule(Z)) if rule else None,
     )
