@@ -68,10 +68,13 @@ def treat_as_bound(context: Any, name: str, method_type: type) -> None:
     """
     module = compile_time_variable(context, name).realize()
     module.set_nn_module_stack_source(module.source)
-    source = torch._dynamo.source.AttrSource(module.source, "forward")
+    sources, builder = torch._dynamo.source, torch._dynamo.guards.GuardBuilder
+    method = sources.AttrSource(module.source, "forward")
+    # From torch 2.14 on, it is tied to the method's arguments instead: the owner and the state.
+    owner, state = (sources.GetItemSource(sources.AttrSource(method, "args"), at) for at in (0, 3))
+    ties = [(builder.CLOSURE_MATCH, method), (builder.ID_MATCH, owner), (builder.ID_MATCH, state)]
     guards = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.guards
-    by_identity = torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH
-    for guard in [one for one in guards if one.create_fn is by_identity and one.originating_source == source]:
+    for guard in [one for one in guards if (one.create_fn, one.originating_source) in ties]:
         if type(vars(module.value).get("forward")) is method_type:
             guards.inner.discard(guard)
 

@@ -30,7 +30,7 @@ def _power(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _halves(x: tl.tensor, exponent: tl.tensor) -> tl.tuple:
-    x *= _power(254 + _TOP - tl.maximum(exponent, _TOP + 1))
+    x *= _power(-tl.maximum(exponent, _TOP + 1) + (254 + _TOP))
     high = x.to(tl.float16)
     return high, ((x - high.to(tl.float32)) * _LOW_SCALE).to(tl.float16)
 
