@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,6 +52,8 @@ class Method(functools.partial[Any]):
         return bind(owner.module(), name)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__signature__" and private.inside_dynamo():  # There it does not pass for a method.
+            return inspect.signature(self._plain())
         return getattr(self._plain(), name)
 
     @property  # type: ignore[misc]
