@@ -60,6 +60,11 @@ class Activation:
         return self.kind != "none" and self.frequency == 1 and not self.definition.saves_output
 
     @property
+    def saves_output(self) -> bool:
+        """Whether PyTorch keeps the very tensor that it returns for the backward."""
+        return self.definition.saves_output and (self.gain, self.shift) == (1, 0)
+
+    @property
     def frequency(self) -> float:
         return self.param if self.definition.periodic else 1.0
 

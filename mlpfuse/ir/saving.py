@@ -26,8 +26,7 @@ def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int],
             cast = op.definition.casts and dtype != op.gives and (op.kind == "linear" or dtype != "fp32")
             if kept and place >= 0 and not cast:
                 saved.add(place)
-    last = graph.ops[-1].activation
-    return saved, last.definition.saves_output and (last.gain, last.shift) == (1, 0)
+    return saved, graph.ops[-1].activation.saves_output
 
 
 def exposed_activation(graph: Graph) -> int | None:

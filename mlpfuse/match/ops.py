@@ -54,6 +54,7 @@ _WRITERS = _words("embedding embedding_bag batch_norm instance_norm")
 _SAVE_RESULT = {name for one in ACTIVATIONS.values() if one.saves_output for name in one.spellings}
 #: In place, these save a copy of their input. The other activations then save their result.
 _SAVE_COPY = _words("silu mish sin gelu")
+_DIFFER_IN_PLACE = SPELLINGS.keys() - _SAVE_RESULT - _SAVE_COPY
 
 
 def is_torch_op(function: Any) -> bool:
@@ -100,7 +101,7 @@ def is_in_place(node: Node) -> bool:
 
 def differs_in_place(node: Node) -> bool:
     """Whether working in place makes PyTorch take this op's derivative from its rounded result."""
-    return op_name(node) in SPELLINGS.keys() - _SAVE_RESULT - _SAVE_COPY and is_in_place(node)
+    return op_name(node) in _DIFFER_IN_PLACE and is_in_place(node)
 
 
 def saved_by(node: Node) -> list[Node]:

@@ -45,7 +45,7 @@ def _to_bf16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def split(x: tl.tensor) -> tl.tuple:
+def _split(x: tl.tensor) -> tl.tuple:
     """Three bf16 values that add up to ``x``."""
     high = _to_bf16(x)
     rest = x - high.to(tl.float32)
@@ -54,23 +54,17 @@ def split(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def multiply_split(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """``total + a @ b`` to fp32's accuracy and over its whole range, as six matmuls of bf16 parts."""
-    a_high, a_middle, a_low = a
-    b_high, b_middle, b_low = b
-    small = tl.dot(a_low, b_high, tl.dot(a_high, b_low, tl.dot(a_middle, b_middle)))
-    small = tl.dot(a_middle, b_high, tl.dot(a_high, b_middle, small))
-    # An infinite operand leaves NaN in its small parts. This maximum drops NaN, so infinity stays itself.
-    small = tl.maximum(small, -3e38)
-    # Tensor cores truncate as they add, so the running total is kept out of them.
-    return tl.fma(tl.dot(a_high, b_high, small), 1.0, total)
-
-
-@triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """``total + a @ b``, summed in fp32."""
+    """``total + a @ b`` in fp32. Strict fp32 is six matmuls of bf16 parts, which keeps fp32's range."""
     if P.precision == "fp32" and COMPILED:
-        result = multiply_split(split(a), split(b), total)
+        a_high, a_middle, a_low = _split(a)
+        b_high, b_middle, b_low = _split(b)
+        small = tl.dot(a_low, b_high, tl.dot(a_high, b_low, tl.dot(a_middle, b_middle)))
+        small = tl.dot(a_middle, b_high, tl.dot(a_high, b_middle, small))
+        # An infinite operand leaves NaN in its small parts. This maximum drops NaN, so infinity stays itself.
+        small = tl.maximum(small, -3e38)
+        # Tensor cores truncate as they add, so the running total is kept out of them.
+        result = tl.fma(tl.dot(a_high, b_high, small), 1.0, total)
     else:
         result = tl.dot(a, b, total)
     return result

@@ -163,9 +163,8 @@ class VariableBuilder(Builder):
             if not all(map(is_constant, real)):
                 raise Untraceable("reads a dict whose keys are objects")
             self.guards.require("[*{0}] == {1}", source, list(real), portable=False, loose=structure)
-            self.guards.require(
-                "list({0}.keys()) == {1}", source, list(real), eager=False
-            )  # As Dynamo guards it.
+            # As Dynamo guards it.
+            self.guards.require("list({0}.keys()) == {1}", source, list(real), eager=False)
             item = self.guards.item
             content = {key: self.wrap(v, item(source, key), join(name, key)) for key, v in real.items()}
         frozen = FROZEN[kind](content)

@@ -69,7 +69,7 @@ def _kept(activation: Activation, *, last: bool) -> str:
     """No more than PyTorch saves. The chain's own output is the caller's to change."""
     if activation == IDENTITY:
         return ""
-    if activation.definition.saves_output and (activation.gain, activation.shift) == (1, 0) and not last:
+    if activation.saves_output and not last:
         return "output"
     return "sign" if activation.plain_relu else "derivative"
 
