@@ -15,8 +15,8 @@ from mlpfuse.ir.workload import MODES, Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
 
 SCHEDULES = {"block-resident", "block-recompute"}
-#: A table may be older than these.
-UNPROFILED = {*SCHEDULES, "layered"}
+#: The configs that a table is older than.
+UNPROFILED = {"h100": set(), "h200": {*SCHEDULES, "layered"}}
 
 pytestmark = pytest.mark.parametrize(
     "path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem
@@ -56,8 +56,8 @@ def test_each_of_our_backends_is_chosen_somewhere(path):
 def test_it_holds_the_whole_grid(path):
     table = store.resolve(str(path))
     wanted = grid.candidates(table.gpu, {name: backends.get(name) for name in FUSED_BACKENDS})
-    profiled = {way for way in wanted if way.config not in UNPROFILED}
-    assert profiled <= {*table.series, *table.failures} <= set(wanted) and len(table.failures) < 5
+    profiled = {way for way in wanted if way.config not in UNPROFILED[path.stem]}
+    assert profiled == {*table.series, *table.failures} and len(table.failures) < 5
 
 
 def test_a_config_that_it_lacks_is_chosen_once_it_is_timed(path):
@@ -80,9 +80,8 @@ def test_it_prices_every_way_to_run_a_random_chain(path):
     planner = planner_for(path.stem, Options(backends=BUILT_IN_BACKENDS))
     for case in regret.draw_cases(300, 0, planner.estimator.table):
         ways = planner.space(case.workload).candidates(0, len(case.workload.chain.layers))
-        assert all(planner.estimator.estimates([one for one in ways if one.config not in UNPROFILED])), (
-            case.workload
-        )
+        profiled = [way for way in ways if way.config not in UNPROFILED[path.stem]]
+        assert all(planner.estimator.estimates(profiled)), case.workload
 
 
 def test_it_prices_blocks(path):
