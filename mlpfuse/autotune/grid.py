@@ -48,6 +48,23 @@ _TINY = (
     Chain.of((32, 64, 16)),
 )
 
+#: Layers with both sides over 256, and single layers in strict fp32, as (widths, activation, mode, training).
+_WIDE = (
+    ((64, 512, 512, 512, 16), "relu", "fp32", True),
+    ((32, 384, 384, 8), "silu", "fp32", False),
+    ((256, 1024, 1024, 64), "gelu", "fp32", True),
+    ((40, 512, 512, 256, 10), "elu", "tf32", True),
+    ((128, 768, 768, 32), "relu", "tf32", False),
+    ((384, 384, 384, 384), "tanh", "fp16-autocast", True),
+    ((512, 1024, 512), "gelu", "bf16-autocast", True),
+    ((64, 512, 512, 512, 16), "relu", "fp16", False),
+    ((256, 256), "none", "fp32", True),
+    ((192, 2), "none", "fp32", True),
+    ((640, 512), "none", "fp32", True),
+    ((256, 256), "none", "fp32", False),
+    ((640, 512), "none", "fp32", False),
+)
+
 #: Chains on which tinycudann is timed: its JIT takes seconds for each, and cannot run ahead.
 _TCNN_CHAINS = {False: 14, True: 6}
 
@@ -118,6 +135,10 @@ def _workloads(quick: bool) -> Iterator[tuple[Workload, bool]]:
         yield from _round(index)
         if index < (1 if quick else len(later)):
             yield from ((workload, True) for workload in later[index])
+    if not quick:
+        last = [Workload.of(chain, mode, training=True) for chain in COMMON for mode in ("fp32", "tf32")]
+        last += [Workload.of(Chain.of(a, kind), mode, training=trains) for a, kind, mode, trains in _WIDE]
+        yield from ((workload, True) for workload in last)
 
 
 def _blocks(quick: bool) -> Iterator[Workload]:

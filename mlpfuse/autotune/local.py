@@ -50,7 +50,7 @@ def worth_timing(space: SearchSpace, hints: Sequence[tuple[int, int]] = ()) -> l
     spans = [(0, depth), *hints, *_cover(space, depth)]
     if workload.training and depth > 3:
         spans += _cover(space, 3)  # The fastest backward holds only a few layers' gradients in registers.
-    fused = [way for start, stop in spans if stop - start > 1 for way in space.candidates(start, stop)]
+    fused = [way for span in spans if space.is_worth_trying(*span) for way in space.candidates(*span)]
     if not fused:
         return []
     split = any(way.workload != workload for way in fused)

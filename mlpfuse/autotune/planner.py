@@ -16,7 +16,6 @@ from mlpfuse.autotune import local
 from mlpfuse.autotune.benchmarker import Benchmarker, summary
 from mlpfuse.backends.device import INTERPRETER, Gpu, gpu_of
 from mlpfuse.backends.protocol import Backend
-from mlpfuse.backends.triton.graph.configs import is_too_heavy
 from mlpfuse.cost import gpus, reasons, store
 from mlpfuse.cost.decision import Decision, Excluded
 from mlpfuse.cost.estimate import Estimator
@@ -130,13 +129,12 @@ class Planner:
         self, workload: Workload, rows: int, device_only: bool, rival: Rival, exclude: Excluded
     ) -> tuple[Decision, bool]:
         """The decision, and whether timing the chain might change it."""
-        if len(workload.graph.layers) < 2:
-            return Decision((), "a single layer has nothing to be fused with"), False
-        if not workload.is_chain and is_too_heavy(workload):
-            return Decision((), "a block this large is fused only in fp16 or bf16, or under autocast"), False
+        space = self.space(workload)
+        if not space.is_worth_trying(0, space.depth, rows):
+            return Decision((), "a single layer gains only on long calls in strict fp32"), False
         prices = self.prices(workload)
         eager, device_only = rival.plan(prices, rows), device_only or rival.compiled
-        if not prices.fusable:
+        if not prices.fusable(rows):
             return self._unfusable(prices, prices.eager(rows), rows, device_only), False
         fused = prices.best(rows, device_only, exclude)
         if fused is None or eager is None:
@@ -213,6 +211,9 @@ class Planner:
         table, prices = self.estimator.table, self.prices(workload)
         likely = filter(None, map(prices.best, (rows, ROWS[2], ROWS[-1])))
         hints = [(span.start, span.stop) for plan in likely for span in plan.spans if span.backend != "torch"]
+        spans = prices.fusable(rows)
+        # Lone layers are timed where they are all that there is, and never for the sake of short calls.
+        hints = [one for one in hints if one in spans] + spans * all(b - a == 1 for a, b in spans)
         own = {key for key, series in table.series.items() if series.own} | set(table.failures)
         try:
             wanted = [way for way in local.worth_timing(prices.space, hints) if way not in own]

@@ -5,13 +5,19 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from mlpfuse.backends.device import Gpu
-from mlpfuse.ir.workload import PLAIN, Layout, Workload
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.workload import PLAIN, DType, Layout, Precision, Workload
+
+#: A graph of primitives, compiled. It keeps nothing between calls, and autograd does not see inside it.
+#: It takes a dense tensor for each input, with at least one row, and gives new contiguous ones.
+#: An input that no output needs is never read, and may be None.
+Program = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def contract_limit(torch_error: float) -> float:
@@ -74,6 +80,7 @@ class Backend(Protocol):
     name: str
     revision: int  # Raised by a change that alters speed, so that older timings are seen to be stale.
     runs_blocks: bool  # Otherwise it is asked about chains alone.
+    runs_derivatives: bool  # Otherwise it need not have ``program_refusal`` and ``program``.
 
     def missing(self) -> str | None:
         """Why this machine cannot use the backend, with the remedy; None if it can."""
@@ -100,3 +107,16 @@ class Backend(Protocol):
         self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN
     ) -> Runner:
         """Compile and load all that the workload needs. Raises where this config cannot run."""
+
+    def program_refusal(self, graph: Graph, precision: Precision, gpu: Gpu) -> str | None:
+        """Why the backend cannot run this graph of primitives; None if it can."""
+
+    def program(
+        self,
+        graph: Graph,
+        precision: Precision,
+        input_dtypes: tuple[DType | Literal["u8"], ...],
+        output_dtypes: tuple[DType, ...],
+        device: torch.device,
+    ) -> Program:
+        """Compile and load a graph of primitives. Several threads may do so at once."""

@@ -109,7 +109,7 @@ class Estimator:
         if candidate.backend == "torch":
             single = len(workload.chain.layers) == 1
             return "torch", workload.training, features.family(workload.baseline), single
-        return candidate.backend, workload.training
+        return candidate.backend, workload.training, candidate.config == features.GENERATED
 
     def _members(self, group: Hashable) -> dict[Candidate, Series]:
         """Without those that the backend now refuses, whose padding it cannot be asked for."""

@@ -10,7 +10,10 @@ from typing import NamedTuple
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.ops import DROPOUTS, KINDS, ROW_NORMS
 from mlpfuse.ir.workload import BYTES, Workload, storage
-from mlpfuse.schedule.tiling import round_up
+from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, round_up
+
+#: The config whose kernels are generated from the graph. They share nothing with those tuned for chains.
+GENERATED = "graph"
 
 
 class Features(NamedTuple):
@@ -93,7 +96,7 @@ def of_fused(workload: Workload, padded: Sequence[int], config: str) -> Features
     sines = sum(b for layer, _, b in layers if layer.activation.definition.periodic)
     crowded = sum(a * b for _, a, b in layers if min(a, b) > 128)  # Such tiles fill the registers.
     # The model's own weights stream slowly where their rows are misaligned or need a cast.
-    direct = not workload.training and not config.startswith("packed")
+    direct = not workload.training and not config.startswith(("packed", GENERATED))
     param_size = BYTES[workload.param_dtype]
     misaligned = direct * sum(_misalignment(layer.n_in, param_size) * a * b for layer, a, b in layers)
     cast = direct and casts
@@ -101,6 +104,10 @@ def of_fused(workload: Workload, padded: Sequence[int], config: str) -> Features
     odd_in, odd_out = _misalignment(widths[0], size), _misalignment(widths[-1], size)
     work = [flops, outputs, bytes_in, bytes_out, odd_in * bytes_in, odd_out * bytes_out, effort]
     work += [crowded, misaligned, cast * flops]
+    if config == GENERATED:
+        # Values too wide for the registers pass through L2, and weight gradients come in whole tiles.
+        work[-2:] = [sum(width for width in padded if width > MAX_WHOLE_WIDTH)]
+        work.append(workload.training * sum(round_up(a, 64) * round_up(b, 64) for _, a, b in layers))
     place = [log2(padded[0]) / 8, log2(padded[-1]) / 8, log2(max(hidden)) / 4, log2(min(hidden)) / 8]
     place += [log2(flops) / 6, log2(depth) / 4, (depth == 1) / 2, effort / outputs / 6, sines / outputs / 4]
     place += [odd_in / 6, odd_out / 6, cast / 6, (count > depth) / 10]

@@ -72,12 +72,12 @@ class Prices:
         self.space, self.estimator, workload = space, estimator, space.workload
         ways = [
             (Span(start, stop, candidate.backend, candidate.config), candidate)
-            for stop in range(2, space.depth + 1)
+            for stop in range(1, space.depth + 1)
             for start in space.starts(stop)
-            if stop - start > 1
+            if space.is_worth_trying(start, stop)
             for candidate in space.candidates(start, stop)
         ]
-        self.fusable = bool(ways)
+        self._bounds = sorted({(span.start, span.stop) for span, _ in ways})
         self.far_tail = FAR_TAIL if workload.is_chain else FAR_TAIL_OF_BLOCKS
         self.failures = list(filter(None, (estimator.table.failures.get(way) for _, way in ways)))
         self.all_failed = len(self.failures) == len(ways)
@@ -87,6 +87,10 @@ class Prices:
                 self.fused.setdefault(span.stop, []).append((span, estimate))
         *priced, self.whole = estimator.estimates([*space.torch_layers(), Candidate(workload, "torch")])
         self.layers = priced or [None] * space.depth
+
+    def fusable(self, rows: int) -> list[tuple[int, int]]:
+        """The spans that some backend runs, and that could gain on this many rows."""
+        return [bounds for bounds in self._bounds if self.space.is_worth_trying(*bounds, rows)]
 
     @staticmethod
     def _plan(span: Span, estimate: Estimate, rows: int) -> Plan:
@@ -121,7 +125,8 @@ class Prices:
             unfused.append([before.then(step) for step in steps for before in unfused[-1]])
             plans = [before.then(step) for step in steps for before in fronts[-1]]
             for span, estimate in self.fused.get(stop, ()):
-                if (span.start, stop, span.backend, span.config) not in exclude:
+                failed = (span.start, stop, span.backend, span.config) in exclude
+                if not failed and self.space.is_worth_trying(span.start, stop, rows):
                     step = self._plan(span, estimate, rows)
                     plans += [before.then(step) for before in fronts[span.start] + unfused[span.start]]
             fronts.append(_front(plans, device_only))

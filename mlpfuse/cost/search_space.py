@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 
 from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.table import Candidate
+from mlpfuse.ir.chain import Layer
 from mlpfuse.ir.workload import Workload
 
 #: Parts of a chain are tried up to this many layers, which keeps the search linear in depth.
 LONGEST_PART = 12
+#: The wider side of a layer that may gain in a kernel of its own.
+LONE_WIDTHS = range(128, 1025)
+#: Such a layer saves no launches, so a shorter call is not worth pricing, let alone compiling for.
+LONE_US = 200.0
+#: What cuBLAS reaches in strict fp32 on the fastest GPUs, in each microsecond.
+_FP32_FLOPS, _BYTES = 50e6, 2e6
+
+
+def may_gain_alone(layer: Layer) -> bool:
+    return max(layer.n_in, layer.n_out) in LONE_WIDTHS
 
 
 class SearchSpace:
@@ -42,6 +54,15 @@ class SearchSpace:
                 for config in backend.configs(span, self.gpu)
             )
         return self._candidates[start, stop]
+
+    def is_worth_trying(self, start: int, stop: int, rows: float = math.inf) -> bool:
+        """A lone layer gains only on long calls in strict fp32, where cuBLAS has no tensor cores."""
+        if stop - start > 1:
+            return True
+        workload, layer = self.workload, self.workload.graph.layers[start]
+        us = 2 * layer.n_in * layer.n_out / _FP32_FLOPS + 4 * (layer.n_in + layer.n_out) / _BYTES
+        long = rows * us * (3 if workload.training else 1) >= LONE_US
+        return long and workload.baseline == "fp32" and may_gain_alone(layer)
 
     def torch_layers(self) -> list[Candidate]:
         """Each layer alone in PyTorch, where the workload can be split."""

@@ -17,6 +17,7 @@ from mlpfuse import private
 from mlpfuse.autotune.planner import planner_for
 from mlpfuse.backends.autograd import dense
 from mlpfuse.cost.decision import Decision
+from mlpfuse.cost.search_space import may_gain_alone
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.reference import tf32_enabled
@@ -42,9 +43,10 @@ _UNSEEN: tuple[Callable[..., bool], Routes | str] = (private.never, "")
 
 
 def never_gains(graph: Graph | Chain, options: Options) -> bool:
-    """Whether no two neighbouring layers are narrow enough to share a kernel."""
-    narrow = [min(layer.n_in, layer.n_out) <= MAX_WHOLE_WIDTH for layer in graph.layers]
-    return not options.backends or not (options.force or any(a and b for a, b in pairwise(narrow)))
+    """Whether no layer could gain alone, and no two neighbours are narrow enough to share a kernel."""
+    narrow = [options.force or min(layer.n_in, layer.n_out) <= MAX_WHOLE_WIDTH for layer in graph.layers]
+    shared = any(a and b for a, b in pairwise(narrow))
+    return not options.backends or not (shared or any(map(may_gain_alone, graph.layers)))
 
 
 @functools.lru_cache(256)

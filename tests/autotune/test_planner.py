@@ -131,6 +131,34 @@ def test_a_chain_that_is_too_wide_gets_both_times(profiled):
     assert "too wide" in decision.reason and f"{decision.torch_us:,.0f} us in PyTorch" in decision.reason
 
 
+def _with_quick_layers(workload):
+    """PyTorch by the formula, and a kernel for each layer that takes a third of that time."""
+    layers = [workload.span(at, at + 1) for at in range(len(workload.chain.layers))]
+    table = toy.table_of(Candidate(one, "torch") for one in (workload, *layers))
+    for layer in layers:
+        slow = table.series[Candidate(layer, "torch")]
+        quick = replace(slow, device_us=tuple(time / 3 for time in slow.device_us), host_us=1)
+        table.series |= {Candidate(layer, "triton", config): quick for config in ("narrow", "wide")}
+    return table
+
+
+@pytest.mark.parametrize("widths", [(256, 256), (256, 1), (512, 512, 512)])
+def test_lone_layers_are_fused_only_on_long_calls_in_strict_fp32(widths):
+    for mode, rows in itertools.product(("fp32", "tf32", "bf16"), (512, 2**18)):
+        workload = Workload.of(Chain.of(widths), mode, training=True)
+        decision = toy.planner(_with_quick_layers(workload)).decide(workload, rows)
+        lone = [(at, at + 1, "triton") for at in range(len(widths) - 1)]
+        assert bounds(decision) == lone * (mode == "fp32" and rows > 512)
+
+
+@pytest.mark.parametrize("widths", [(256, 256), (512, 512, 512)])
+def test_lone_layers_are_timed_only_for_long_calls(widths):
+    planner, workload = toy.planner(toy.table_of([]), toy.CPU), Workload.of(Chain.of(widths), "fp32")
+    planner.benchmarker = toy.benchmarker
+    assert not planner.decide(workload, 4096, may_measure=True).spans and not planner.estimator.table.series
+    assert "measured" in planner.decide(workload, 2**18, may_measure=True).reason
+
+
 @settings(max_examples=25)
 @given(
     st.lists(st.sampled_from([8, 64, 200, 512]), min_size=3, max_size=7), st.sampled_from(ROWS), st.booleans()

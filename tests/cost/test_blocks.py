@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mlpfuse import backends
 from mlpfuse.autotune import benchmarker
-from mlpfuse.autotune.block_shapes import gated, message, radiance
+from mlpfuse.autotune.block_shapes import gated, message
 from mlpfuse.autotune.local import worth_timing
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.cost import schema
@@ -57,12 +57,6 @@ def test_a_block_must_beat_both_pytorch_and_its_chains(block_us, words):
     }
     decision = toy.planner(table, usable=TRITON).decide(MESSAGE, 4096)
     assert words in decision.reason and bool(decision.spans) == (block_us == 300)
-
-
-def test_a_large_block_in_fp32_is_neither_compiled_nor_timed():
-    planner = toy.planner(toy.table_of([]), device=toy.CPU, usable=TRITON)
-    decision = planner.decide(Workload.of(radiance(63, 256), "fp32"), 4096, may_measure=True)
-    assert not decision.spans and "autocast" in decision.reason and not planner.estimator.table.timed
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -53,6 +53,7 @@ class ToyBackend:
     offered: tuple[str, ...] = ("narrow", "wide")
     longest: int = 12
     runs_blocks: bool = False
+    runs_derivatives: bool = False
 
     @property
     def revision(self):

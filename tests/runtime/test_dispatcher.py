@@ -315,3 +315,7 @@ def test_only_chains_without_two_narrow_neighbours_never_gain():
     assert never_gains(Chain.of([768, 3072, 768]), Options())
     assert not never_gains(Chain.of([768, 3072, 768]), FORCED)
     assert not never_gains(Chain.of([1024, 1024, 128, 1024]), Options())
+    assert not never_gains(Chain.of([1024, 1024, 1024]), Options())
+    for options in (Options(), FORCED):
+        lone = [never_gains(Chain.of(widths), options) for widths in ([256, 1], [64, 64], [512, 2048])]
+        assert lone == [False, True, True]

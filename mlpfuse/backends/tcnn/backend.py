@@ -62,6 +62,7 @@ class TcnnBackend:
     name = "tcnn"
     revision = 1
     runs_blocks = False
+    runs_derivatives = False
 
     def missing(self) -> str | None:
         library = _library()

@@ -47,6 +47,7 @@ class TritonBackend:
     name = "triton"
     revision = 1
     runs_blocks = True
+    runs_derivatives = False
 
     def missing(self) -> str | None:
         return _installed()[1]
