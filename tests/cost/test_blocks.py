@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mlpfuse import backends
 from mlpfuse.autotune import benchmarker
-from mlpfuse.autotune.block_shapes import gated, message
+from mlpfuse.autotune.block_shapes import gated, message, radiance
 from mlpfuse.autotune.local import worth_timing
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.cost import schema
