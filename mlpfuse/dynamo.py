@@ -14,7 +14,7 @@ from mlpfuse.capture import patches, private
 from mlpfuse.capture.state import disabled
 from mlpfuse.match import formula
 from mlpfuse.match.blocks.match import find_blocks
-from mlpfuse.match.chains import find_chains
+from mlpfuse.match.chains import find_chains, find_lone_layers
 from mlpfuse.match.dense import example, input_of
 from mlpfuse.match.match import Match
 from mlpfuse.match.rewrite import gather, isolate
@@ -54,6 +54,9 @@ def fuse(root: GraphModule, options: Options) -> None:
             blocks = find_blocks(module.graph, chains, options, compiling=True)
             for match in (*blocks, *(chain for chain in chains if _may_gain(chain, options))):
                 _replace(module.graph, match, options)
+            for layer in find_lone_layers(module.graph, chains):  # Those that no fused block has taken.
+                if _may_gain(layer, options):
+                    _replace(module.graph, layer, options)
             module.recompile()
 
 

@@ -7,6 +7,7 @@ from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.backends.triton.graph.configs import refusal
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.ops import DROPOUTS, KINDS
+from mlpfuse.ir.workload import Workload
 from tests.chains import ON_GPU, activations
 
 _SMOOTH = ("gelu", "relu", "tanh", "silu", "leaky_relu", "elu", "sigmoid", "mish", "none")
@@ -65,7 +66,7 @@ def blocks(draw, widest=264):
                 x = with_params(x, kind)
     layer(x, draw(narrow))
     block = sketch.block(channels_first=channels_first)
-    assume(not refusal(block, True))
+    assume(not refusal(Workload.of(block, training=True)))
     return block
 
 

@@ -23,6 +23,7 @@ from mlpfuse.ir import graph as ir
 from mlpfuse.match import ops
 from mlpfuse.match.match import Match
 from mlpfuse.match.worklist import need, solve
+from mlpfuse.runtime import compiling
 
 MISS = object()  # A variant's answer where its guards fail.
 ORIGINAL = object()  # Its answer where the method is best run as it is.
@@ -210,6 +211,11 @@ def _compile(text: str, stacks: tuple[Stack, ...]) -> Callable[..., Run]:
     return variables["build"]
 
 
+def _is_long(x: object, least: int) -> bool:
+    """Whether a lone layer's call is worth a dispatcher's time, which is several times that of this test."""
+    return isinstance(x, torch.Tensor) and x.numel() >= least and not private.any_autocast()
+
+
 class _Body:
     def __init__(self, writer: _Writer, graph: Graph, routes: Sequence[Route]) -> None:
         self.writer, self.nodes = writer, list(graph.nodes)
@@ -268,6 +274,9 @@ class _Body:
         tensors = [self.names[node] for node in match.inputs]
         tensors += [self.names[node] + ".t()" * transposed for node, transposed in match.params]
         call = f"{writer.constant(route.dispatcher)}({', '.join(tensors)})"
+        if match.is_lone and not writer.portable:
+            least = compiling.LONE_ROWS * match.denses[0].n_in
+            call = f"None if not {writer.constant(_is_long)}({tensors[0]}, {least}) else {call}"
         if not match.suits_autocast:
             call = f"None if {writer.constant(private.any_autocast)}() else {call}"
         return f"None if {tensors[0]}.dim() != 2 else {call}" if match.needs_matrix else call

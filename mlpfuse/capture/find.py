@@ -97,7 +97,7 @@ def workloads(model: nn.Module, args: object, kwargs: Mapping[str, object] | Non
             for _, state in install.states(replica)
             for variant in state.built
             for found in variant.found
-            if found.dispatcher
+            if found.dispatcher and len(found.names) > 1
         )
         return list(dict.fromkeys(probe.graph for probe in probes))
 
@@ -107,7 +107,9 @@ def workloads(model: nn.Module, args: object, kwargs: Mapping[str, object] | Non
 def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
     """One for each run of layers. Where variants disagree, the one that ran last speaks."""
     met = [(owner, one) for owner, state in install.states(model) for one in state.built if one.tally.moment]
-    findings = [(owner, variant.tally, found) for owner, variant in met for found in variant.found]
+    findings = [
+        (owner, variant.tally, found) for owner, variant in met for found in variant.found if found.shows
+    ]
     latest: dict[Hashable, ChainReport] = {}
     speakers: dict[Hashable, object] = {}
     counters: dict[Hashable, dict[int, Counter[str]]] = defaultdict(dict)

@@ -21,10 +21,9 @@ _PASSABLE = (
 _PASSABLE |= {"where", "gt", "ge", "lt", "le", "max", "maximum", "minimum", "threshold", "sign", "round"}
 _KNOWN = ops.RESHAPES | ops.ARITHMETIC | {*SPELLINGS, "contiguous", "clone", "neg", "erf", "square"}
 
-_FUSED_NORMS = "LayerNorm and RMSNorm of up to 256 features are, and BatchNorm in eval mode"
-_IN_BLOCKS = (
-    "only by Triton, where each layer has a side of 256 or less and no other op uses what lies between"
-)
+_WIDTHS = "up to 256 features, or 1,024 on Hopper"
+_FUSED_NORMS = f"BatchNorm is in eval mode, and LayerNorm and RMSNorm of {_WIDTHS}"
+_IN_BLOCKS = f"only where no other op uses what lies between, and the layers have {_WIDTHS}"
 
 Namer = Callable[[str], str]
 

@@ -8,21 +8,24 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import nn
 from torch.fx import Node
 
-from mlpfuse.capture import codegen
+from mlpfuse.capture import codegen, private
 from mlpfuse.capture.codegen import Dispatch
 from mlpfuse.capture.guards import Guard
 from mlpfuse.capture.obstacles import Namer, blame, find_broken, outside, sentence
 from mlpfuse.capture.tracer.builder import History
 from mlpfuse.capture.tracer.metadata import Known
 from mlpfuse.capture.tracer.trace import Call, Trace, trace
-from mlpfuse.ir.chain import Chain
+from mlpfuse.cost.search_space import may_gain_alone
+from mlpfuse.ir.chain import Layer
 from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.reference import tf32_enabled
 from mlpfuse.match import dense
-from mlpfuse.match.blocks.match import find_blocks
-from mlpfuse.match.chains import find_chains
+from mlpfuse.match.blocks.match import find_blocks, may_join
+from mlpfuse.match.chains import find_chains, find_lone_layers
 from mlpfuse.match.match import Match
 from mlpfuse.match.rewrite import gather, isolate
 from mlpfuse.options import Options
@@ -53,12 +56,13 @@ class Policy:
         return None
 
     def is_hopeless(self, module: nn.Module) -> bool:
-        """Whether even the module's two narrowest matrices are too wide, so that no call is worth a look."""
+        """Whether the module's matrices are so wide that no call is worth a look."""
         tensors = [*module.parameters(), *module.buffers()]
-        if any(map(nn.parameter.is_lazy, tensors)):
+        if self.options.force or any(map(nn.parameter.is_lazy, tensors)):
             return False
-        sides = sorted(max(min(tensor.shape[:2]), 1) for tensor in tensors if dense.is_matrix(tensor.shape))
-        return len(sides) > 1 and routing.never_gains(Chain.of([sides[0], sides[1], sides[1]]), self.options)
+        matrices = [tensor for tensor in tensors if dense.is_matrix(tensor.shape)]
+        alone = any(one.dtype is torch.float32 and may_gain_alone(Layer(*one.shape[:2])) for one in matrices)
+        return len(matrices) > 1 and not alone and sum(may_join(*one.shape[:2]) for one in matrices) < 2
 
     def dispatcher(self, match: Match) -> Dispatch:
         return routing.Dispatcher(match.graph, self.options, match.ranks)
@@ -72,6 +76,11 @@ class Found(NamedTuple):
     dispatcher: Dispatch | None
     reason: Callable[[Namer], str] | None
     extras: tuple[str, ...] = ()  # What makes it a block.
+
+    @property
+    def shows(self) -> bool:
+        """Reports leave out a lone layer until one of its calls could have gained."""
+        return len(self.names) > 1 or bool(self.dispatcher and self.dispatcher.last)
 
 
 class Variant(NamedTuple):
@@ -117,10 +126,15 @@ def build_variant(
         chains = [isolate(traced.graph, chain) for chain in chains]
         blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
         broken = outside(broken, blocks)
-        matches = [*chains, *(one for block in blocks for one in block.family())]
+        matches = [*chains, *(gather(one) for block in blocks for one in block.family())]
         reasons = {match: policy.reason_to_leave(match.graph, _device(match)) for match in matches}
         own = [match for match in matches if _is_own(match, traced)]
-        if traced.failure or all(reasons[match] for match in own):
+        lone = [] if traced.failure else find_lone_layers(traced.graph, matches, skipped)
+        lone = [match for match in lone if not policy.reason_to_leave(match.graph, _device(match))]
+        hopeful = not tf32_enabled() and any(_is_own(match, traced) for match in lone)
+        if traced.failure or (
+            all(reasons[match] for match in own) and (not hopeful or private.any_autocast())
+        ):
             broken = [each for each in broken if _spans_calls(each.nodes)]
             found = [Found(each.names, each.widths, None, each.reason) for each in broken]
             for match in own:
@@ -129,22 +143,20 @@ def build_variant(
                 found.append(_found(match, None, reason))
             guards = [] if force else _still_off_the_gpu(call.module, traced)
             guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
+            guards += [traced.guards.require("{0}()", private.any_autocast)] if hopeful else []
             return Variant.unchanged(guards, found, traced.failure)
 
         found = [Found(each.names, each.widths, None, each.reason) for each in broken]
         routes, tally = [], codegen.Tally()
-        for match in matches:
+        for match in (*matches, *lone):
             shapes = _shape_guards(match, traced)
-            if why := reasons[match]:
+            if why := reasons.get(match):
                 _device_guard(match, traced)
                 found.append(_found(match, None, sentence(None, why)))
                 continue
             key = (match.names, match.graph, match.ranks)
             dispatcher = dispatchers[key] = dispatchers.get(key) or policy.dispatcher(match)
-            if match.graph.chain:
-                routes.append(codegen.Route(match, dispatcher, shapes))
-            else:
-                routes.append(codegen.Route(gather(match), dispatcher, []))
+            routes.append(codegen.Route(match, dispatcher, shapes if match.graph.chain else []))
             found.append(_found(match, dispatcher, None))
         guards = list(traced.guards.all.values())
         run = codegen.rewritten(guards, traced.graph, routes, tally, portable=portable)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+import torch
 from torch.fx import Graph, Node
 
+from mlpfuse.cost.search_space import may_gain_alone
 from mlpfuse.ir import graph as ir
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.match import formula, ops
-from mlpfuse.match.dense import Dense, as_dense
+from mlpfuse.match.dense import Dense, as_dense, example, origins
 from mlpfuse.match.match import Match
 from mlpfuse.match.readings import Readings, reads_shape
+from mlpfuse.match.rewrite import gather
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,36 @@ def find_chains(graph: Graph, skipped: Callable[[str], bool] = lambda name: Fals
     return _Matcher(graph, skipped).chains()
 
 
+def find_lone_layers(
+    graph: Graph, others: Sequence[Match], skipped: Callable[[str], bool] = lambda name: False
+) -> list[Match]:
+    """The layers in no chain that could gain alone. ``others`` are the chains and blocks, gathered.
+
+    Each ends up inside a block or outside it, and others use only its last op.
+    """
+    holders: dict[Node, list[Match]] = {}
+    for match in others:
+        for node in match.nodes:
+            holders.setdefault(node, []).append(match)
+
+    def is_free(dense: Dense) -> bool:
+        chained = any(match.graph.chain for match in holders.get(dense.nodes[0], ()))
+        if chained or skipped(dense.name) or not may_gain_alone(Layer(dense.n_in, dense.n_out)):
+            return False
+        return all(example(origin).dtype is torch.float32 for origin in origins(dense.weight)[:1])
+
+    def stands_apart(step: Step) -> bool:
+        closed = all(user in step.nodes for node in step.nodes[:-1] for user in node.users)
+        return closed and all(holders.get(node) == holders.get(step.nodes[0]) for node in step.nodes)
+
+    if not (denses := [*filter(is_free, filter(None, map(as_dense, graph.nodes)))]):
+        return []
+    matcher = _Matcher(graph, skipped)
+    free = (dense for dense in denses if not matcher.crosses_barrier(dense.nodes))
+    steps = (next(filter(stands_apart, matcher.endings(dense)), None) for dense in free)
+    return [gather(_match([replace(step, results=step.nodes[-1:])])) for step in steps if step]
+
+
 class _Matcher:
     def __init__(self, graph: Graph, skipped: Callable[[str], bool]) -> None:
         readings = Readings(graph)
@@ -70,7 +103,7 @@ class _Matcher:
     def chains(self) -> list[Match]:
         matches, taken = [], set()
         for start, dense in self.denses.items():
-            if start in taken or self._crosses_barrier(dense.nodes):
+            if start in taken or self.crosses_barrier(dense.nodes):
                 continue
             steps = []
             while link := self._link(dense):
@@ -78,7 +111,7 @@ class _Matcher:
                 dense = link[1]
                 taken.add(dense.nodes[0])
             if steps:
-                matches.append(_match([*steps, self._ending(dense)]))
+                matches.append(_match([*steps, next(self.endings(dense))]))
         return matches
 
     def _link(self, dense: Dense) -> tuple[Step, Dense] | None:
@@ -87,23 +120,23 @@ class _Matcher:
         following = self.denses.get(users[0]) if len(users) == 1 else None
         if following is None or following.x not in step.results or following.n_in != dense.n_out:
             return None
-        if following.weight in step.nodes or self._crosses_barrier(step.nodes + following.nodes):
+        if following.weight in step.nodes or self.crosses_barrier(step.nodes + following.nodes):
             return None
         return step, following
 
-    def _ending(self, dense: Dense) -> Step:
-        """The last layer takes no reshape along, and nothing from beyond a barrier."""
+    def endings(self, dense: Dense) -> Iterator[Step]:
+        """Longest first. The last layer takes no reshape along, and nothing from beyond a barrier."""
         readings = reversed(self.steps[dense.nodes[0]])
-        return next(s for s in readings if not any(map(ops.is_reshape, s.after)) and not self._overreaches(s))
+        return (s for s in readings if not any(map(ops.is_reshape, s.after)) and not self._overreaches(s))
 
     def _overreaches(self, step: Step) -> bool:
         if step.activation.kind == "none" and any(map(formula.symbolic_floats, step.after)):
             return True  # A step size, say, which would be compiled anew for each value.
         if any(map(ops.differs_in_place, step.after)):
             return True  # A loss with a pole would show it.
-        return bool(step.after) and self._crosses_barrier(step.nodes)
+        return bool(step.after) and self.crosses_barrier(step.nodes)
 
-    def _crosses_barrier(self, nodes: tuple[Node, ...]) -> bool:
+    def crosses_barrier(self, nodes: tuple[Node, ...]) -> bool:
         """A chain runs where its last op stood, so its other ops must be free to move there."""
         between = self.nodes[self.place[nodes[0]] : self.place[nodes[-1]]]
         return any(n not in nodes and n not in self.contained and ops.is_barrier(n) for n in between)

@@ -34,6 +34,10 @@ class Match:
     def names(self) -> tuple[str, ...]:
         return tuple(dense.name for dense in self.denses)
 
+    @property
+    def is_lone(self) -> bool:
+        return len(self.denses) == 1
+
     def family(self) -> list[Match]:
         """This one and all inside it, each before its own."""
         return [self, *(one for block in self.inner for one in block.family())]

@@ -18,10 +18,13 @@ from mlpfuse.runtime import describe, ops
 from mlpfuse.runtime.describe import Site, Unsupported
 from mlpfuse.runtime.route import Routes, is_capturing
 
+#: On fewer rows, a layer that is in no chain is not even shown to the planner.
+LONE_ROWS = 1024
+
 _handover = threading.local()
 
 
-def choose(site: Site, tensors: Sequence[Tensor], *, training: bool) -> tuple[Decision, str]:
+def choose(site: Site, tensors: Sequence[Tensor], *, training: bool) -> tuple[Decision | None, str]:
     """For a compiler's fake tensors. The key is that of ``mlpfuse::route``, or empty for Inductor."""
     try:
         if not all(map(private.is_plain_fake, tensors)):
@@ -29,6 +32,8 @@ def choose(site: Site, tensors: Sequence[Tensor], *, training: bool) -> tuple[De
         if reason := private.transformation():
             raise Unsupported(reason)
         job, rows = describe.call_of(site, tensors, training=training)
+        if len(site.graph.layers) == 1 and (rows < LONE_ROWS or job.workload.baseline != "fp32"):
+            return None, ""
     except Unsupported as reason:
         return Decision((), str(reason)), ""
     x, graph = tensors[0], job.workload.graph

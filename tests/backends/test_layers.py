@@ -127,3 +127,20 @@ def test_it_is_offered_for_fp32_chains_whose_matmuls_outweigh_their_traffic():
 
     assert offered(64, "fp32", True) and offered(256, "fp32", False)
     assert not (offered(32, "fp32", True) or offered(128, "fp32", False) or offered(256, "tf32", True))
+
+
+@pytest.mark.parametrize("widths", [(260, 1024, 3), (300, 270)], ids=str)
+def test_wide_chains_and_single_layers(device, widths):
+    workload = Workload.of(Chain.of(widths), "fp32", training=True)
+    assert TRITON.refusal(workload, INTERPRETER) is None
+    found = check.errors(prepare(workload.chain, device), device, rows=ROWS if ON_GPU else 4)
+    check.enforce(TRITON, workload, found)
+
+
+def test_it_alone_takes_layers_that_no_one_kernel_does():
+    def workload(width, mode):
+        return Workload.of(Chain.of([64, width, width, 3]), mode)
+
+    assert TRITON.configs(workload(1024, "fp32"), INTERPRETER) == ("layered",)
+    for refused in (workload(1025, "fp32"), workload(512, "tf32"), workload(512, "fp16")):
+        assert "too wide" in TRITON.refusal(refused, INTERPRETER)

@@ -59,7 +59,7 @@ class TritonBackend:
         if gpu.capability < (8, 0):
             return "the Triton kernels need compute capability 8.0 or higher"
         if not workload.is_chain:
-            return block_configs.refusal(workload.graph, workload.training)
+            return block_configs.refusal(workload)
         return configs.refusal(workload)
 
     def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:

@@ -1,25 +1,31 @@
-"""Grows blocks from a graph's layers, and takes the largest that one kernel can run in their place."""
+"""Grows blocks from a graph's layers, and takes the largest that a backend can run in their place."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 from torch import fx
 from torch.fx import Node
 
-from mlpfuse.backends.triton.chain.configs import MAX_LAYERS
-from mlpfuse.backends.triton.graph.configs import MAX_OPS, refusal
+from mlpfuse import backends
+from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS
+from mlpfuse.ir.workload import Workload
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
 from mlpfuse.match.blocks.units import Unit, Units
-from mlpfuse.match.dense import Dense, as_convolution, as_dense
+from mlpfuse.match.dense import as_convolution, as_dense
 from mlpfuse.match.match import Match
 from mlpfuse.options import Options
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
+#: A block grows no further. Within these bounds the backends' refusals decide.
+_MOST_LAYERS, _MOST_UNITS, _WIDEST = 12, 64, 1024
+#: The backend that runs on every GPU.
+_PORTABLE = "triton"
 #: What may be drawn in before a block's first layer. A sum there is too likely to broadcast.
 _PROLOGUE = ("layer_norm", "rms_norm", "batch_norm", "scale", "shift", "concat", "activate")
 _NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
@@ -45,14 +51,21 @@ def find_blocks(
     Inductor fuses the ops around a chain by itself, so ``compiling`` keeps to blocks that hold no chain.
     """
     denses = filter(None, (as_dense(node) or as_convolution(node) for node in graph.nodes))
-    if "triton" not in options.backends or sum(map(_is_narrow, denses)) < 2:
+    names = [name for name in options.backends if backends.get(name).runs_blocks]
+    if not names or sum(may_join(dense.n_in, dense.n_out) for dense in denses) < 2:
         return []
     units = Units(graph, skipped)
-    return list(_Grower(units, chains, compiling, set(units.all), lambda *_: True).blocks())
+    return list(_Grower(units, chains, compiling, names, set(units.all), lambda *_: True).blocks())
 
 
-def _is_narrow(dense: Dense) -> bool:
-    return min(dense.n_in, dense.n_out) <= MAX_WHOLE_WIDTH
+def may_join(*sides: int) -> bool:
+    """Whether a layer could share a kernel with another."""
+    return min(sides) <= MAX_WHOLE_WIDTH or max(sides) <= _WIDEST
+
+
+def _runs(backend: str, block: Graph) -> bool:
+    """At best: in 16-bit inference, on a GPU that every backend serves. Each call asks again."""
+    return not backends.get(backend).refusal(Workload.of(block.without_expected_widths()), INTERPRETER)
 
 
 def _may_broadcast(members: frozenset[Unit]) -> bool:
@@ -76,12 +89,18 @@ def _within(match: Match, nodes: set[Node]) -> Match:
 
 
 class _Grower:
-    """Finds blocks of the ``free`` units that ``accepts`` agrees to."""
+    """Finds blocks of the ``free`` units that ``accepts`` agrees to, and one of the backends runs."""
 
     def __init__(
-        self, units: Units, chains: Sequence[Match], compiling: bool, free: set[Unit], accepts: _Accepts
+        self,
+        units: Units,
+        chains: Sequence[Match],
+        compiling: bool,
+        backends: Sequence[str],
+        free: set[Unit],
+        accepts: _Accepts,
     ) -> None:
-        self.chains, self.free, self.accepts = chains, free, accepts
+        self.chains, self.backends, self.free, self.accepts = chains, backends, free, accepts
         self.units, self.place, self.compiling = units, units.place, compiling
         self.chain_of = {node: chain.nodes for chain in chains for node in chain.nodes}
         self.pinned = set(self.chain_of)  # Nodes that another match holds or moves.
@@ -100,16 +119,19 @@ class _Grower:
                         break
 
     def _inner(self, match: Match, members: frozenset[Unit]) -> tuple[Match, ...]:
-        """Those without its likeliest cause to be declined: heads, an operand that broadcasts, or size."""
+        """Those without its likeliest cause to be declined: heads, a broadcast, another GPU, or size."""
         heads, broadcasts, depth = len(match.graph.outputs) > 1, _may_broadcast(members), len(match.denses)
 
         def accepts(fewer: frozenset[Unit], graph: Graph) -> bool:
             smaller = not _may_broadcast(fewer) and (broadcasts or len(graph.layers) <= (depth + 1) // 2)
             return len(graph.outputs) == 1 and (heads or smaller)
 
-        if not (heads or broadcasts or depth >= _HALVED_FROM):
+        names, test = self.backends, cast(_Accepts, accepts)
+        if not (heads or broadcasts) and _PORTABLE in names and not _runs(_PORTABLE, match.graph):
+            names, test = [_PORTABLE], lambda *_: True
+        elif not (heads or broadcasts or depth >= _HALVED_FROM):
             return ()
-        found = _Grower(self.units, self.chains, self.compiling, set(members), accepts).blocks()
+        found = _Grower(self.units, self.chains, self.compiling, names, set(members), test).blocks()
         return tuple(_within(one, set(match.nodes)) for one in found)
 
     def _growth(self, seed: Unit, prologue: bool) -> Iterator[frozenset[Unit]]:
@@ -129,12 +151,12 @@ class _Grower:
                     return
                 waiting.add(node)
                 continue
-            if unit not in self.free or (unit.dense and not _is_narrow(unit.dense)):
+            if unit not in self.free or (unit.dense and not may_join(unit.dense.n_in, unit.dense.n_out)):
                 return
             members.add(unit)
             self._draw_in(members, start, prologue)
             layers = sum(one.dense is not None for one in members)
-            if layers > MAX_LAYERS or len(members) > MAX_OPS:
+            if layers > _MOST_LAYERS or len(members) > _MOST_UNITS:
                 return
             if layers > 1:
                 yield frozenset(members)
@@ -155,7 +177,12 @@ class _Grower:
                 if not (prologue and free and unit.op.kind in _PROLOGUE):
                     return False
             users = {holding.get(user) for node in unit.nodes for user in node.users}
-            return users <= members | {unit} and unit.op.kind != "alias"
+            if not users <= members | {unit} or unit.op.kind == "alias":
+                return False
+            # Only layers may take a concatenation, so one that is joined again stays an input.
+            return unit.op.kind != "concat" or not any(
+                user and user is not unit and user.op.kind == "concat" for user in users
+            )
 
         while more := {arg for unit in members for arg in unit.args if fits(arg)}:
             members |= more  # type: ignore[arg-type]
@@ -178,7 +205,7 @@ class _Grower:
         found = assemble(ordered, makers)
         if found is None or not found.block.extras or not self.accepts(members, found.block):
             return None
-        if refusal(found.block, False):
+        if not any(_runs(name, found.block) for name in self.backends):
             return None
         params = tuple(param for unit in ordered for param in unit.params)
         if any(param in inside or not isinstance(param, Node) for param, _ in params):

@@ -26,9 +26,17 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, tile_widths
 
 #: A kernel for each layer, in inference or training.
 LAYERED = "layered"
+#: It takes such widths even where no one kernel takes the chain.
+MAX_LAYERED_WIDTH = 1024
 
 
 def refusal(workload: Workload) -> str | None:
+    chain = workload.chain
+    fits = len(chain.layers) <= MAX_LAYERS and max(chain.widths) <= MAX_LAYERED_WIDTH
+    return None if fits and _suits_layers(workload) else _refusal_of_whole(workload)
+
+
+def _refusal_of_whole(workload: Workload) -> str | None:
     widths = workload.chain.widths
     if len(widths) - 1 > MAX_LAYERS:
         return f"one kernel takes at most {MAX_LAYERS} layers"
@@ -113,7 +121,8 @@ def _suits_layers(workload: Workload) -> bool:
 
 
 def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
-    return (*_whole(workload, gpu), *[LAYERED] * _suits_layers(workload))
+    whole = () if _refusal_of_whole(workload) else _whole(workload, gpu)
+    return (*whole, *[LAYERED] * _suits_layers(workload))
 
 
 def _whole(workload: Workload, gpu: Gpu) -> tuple[str, ...]:

@@ -25,6 +25,7 @@ from mlpfuse.schedule.scheduling import Unschedulable, phases
 from mlpfuse.schedule.tiling import Tiling
 
 MAX_OPS = 64
+#: With 32-bit operands, more spill registers and take minutes to compile.
 MAX_32_BIT_WEIGHTS = 2**18
 STREAMED = ("block", "block-64")
 CONFIGS = (*STREAMED, "block-resident", "block-recompute")
@@ -46,12 +47,6 @@ def _streamed(workload: Workload, name: str) -> Tiling:
         found = Tiling(64, 4, 3 if half else 2, whole_bytes=2**15, whole_width=128 if half else 64, slice=32)
         return replace(found, registers=168 if narrow else None)  # Three programs (246 against 284).
     raise ValueError(f"the Triton backend has no config {name!r} for blocks")
-
-
-def is_too_heavy(workload: Workload) -> bool:
-    """With 32-bit operands, many large weights spill registers and take minutes to compile."""
-    weights = sum(layer.n_in * layer.n_out for layer in workload.graph.layers)
-    return BYTES[workload.precision] == 4 and weights > MAX_32_BIT_WEIGHTS
 
 
 def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
@@ -77,8 +72,15 @@ def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
     return Config(tiling, "saved", tiling, summing)
 
 
+def refusal(workload: Workload) -> str | None:
+    weights = sum(layer.n_in * layer.n_out for layer in workload.graph.layers)
+    if not is_half(workload) and weights > MAX_32_BIT_WEIGHTS:
+        return "a block this large is fused only in fp16 or bf16, or under autocast"
+    return _obstacle(workload.graph, workload.training)
+
+
 @functools.lru_cache(1024)
-def refusal(block: Graph, training: bool) -> str | None:
+def _obstacle(block: Graph, training: bool) -> str | None:
     if len(block.layers) > MAX_LAYERS or len(block.ops) > MAX_OPS:
         return f"one kernel takes at most {MAX_LAYERS} layers and {MAX_OPS} ops"
     if max(block.sizes) > MAX_WIDTH:
