@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import time
@@ -64,6 +65,21 @@ def peak_bytes(step):
 
 def relative_error(value, exact):
     return ((value.double() - exact.double()).norm() / exact.double().norm()).item()
+
+
+def psnr(squared_error):
+    return -10 * math.log10(squared_error.item())
+
+
+def photo(size, path=None):
+    """Bytes as (height, width, 3), with ``size`` on the longer side. By default it shows Grace Hopper."""
+    import numpy as np
+    from matplotlib import cbook
+    from PIL import Image, ImageOps
+
+    image = Image.open(path or cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    image = ImageOps.contain(ImageOps.exif_transpose(image).convert("RGB"), (size, size))
+    return torch.from_numpy(np.array(image))
 
 
 def keep_backward_on_this_thread():

@@ -9,13 +9,22 @@ import math
 import statistics
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from common import DEVICE, GPU, arguments, keep_backward_on_this_thread, load_tinycudann, now, positive, save
-from matplotlib import cbook
+from common import (
+    DEVICE,
+    GPU,
+    arguments,
+    keep_backward_on_this_thread,
+    load_tinycudann,
+    now,
+    photo,
+    positive,
+    psnr,
+    save,
+)
 from matplotlib.figure import Figure
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import nn
 
 import mlpfuse
@@ -48,10 +57,6 @@ def fourier_features(height, width):
 def predict(model, features):
     with torch.autocast(DEVICE.type, torch.half):
         return model(features).float()
-
-
-def psnr(squared_error):
-    return -10 * math.log10(squared_error.item())
 
 
 @torch.no_grad()
@@ -96,10 +101,11 @@ def plot(figures, folder):
 
 def fit(image, options):
     keep_backward_on_this_thread()
-    features = fourier_features(image.height, image.width)
-    pixels = torch.from_numpy(np.array(image)).to(DEVICE).view(-1, 3) / 255
+    height, width, _ = image.shape
+    features = fourier_features(height, width)
+    pixels = image.to(DEVICE).view(-1, 3) / 255
     options.out.mkdir(parents=True, exist_ok=True)
-    image.save(options.out / "fit_image_target.png")
+    Image.fromarray(image.numpy()).save(options.out / "fit_image_target.png")
     results = {}
     for name, build in builders().items():
         start = now()
@@ -117,7 +123,7 @@ def fit(image, options):
         line = "{:>10}: {mean_psnr:.2f} dB in {mean_seconds:.2f} s, after {warm_up_seconds:.1f} s of warm-up"
         print(line.format(name, **result))
         picture = (predict(model, features).detach().clamp(0, 1) * 255).round().byte().cpu()
-        picture = Image.fromarray(picture.view(image.height, image.width, 3).numpy())
+        picture = Image.fromarray(picture.view(image.shape).numpy())
         picture.save(options.out / f"fit_image_{name}.png")
 
     torch.save(model.state_dict(), options.out / "fit_image.pt")
@@ -130,7 +136,7 @@ def fit(image, options):
     print(
         f"Its last checkpoint scores {result['psnr'][-1]:.2f} dB, and {reloaded:.2f} dB in the plain model."
     )
-    return {"size": image.size, "steps": options.steps, "results": results, "reloaded_psnr": reloaded}
+    return {"size": (width, height), "steps": options.steps, "results": results, "reloaded_psnr": reloaded}
 
 
 if __name__ == "__main__":
@@ -145,9 +151,8 @@ if __name__ == "__main__":
         plot(json.loads(options.redraw.read_text()), options.out)
     else:
         try:
-            photo = Image.open(options.image or cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
-            photo = ImageOps.contain(ImageOps.exif_transpose(photo).convert("RGB"), (options.size,) * 2)
+            image = photo(options.size, options.image)
         except OSError as error:
             parser.error(f"cannot read the image: {error}")
-        plot(save(options.out, "fit_image", fit(photo, options)), options.out)
+        plot(save(options.out, "fit_image", fit(image, options)), options.out)
         print(f"Pictures and the plot are in {options.out}")

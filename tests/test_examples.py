@@ -54,6 +54,12 @@ def test_fit_image(tmp_path):
     assert all((tmp_path / f"fit_image{part}.png").stat().st_size for part in ("", "_eager", "_mlpfuse"))
 
 
+def test_siren(tmp_path):
+    figures, text = run("siren", tmp_path, "--steps", "3")
+    assert figures["results"]["mlpfuse"]["ran"] == ["triton"] and not figures["results"]["eager"]["ran"]
+    assert abs(figures["gap"]) < 1e-3 and "is within 0.1 dB" in text
+
+
 def test_crossover(tmp_path):
     figures, _ = run("crossover", tmp_path)
     assert [point["ran"] for point in figures["points"] if point["name"] == "mlpfuse"] == [["triton"]] * 4
