@@ -6,12 +6,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from mlpfuse import private
+from mlpfuse.backends.buffers import Spent
 from mlpfuse.backends.protocol import Runner
 from mlpfuse.ir import reference
 from mlpfuse.ir.ops import DROPOUTS
@@ -33,17 +34,21 @@ class Fused:
     ``on_unfused`` hears of each backward that has to go through torch ops.
     """
 
+    frees_inputs = True  # Not under a compiler, which decides for itself what stays alive.
+
     def __init__(self, runner: Runner, on_unfused: Callable[[], None] | None = None) -> None:
         self.runner, self.workload, self.on_unfused = runner, runner.workload, on_unfused
         workload, graph = runner.workload, runner.workload.graph
         self._count, self._has_masks = graph.input_count, bool(graph.where(*DROPOUTS))
         self.first_weight = graph.first_weight
         checked, self.keeps_output = saved_by_torch(workload, runner.needs)
+        #: No derivative depends on their values, or the runner recalls those. So their memory is let go.
+        self.freed = tuple(at for at in range(self._count) if at not in runner.reads and self.frees_inputs)
         #: Saved so that a change in place raises where PyTorch's would. The first are also read.
-        self.kept = (*runner.reads, *sorted(checked.difference(runner.reads)))
+        self.kept = (*runner.reads, *sorted(checked.difference(runner.reads, self.freed)))
+        self.watched = tuple(at for at in self.freed if at in checked)  # Of these, only the version is saved.
         self.reads, self.shows_output = runner.reads, False  # What ``backward`` is handed.
         self._loose = tuple(at for at, need in enumerate(runner.needs) if need and at not in self.kept)
-        self.unkept_inputs = tuple(at for at in range(self._count) if at not in self.kept)
         # The caller may change in place an input that PyTorch would not have saved.
         self._inputs = [
             (at, DTYPES[dtype], at in runner.reads and at not in checked)
@@ -62,10 +67,20 @@ class Fused:
         for at, dtype, copies in self._inputs:
             if copies or tensors[at].dtype is not dtype:
                 tensors[at] = tensors[at].to(dtype, copy=True, memory_format=torch.contiguous_format)
-        for at in self._loose:
-            if tensors[at].grad_fn:  # A change in place would move it in the graph of a second derivative.
-                tensors[at] = private.untracked_view(tensors[at], tensors[at].shape)
         return _apply(self, *tensors)
+
+    def places(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """For a backward through torch ops, the tensors' places in autograd's graph as they are now."""
+        found: list[Tensor | None] = [*tensors]
+        for at in self.freed:
+            if not self.runner.needs[at]:  # A leaf that needs a gradient is held by the graph anyway.
+                found[at] = None
+        if movable := [at for at in self._loose if tensors[at].grad_fn]:  # By a change in place.
+            with torch.enable_grad():
+                for at in movable:
+                    view = private.untracked_view(tensors[at], tensors[at].shape)
+                    found[at] = _emptied(view) if at in self.freed else view
+        return found
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         return self.runner.forward(tensors)
@@ -99,12 +114,17 @@ class Fused:
         return _with_strides(tensor, strides[at - self._count])
 
     def through_torch(
-        self, grads: Sequence[Tensor | None], tensors: Sequence[Tensor], saved: Sequence[Tensor]
+        self, grads: Sequence[Tensor | None], given: Sequence[Tensor | None], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
         """Gradients that can be differentiated and batched, at the values that the forward saw."""
         if self.on_unfused:
             self.on_unfused()
         differentiable, needs = torch.is_grad_enabled(), self.runner.needs
+        like = next(grad for grad in grads if grad is not None)
+        tensors = [
+            self._blank(at, one, like) if at in self.freed else cast(Tensor, one)
+            for at, one in enumerate(given)
+        ]
         with torch.no_grad():
             params, value = self.runner.recall(tensors, saved)
         with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
@@ -119,6 +139,21 @@ class Fused:
         ends, given = zip(*used, strict=True)
         found = iter(torch.autograd.grad(ends, wanted, given, create_graph=differentiable, allow_unused=True))
         return [next(found) if needed else None for needed in needs]
+
+    def _blank(self, at: int, tensor: Tensor | None, like: Tensor) -> Tensor:
+        """Zeros for an input that was let go, at its place in the graph."""
+        graph = self.workload.graph
+        zero = torch.zeros((), dtype=self._inputs[at][1], device=like.device)
+        zeros = zero.expand(reference.shaped(graph, like, graph.sizes[at]))
+        if tensor is not None and not tensor.is_leaf:
+            tensor.data = zeros
+        return zeros if tensor is None else tensor
+
+
+def _emptied(alias: Tensor) -> Tensor:
+    """It keeps its version and its place in autograd's graph."""
+    alias.data = alias.new_empty(0)
+    return alias
 
 
 def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -152,17 +187,18 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: Fused, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = fused.forward(tensors)
-        # Only a backward through torch ops needs the loose ones, for their places in the graph.
-        kept, loose, hooked = fused.kept, tensors, private.hooks_on_saved_tensors()
+        kept, places = [*map(tensors.__getitem__, fused.kept)], fused.places(tensors)
+        hooked = private.hooks_on_saved_tensors()
         packed: dict[int, Tensor] = {}
         if hooked and not private.checkpoint_frame():  # A hook that compresses would not know their format.
             packed = {at: saved[at] for at, kind in enumerate(fused.runner.saves) if not kind.per_row}
             saved = [None if at in packed else one for at, one in enumerate(saved)]  # type: ignore[misc]
-        if hooked:  # A checkpoint must be able to free the inputs.
-            kept += tuple(at for at in fused.unkept_inputs if not tensors[at].is_inference())
-            loose = [None if at in kept else tensor for at, tensor in enumerate(tensors)]  # type: ignore[assignment]
-        ctx.state = fused, kept, loose, hooked, packed
-        ctx.save_for_backward(*saved, *map(tensors.__getitem__, kept), *outputs * fused.keeps_output)
+        if hooked:  # A checkpoint must be able to free them. PyTorch checks no versions here.
+            places = [None if at in fused.kept else one for at, one in enumerate(places)]
+        elif fused.watched:
+            kept += [_emptied(tensors[at].detach()) for at in fused.watched]
+        ctx.state = fused, places, hooked, packed
+        ctx.save_for_backward(*saved, *kept, *outputs * fused.keeps_output)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -170,23 +206,26 @@ class _Function(torch.autograd.Function):
     @private.hidden_from_dynamo  # Compiled autograd would trace the launches.
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         held = ctx.saved_tensors
-        fused, kept, tensors, hooked, packed = ctx.state
+        fused, tensors, hooked, packed = ctx.state
         if not private.keeps_graph():
             ctx.state = None
+            ctx.maybe_clear_saved_tensors()
         count = len(fused.runner.saves)
-        saved, read = held[:count], held[count : count + len(fused.reads)]
+        saved, held = Spent(held[:count]), held[count:]
+        read = held[: len(fused.reads)]
         if hooked:
-            unpacked = dict(zip(kept, held[count:], strict=False))
+            unpacked = dict(zip(fused.kept, held, strict=False))
             tensors = [unpacked.get(at, tensor) for at, tensor in enumerate(tensors)]
             read = [*map(fused.restored, fused.reads, read)]
             kinds = enumerate(fused.runner.saves)
-            saved = [fused.restored(None, packed.get(at, saved[at]).to(kind.dtype)) for at, kind in kinds]
+            saved[:] = [fused.restored(None, packed.get(at, saved[at]).to(kind.dtype)) for at, kind in kinds]
         if not torch.is_grad_enabled() and fused.can_launch(grads):
             found = fused.backward(
                 grads, read, (*saved, *held[-len(grads) :]) if fused.shows_output else saved
             )
             if tensors[fused.first_weight].dim() > 2:
-                found = [*map(_like_parameter, found, tensors)]
+                first = fused.workload.graph.input_count
+                found[first:] = map(_like_parameter, found[first:], tensors[first:])
         elif any(grad is not None for grad in grads):
             found = fused.through_torch(grads, tensors, saved)
         else:

@@ -20,6 +20,10 @@ LEAST_ROWS_SUMMED = 256
 SMALL_SCRATCH_BYTES = 2**26
 
 
+class Spent(list[Tensor]):
+    """Saved buffers that the caller is done with. A backward may remove each, to free it after its use."""
+
+
 def summing_count(rows: int, least_rows: int, at_once: int) -> int:
     """How many programs sum over the rows, where the GPU runs ``at_once`` of them together."""
     at_once = max(1, at_once)

@@ -37,6 +37,8 @@ def _key(*facts: object) -> str:
 class _ThroughOp(Fused):
     """The same autograd node, whose launches a tracer can record."""
 
+    frees_inputs = False
+
     def __init__(self, request: Request) -> None:
         super().__init__(runner_for(request, may_prepare=False))
         runner, self.backend = self.runner, request.backend

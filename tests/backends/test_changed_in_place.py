@@ -1,6 +1,8 @@
 """Tensors that change between a block's forward and its backward, against plain PyTorch."""
 
+import gc
 import math
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -63,6 +65,26 @@ def _shared_with_a_relu():
     return sketch.block()
 
 
+def _after(norm):
+    sketch = Sketch(8)
+    sketch.layers(sketch.norm(0, norm), (8, 5), "tanh")
+    return sketch.block()
+
+
+def test_an_input_that_is_not_read_is_freed_and_still_watched(device):
+    workload = Workload.of(_after("layer_norm"), "fp32", training=True)
+    fused = Fused(prepare(workload, device, Layout()))
+    leaf, *params = (one.requires_grad_() for one in sample(workload, device, 2, 8))
+    x = leaf * 2
+    (y,), memory = fused([x, *params]), weakref.ref(x.untyped_storage())
+    x.detach().add_(1)
+    del x
+    gc.collect()  # Triton's interpreter leaves cycles.
+    assert memory() is None
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(
     "block",
@@ -70,8 +92,9 @@ def _shared_with_a_relu():
         normalised([3, 8, 8, 5], "relu", "batch_norm", channels_first=True),
         _activated_join("gelu", "relu"),
         _shared_with_a_relu(),
+        _after("batch_norm"),
     ],
-    ids=["batch norm", "join", "relu"],
+    ids=["batch norm", "join", "relu", "normalised input"],
 )
 def test_values_that_are_saved_in_another_form(device, block, frozen):
     needs = (True, *[False] * (len(block.trainable) - 1)) if frozen else block.trainable

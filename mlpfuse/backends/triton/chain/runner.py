@@ -159,5 +159,7 @@ class ChainRunner(Runner):
         return sums
 
     def _piece_rows(self, rows: int) -> int:
+        # PyTorch holds two layers' gradients at once. Here the input's and the partial sums stand beside one.
         widest = max(self.workload.chain.widths[1:])
-        return piece_rows(rows, self._saved_pitch, widest, BYTES[self.workload.precision])
+        room = min(widest, max(widest // 2, (2 * widest - self._n_in * self.needs[0]) * 4 // 5, 1))
+        return piece_rows(rows, self._saved_pitch, room, BYTES[self.workload.precision])

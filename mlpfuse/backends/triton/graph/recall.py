@@ -43,11 +43,11 @@ def recall(backward: Backward, tensors: Sequence[Tensor], saved: Sequence[Tensor
     signs = {tape[at].args[0]: rows for at, rows in found.items() if tape[at].edge.plain_relu}
     for at, step in enumerate(tape.instructions):
         centred = tape[step.args[0]] if step.kind == "mul" else step
-        if centred.kind == "sub" and at in found and tape[x := centred.args[0]].kind != "load":
+        if centred.kind == "sub" and at in found:
             # BatchNorm's input, from its normalised form. PyTorch too would refuse changed statistics.
             mean, deviation = tape[centred.args[1]], tape[step.args[1]]
             spread = (tensors[deviation.matrices[0].index].float() + deviation.number).sqrt()
-            found.setdefault(x, found[at] * spread + tensors[mean.matrices[0].index])
+            found.setdefault(centred.args[0], found[at] * spread + tensors[mean.matrices[0].index])
 
     def seen(at: int, result: Tensor) -> Tensor:
         op, result = graph.ops[at], result.clone()

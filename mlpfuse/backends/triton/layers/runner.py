@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.autograd import dense
-from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, Gradients, summing_count
+from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, Gradients, Spent, summing_count
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.triton.chain.runner import recall_packed
 from mlpfuse.backends.triton.launch import load_kernels
@@ -74,7 +74,7 @@ class LayersRunner(Runner):
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
         (delta,), (x,), at = grads, read, self._address
-        rows, values = x.numel() // self._widths[0], list(saved[len(self._packs) :])
+        rows, values = x.numel() // self._widths[0], saved if isinstance(saved, Spent) else list(saved)
         if kernel := self._kernels.get("last"):
             grad, delta, size = delta, torch.empty_like(delta), delta.numel()
             blocks = -(-size // self._programs["last"].block)
@@ -87,8 +87,11 @@ class LayersRunner(Runner):
                 self._sum(index, h, delta, unwritten, rows)
             if f"input {index}" not in self._kernels:
                 break
-            out, kept = torch.empty_like(h), values.pop() if index and self._kept[index - 1] else h
-            tops, delta = self._matmul("input", index, (delta, out, kept), tops, saved, rows), out
+            h = (
+                values.pop() if index and self._kept[index - 1] else h
+            )  # Frees a value that is not read again.
+            out = self._matrix(rows, self._widths[index]) if index else torch.empty_like(x)
+            tops, delta = self._matmul("input", index, (delta, out, h), tops, saved, rows), out
         return self._gradients.result(delta, found)
 
     def _matrix(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
