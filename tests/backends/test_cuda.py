@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from mlpfuse import backends
 from mlpfuse.backends import check
-from mlpfuse.backends.cuda.configs import plan
-from mlpfuse.backends.cuda.runner import CudaRunner
+from mlpfuse.backends.cuda.chain.configs import plan
+from mlpfuse.backends.cuda.chain.runner import ChainRunner
 from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain, Layer
@@ -50,7 +50,7 @@ FITS = {
 def prepare(workload, device, layout=PLAIN):
     if ON_GPU:
         return CUDA.prepare(workload, device, *CUDA.configs(workload, INTERPRETER), layout)
-    return CudaRunner(plan(workload, INTERPRETER, layout), device, layout, Emulated)
+    return ChainRunner(plan(workload, INTERPRETER, layout), device, layout, Emulated)
 
 
 @st.composite

@@ -13,21 +13,22 @@
 #define UNROLLED
 #define ROLLED
 
-struct Operand {
+struct Descriptor {
     int line, across, along;
     bool transposed;
 };
-struct Job {
+struct Running {
     float* sums;
     const u32* held;
-    Operand a, b;
+    Descriptor a, b;
     int columns, batch;
     bool add;
 };
 struct Fibre {
     ucontext_t context;
-    Job jobs[256];
+    Running jobs[256];
     int first_job, job_count, batch, line;
+    float shown;
     bool ended;
 };
 struct Meeting {
@@ -71,6 +72,20 @@ inline int thread_index() { return current; }
 inline int block_index() { return block; }
 inline int block_count() { return blocks; }
 inline int uniform(int value) { return value; }
+inline float exchanged(float value, int bits) {
+    fibres[current].shown = value;
+    sync_warp();
+    value = in_lane(current % 32 ^ bits).shown;
+    sync_warp();
+    return value;
+}
+inline bool in_any_lane(bool flag) {
+    fibres[current].shown = flag;
+    sync_warp();
+    for (int lane = 0; lane < 32; ++lane) flag |= in_lane(lane).shown != 0;
+    sync_warp();
+    return flag;
+}
 inline void sync_block() { meet(barriers[0], THREADS); }
 template <int COUNT> void sync_team(int team) { meet(barriers[team + 1], COUNT); }
 inline void fence_shared() {}
@@ -147,7 +162,7 @@ inline float quick_tanh(float x) { return tanhf(x); }
 inline float quick_sin(float x) { return sinf(x); }
 inline float quick_cos(float x) { return cosf(x); }
 
-[[gnu::optimize(2)]] inline void read_across(const Operand& matrix, int across, float* values) {
+[[gnu::optimize(2)]] inline void read_across(const Descriptor& matrix, int across, float* values) {
     for (int along = 0; along < 16; ++along) {
         int core = matrix.line + across / 8 * matrix.across + along / 8 * matrix.along;
         int line = matrix.transposed ? along % 8 : across % 8, within = matrix.transposed ? across % 8 : along % 8;
@@ -156,7 +171,7 @@ inline float quick_cos(float x) { return cosf(x); }
 }
 
 [[gnu::optimize(2)]] inline void finish(int index) {
-    const Job& job = fibres[current].jobs[index];
+    const Running& job = fibres[current].jobs[index];
     int lane = current % 32;
     float a[2][16], b[16];
     for (int half = 0; half < 2; ++half) {
@@ -192,10 +207,10 @@ template <class Value> void pin(Value&) {}
 template <int N> struct Matmul {
     static_assert(N % 8 == 0 && N <= 256);
 
-    template <int STEP, class Matrix> static Operand step_of(Matrix matrix) {
+    template <int STEP, class Matrix> static Descriptor step_of(Matrix matrix) {
         return {matrix.line + 2 * STEP * Matrix::ALONG, Matrix::ACROSS, Matrix::ALONG, Matrix::TRANSPOSED};
     }
-    static void start(float* sums, const u32* held, Operand a, Operand b, bool add) {
+    static void start(float* sums, const u32* held, Descriptor a, Descriptor b, bool add) {
         Fibre& own = fibres[current];
         if (own.job_count == 256) fail("too many matmuls are running");
         own.jobs[own.job_count++] = {sums, held, a, b, N, own.batch, add};

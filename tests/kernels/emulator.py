@@ -13,6 +13,7 @@ import pytest
 HARDWARE = Path(__file__).with_name("emulated_hardware.cuh")
 ENTRY = "\nvoid call_kernel() { kernel(*(const Arguments*)arguments); }\n"
 COMPILE = ["g++", "-std=c++17", "-O0", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-D__constant__="]
+COMPILE.append("-D__grid_constant__=")
 
 
 @functools.cache

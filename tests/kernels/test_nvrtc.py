@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from mlpfuse.backends.cuda import nvrtc
-from mlpfuse.backends.cuda.configs import plan
+from mlpfuse.backends.cuda.chain.configs import plan
 from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import torch
 
-from mlpfuse.backends.cuda import configs
-from mlpfuse.backends.cuda.packed import edges_of
-from mlpfuse.backends.cuda.runner import CudaRunner
+from mlpfuse.backends.cuda.chain import configs as chains
+from mlpfuse.backends.cuda.chain.packed import edges_of
+from mlpfuse.backends.cuda.chain.runner import ChainRunner
+from mlpfuse.backends.cuda.graph import plans
+from mlpfuse.backends.cuda.graph.runner import GraphRunner, Program
+from mlpfuse.backends.cuda.source import Build
 from mlpfuse.backends.device import Gpu, gpu_of
-from mlpfuse.backends.protocol import contract_limit
-from mlpfuse.ir.workload import PLAIN, Layout, Workload
+from mlpfuse.backends.protocol import Runner, contract_limit
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.workload import PLAIN, DType, Layout, Precision, Workload
+from mlpfuse.schedule.tiling import round_up
 
+Plan = TypeVar("Plan")
+
+#: The config of the generated kernels. The chain kernels' name says how a chain fits them.
+GRAPH = "graph"
 OLDEST_NVRTC = (12, 6)
 
 
@@ -31,22 +42,40 @@ def _installed() -> tuple[str | None, str | None]:
     return text, None
 
 
-def plan_for(workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> configs.Plan:
-    """With fewer gradients to find, a chain may fit in a better way than its config's name says."""
-    if config not in BACKEND.configs(workload, gpu):
-        raise ValueError(
-            BACKEND.refusal(workload, gpu) or f"the CUDA backend has no config {config!r} for this chain"
-        )
-    plan = configs.plan(workload, gpu, layout)
+def _chain_plan(workload: Workload, gpu: Gpu) -> chains.Plan | None:
+    plan = chains.plan(workload, gpu, PLAIN) if workload.is_chain else ""
+    return None if isinstance(plan, str) else plan
+
+
+def _made(plan: Plan | str) -> Plan:
     if isinstance(plan, str):
         raise ValueError(plan)
     return plan
 
 
+def plan_for(workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> chains.Plan | plans.Plan:
+    """With fewer gradients to find, a chain may fit in a better way than its config's name says."""
+    if config == GRAPH:
+        return _made(plans.of_workload(workload, gpu, layout))
+    if config not in BACKEND.configs(workload, gpu):
+        raise ValueError(
+            BACKEND.refusal(workload, gpu) or f"the CUDA backend has no config {config!r} for this chain"
+        )
+    return _made(chains.plan(workload, gpu, layout))
+
+
+def loader(device: torch.device) -> Callable[[Build], Any]:
+    if device.type != "cuda":
+        raise ValueError("the CUDA kernels need a CUDA device")
+    from mlpfuse.backends.cuda.launch import Kernel
+
+    return lambda build: Kernel(build, device)
+
+
 class CudaBackend:
     name = "cuda"
     revision = 1
-    runs_blocks = False
+    runs_blocks = runs_derivatives = True
 
     def missing(self) -> str | None:
         if not torch.version.cuda:
@@ -57,14 +86,16 @@ class CudaBackend:
         return _installed()[0]
 
     def refusal(self, workload: Workload, gpu: Gpu) -> str | None:
-        plan = configs.plan(workload, gpu, PLAIN)
-        return plan if isinstance(plan, str) else None
+        return None if _chain_plan(workload, gpu) else plans.refusal(workload, gpu)
 
     def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:
-        plan = configs.plan(workload, gpu, PLAIN)
-        return () if isinstance(plan, str) else (plan.name,)
+        if plan := _chain_plan(workload, gpu):
+            return (plan.name,)
+        return () if plans.refusal(workload, gpu) else (GRAPH,)
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:
+        if workload.precision in ("fp32", "tf32"):
+            return tuple(round_up(width, 16) for width in workload.chain.widths)
         return tuple(edge.padded for edge in edges_of(workload))
 
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
@@ -73,18 +104,33 @@ class CudaBackend:
     def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
         from mlpfuse.backends.cuda.nvrtc import binary
 
-        for build in plan_for(workload, gpu, config).builds(PLAIN)[0].values():
+        plan = plan_for(workload, gpu, config)
+        for build in (plan.builds() if isinstance(plan, plans.Plan) else plan.builds(PLAIN)[0]).values():
             binary(build)
 
     def prepare(
         self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN
-    ) -> CudaRunner:
-        if device.type != "cuda":
-            raise ValueError("the CUDA kernels need a CUDA device")
-        from mlpfuse.backends.cuda.launch import Kernel
+    ) -> Runner:
+        load, plan = loader(device), plan_for(workload, gpu_of(device), config, layout)
+        if isinstance(plan, plans.Plan):
+            return GraphRunner(plan, workload, device, layout, load)
+        return ChainRunner(plan, device, layout, load)
 
-        plan = plan_for(workload, gpu_of(device), config, layout)
-        return CudaRunner(plan, device, layout, lambda build: Kernel(build, device))
+    def program_refusal(self, graph: Graph, precision: Precision, gpu: Gpu) -> str | None:
+        dtypes = ("fp32",) * graph.input_count, ("fp32",) * len(graph.outputs)
+        plan = plans.of_primitives(graph, precision, *dtypes, gpu)
+        return plan if isinstance(plan, str) else None
+
+    def program(
+        self,
+        graph: Graph,
+        precision: Precision,
+        input_dtypes: tuple[DType | Literal["u8"], ...],
+        output_dtypes: tuple[DType, ...],
+        device: torch.device,
+    ) -> Program:
+        plan = plans.of_primitives(graph, precision, input_dtypes, output_dtypes, gpu_of(device))
+        return Program(_made(plan), device, loader(device))
 
 
 BACKEND = CudaBackend()

@@ -8,6 +8,7 @@ from mlpfuse.ir.expression import Expr, Z, fold
 from mlpfuse.ir.workload import Workload
 from mlpfuse.schedule.tiling import kept_dtype
 
+NOT_FINITE = "an activation has a constant that is not finite in fp32"
 _LARGEST_FLOAT = 3e38
 _TEMPLATES = {
     "constant": "float({!r})",
@@ -19,7 +20,7 @@ _TEMPLATES = {
     "reciprocal": "quick_reciprocal({})",
     "log": "logf({})",
     "erf": "erff({})",
-    **{name: name + "({})" for name in ("quick_log2", "quick_sin", "quick_cos", "quick_tanh")},
+    **{name: name + "({})" for name in ("quick_log2", "quick_sin", "quick_cos", "quick_tanh", "half_turns")},
     **dict.fromkeys(("round_fp16", "round_bf16"), "first_of(pair_of({}, 0))"),
 }
 
@@ -56,9 +57,12 @@ def source(workload: Workload) -> str:
     return "".join(f"template <> {text}" for text in texts)
 
 
+def is_finite(expression: Expr) -> bool:
+    return fold(expression, lambda node, *inner: abs(node.number) < _LARGEST_FLOAT and all(inner))
+
+
 def has_finite_constants(workload: Workload) -> bool:
+    activations = {op.activation for op in workload.graph.ops}
     return all(
-        fold(expression, lambda node, *inner: abs(node.number) < _LARGEST_FLOAT and all(inner))
-        for edge in range(1, len(workload.chain.widths))
-        for expression in _expressions(workload, edge).values()
+        is_finite(value_of(one, True)) and is_finite(derivative_of(one, True, "fp32")) for one in activations
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 WARPGROUP_THREADS = 128
 TILE = 64
+LINE_BYTES = 16
 #: Of the registers that matmuls cannot use, about this many are free to hold the next tile.
 IDLE_REGISTERS = 8
 
@@ -43,6 +44,14 @@ class Build:
     def headers(self) -> dict[str, str]:
         shared = {name: text for name, text in files().items() if not name.endswith(".cu")}
         return shared | {"plan.h": self.plan, "forms.h": self.forms}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of the packed weights that passes through the ring."""
+
+    line: int
+    lines: int
 
 
 def operand_registers(warpgroups: int) -> int:

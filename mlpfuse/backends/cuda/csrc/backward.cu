@@ -6,7 +6,7 @@
 
 #include "basics.cuh"
 #include "activations.cuh"
-#include "matmuls.cuh"
+#include "layers.cuh"
 #include "rows.cuh"
 
 struct Arguments {
@@ -15,10 +15,6 @@ struct Arguments {
     float* sums;
     i64 rows;
 };
-
-// A tile in shared memory takes 8 lines for each column. Matmuls sum over its columns, or over its rows.
-using OverColumns = Cores<8, 64, false>;
-using OverRows = Cores<64, 8, true>;
 
 constexpr int TEAM_THREADS = WARPGROUPS * WARPGROUP_THREADS, TEAMS = THREADS / TEAM_THREADS;
 constexpr int STEP_COUNT = sizeof(STEPS) / sizeof(Step);
@@ -56,10 +52,7 @@ struct Member {
     }
 
     INLINE int line(int slot, int column = 0) const { return team * TEAM_LINES + slot + 8 * column; }
-    // For `load_cores` and `store_cores`: 16 columns of this warp's 16 rows.
-    INLINE int cores(int slot, int column) const {
-        return line(slot, column) + (own_row() & 48) + (lane() & 15) + (lane() >> 4) * 64;
-    }
+    INLINE int cores(int slot, int column) const { return own_cores(line(slot, column)); }
 
     INLINE void load_ends(i64 next) {
         x.load<SHARE<0>>(next_x, next, first<0>());

@@ -13,8 +13,6 @@ using Line = Words<4>;
 #include "plan.h"
 #include "hardware.cuh"
 
-constexpr int DEPTH = sizeof(EDGES) / sizeof(Edge) - 1;
-
 template <class Number> constexpr Number least(Number a, Number b) { return a < b ? a : b; }
 
 constexpr bool same(const char* a, const char* b) { return *a == *b && (!*a || same(a + 1, b + 1)); }

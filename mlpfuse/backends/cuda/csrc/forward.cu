@@ -3,7 +3,7 @@
 
 #include "basics.cuh"
 #include "activations.cuh"
-#include "matmuls.cuh"
+#include "layers.cuh"
 #include "rows.cuh"
 #include "packed.cuh"
 #include "ring.cuh"

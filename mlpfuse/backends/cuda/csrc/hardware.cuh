@@ -21,6 +21,10 @@ INLINE int block_count() { return gridDim.x; }
 // Tells the compiler that a warp agrees on the value, which it can then keep in a uniform register.
 INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+// The value of the lane whose number differs from this one's in these bits.
+INLINE float exchanged(float value, int bits) { return __shfl_xor_sync(~0u, value, bits); }
+INLINE bool in_any_lane(bool flag) { return __any_sync(~0u, flag); }
+
 INLINE void sync_block() { __syncthreads(); }
 
 template <int COUNT> INLINE void sync_team(int team) {

@@ -8,10 +8,12 @@ template <int ACROSS_, int ALONG_, bool TRANSPOSED_> struct Cores {
     int line;
 };
 
-// One core of 0.5, read in every place. Half, because each step reads two cores along the sum.
-using Halves = Cores<0, 0, false>;
+// A tile in shared memory takes 8 lines for each column. Matmuls sum over its columns, or over its rows.
+using OverColumns = Cores<8, 64, false>;
+using OverRows = Cores<64, 8, true>;
 
-template <int LAYER> using Weight = Cores<LAYERS[LAYER].out_stride, LAYERS[LAYER].in_stride, false>;
+// For `load_cores` and `store_cores`: this warp's 16 rows of the 16 columns that start at a line.
+INLINE int own_cores(int line) { return line + (own_row() & 48) + (lane() & 15) + (lane() >> 4) * 64; }
 
 template <int COUNT, class Value> INLINE void pin_all(Value* values) {
     UNROLLED for (int i = 0; i < COUNT; ++i) pin(values[i]);
@@ -28,17 +30,4 @@ template <int N, int K, bool ADD, class B> INLINE void multiply(float* sums, u32
     EACH(STEP, K / 16, 1)
         Matmul<N>::template of_registers<ADD || STEP != 0, STEP>(sums, a + 4 * STEP, b);
     END
-}
-
-// Sets every row of sums to the layer's bias. As a matmul it takes no registers and no arithmetic slots.
-template <int LAYER, int N> INLINE void start_from_bias(float* sums, int column) {
-    constexpr int BIAS = LAYERS[LAYER].bias;
-    multiply<N, 16, false>(sums, Halves{HALVES}, Cores<8, 0, false>{BIAS + column});
-}
-
-// N columns of a layer before its activation, from `column` on. Their weights start at line `weights`.
-template <int LAYER, int N, int K, class A> INLINE void apply_layer(float* sums, A a, int weights, int column) {
-    constexpr bool BIASED = LAYERS[LAYER].bias >= 0;
-    if constexpr (BIASED) start_from_bias<LAYER, N>(sums, column);
-    multiply<N, K, BIASED>(sums, a, Weight<LAYER>{weights});
 }

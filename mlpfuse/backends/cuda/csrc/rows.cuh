@@ -3,6 +3,8 @@
 // The tensor cores give a thread 2 of every 8 columns. At both ends of a chain the features are reordered,
 // in the weights, so that those columns stand for a run of up to 8 neighbours: one load or store.
 
+constexpr int DEPTH = sizeof(EDGES) / sizeof(Edge) - 1;
+
 template <int EDGE> INLINE int feature_at(int column) {
     constexpr int RUN = EDGES[EDGE].run;
     u32 within = u32(column) % (4 * RUN);

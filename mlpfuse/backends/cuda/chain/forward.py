@@ -5,8 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mlpfuse.backends.cuda import forms
-from mlpfuse.backends.cuda.packed import LINE_BYTES, Edge, PackedWeights, edges_of, weight_lines
-from mlpfuse.backends.cuda.source import IDLE_REGISTERS, WARPGROUP_THREADS, Build, operand_registers
+from mlpfuse.backends.cuda.chain.packed import Edge, PackedWeights, edges_of, weight_lines
+from mlpfuse.backends.cuda.source import (
+    IDLE_REGISTERS,
+    LINE_BYTES,
+    WARPGROUP_THREADS,
+    Build,
+    Piece,
+    operand_registers,
+)
 from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.workload import Layout, Workload
 
@@ -17,14 +24,6 @@ CHUNK = 64
 #: Two pieces may be in use while a third arrives.
 FEWEST_STAGES, MOST_STAGES = 3, 8
 PACK_BLOCKS, PACK_THREADS = 32, 256
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A part of the packed weights that passes through the ring."""
-
-    line: int
-    lines: int
 
 
 @dataclass(frozen=True)

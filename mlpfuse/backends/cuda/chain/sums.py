@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mlpfuse.backends.cuda.packed import LINE_BYTES, PackedWeights
-from mlpfuse.backends.cuda.source import TILE, Build
+from mlpfuse.backends.cuda.chain.packed import PackedWeights
+from mlpfuse.backends.cuda.source import LINE_BYTES, TILE, Build
 from mlpfuse.schedule.program import ABSENT
 from mlpfuse.schedule.tiling import round_up
 

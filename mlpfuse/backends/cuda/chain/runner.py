@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.buffers import Gradients, summing_count
-from mlpfuse.backends.cuda.configs import Plan
-from mlpfuse.backends.cuda.forward import PACK_BLOCKS
+from mlpfuse.backends.cuda.chain.configs import Plan
+from mlpfuse.backends.cuda.chain.forward import PACK_BLOCKS
+from mlpfuse.backends.cuda.chain.unpack import unpack
 from mlpfuse.backends.cuda.source import TILE, Build
-from mlpfuse.backends.cuda.unpack import unpack
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.ir.reference import DTYPES
@@ -23,7 +23,7 @@ from mlpfuse.private import allocator
 _address = Tensor.data_ptr
 
 
-class CudaRunner(Runner):
+class ChainRunner(Runner):
     """``load`` turns a build into something with ``launch(blocks, *fields)``."""
 
     def __init__(

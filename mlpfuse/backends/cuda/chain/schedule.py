@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlpfuse.backends.cuda.packed import Edge
-from mlpfuse.backends.cuda.sums import Wanted
+from mlpfuse.backends.cuda.chain.packed import Edge
+from mlpfuse.backends.cuda.chain.sums import Wanted
 
 #: An edge's "values" or "deltas". Until a delta is known, its place may hold the derivative.
 Tile = tuple[str, int]

@@ -9,9 +9,10 @@ import functools
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from mlpfuse.backends.cuda import backward, forms, forward
+from mlpfuse.backends.cuda import forms
+from mlpfuse.backends.cuda.chain import backward, forward
+from mlpfuse.backends.cuda.chain.sums import reduction
 from mlpfuse.backends.cuda.source import Build
-from mlpfuse.backends.cuda.sums import reduction
 from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.workload import BYTES, Layout, Workload
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
@@ -63,9 +64,7 @@ def _obstacle(workload: Workload, gpu: Gpu) -> str | None:
         return f"too wide: both ends and one side of each layer must be {MAX_WHOLE_WIDTH} or less"
     if max(widths) > MAX_WIDTH:
         return f"too wide: the CUDA kernels take widths up to {MAX_WIDTH}"
-    if not forms.has_finite_constants(workload):
-        return "an activation has a constant that is not finite in fp32"
-    return None
+    return None if forms.has_finite_constants(workload) else forms.NOT_FINITE
 
 
 @functools.lru_cache(4096)

@@ -10,7 +10,6 @@ from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.schedule.program import ABSENT
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, round_up
 
-LINE_BYTES = 16
 #: The packed weights start with one core of the constant 0.5.
 CONSTANT_LINES = 8
 

@@ -6,10 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from mlpfuse.backends.cuda import forms
-from mlpfuse.backends.cuda.packed import CONSTANT_LINES, LINE_BYTES, Layer, PackedWeights
-from mlpfuse.backends.cuda.schedule import LINES_PER_COLUMN, Schedule, Step, schedule
-from mlpfuse.backends.cuda.source import IDLE_REGISTERS, TILE, WARPGROUP_THREADS, Build, operand_registers
-from mlpfuse.backends.cuda.sums import Gradient, Sum, Wanted, share_out
+from mlpfuse.backends.cuda.chain.packed import CONSTANT_LINES, Layer, PackedWeights
+from mlpfuse.backends.cuda.chain.schedule import LINES_PER_COLUMN, Schedule, Step, schedule
+from mlpfuse.backends.cuda.chain.sums import Gradient, Sum, Wanted, share_out
+from mlpfuse.backends.cuda.source import (
+    IDLE_REGISTERS,
+    LINE_BYTES,
+    TILE,
+    WARPGROUP_THREADS,
+    Build,
+    operand_registers,
+)
 from mlpfuse.backends.device import Gpu
 from mlpfuse.schedule.program import ABSENT
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, round_up

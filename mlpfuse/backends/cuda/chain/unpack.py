@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.cuda.packed import Edge, PackedWeights
+from mlpfuse.backends.cuda.chain.packed import Edge, PackedWeights
 from mlpfuse.schedule.program import ABSENT
 
 

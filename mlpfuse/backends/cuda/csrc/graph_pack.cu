@@ -1,0 +1,99 @@
+// Reads a graph's parameters, and writes a plain copy in fp32, the padded vectors, and each matmul's weights as cores.
+
+#include "basics.cuh"
+#include "slices.cuh"
+#include "halves.cuh"
+
+struct Arguments {
+    Line* packed;
+    const void* params[PARAMETER_COUNT];
+};
+
+INLINE float read(const Arguments& call, const Source& source, int out, int in) {
+    if (out >= source.outs || in >= source.ins) return 0;
+    int at = source.offset + out * source.out_stride + in * source.in_stride;
+    const void* param = call.params[source.param];
+    return source.wide ? ((const float*)param)[at] : first_of(((const u16*)param)[at]);
+}
+
+// The entry of a table that a warp works on. Each takes the warps from its `first_warp` to the next one's.
+template <class Entry, int COUNT> INLINE const Entry& entry_of(const Entry (&table)[COUNT], int warp) {
+    int low = 0;
+    for (int high = COUNT; high - low > 1;) {
+        int middle = (low + high) / 2;
+        (table[middle].first_warp <= warp ? low : high) = middle;
+    }
+    return table[low];
+}
+
+INLINE void copy(const Arguments& call, const Copy& own, int part) {
+    const Source& source = SOURCES[own.source];
+    UNROLLED for (int i = 0; i < COPIED; i += 32) {
+        int at = part * COPIED + i + lane();
+        if (at < own.size) ((float*)(call.packed + own.line))[at] = read(call, source, at / source.ins, at % source.ins);
+    }
+}
+
+// Calls body(source, k) for each line of 8 inputs that this lane takes of a matrix's column.
+template <class Body> INLINE void each_line(const Matrix& matrix, Body body) {
+    for (int term = 0, before = 0; term < matrix.terms; ++term) {
+        const Source& source = SOURCES[matrix.source + term];
+        int padded = (source.ins + 4 * RUN - 1) / (4 * RUN) * 4 * RUN;
+        for (int k = 8 * lane(); k < padded; k += 8 * 32) body(source, k, before, padded);
+        before += padded;
+    }
+}
+
+INLINE void pack_column(const Arguments& call, const Matrix& matrix, int column) {
+    const int out = feature_at(column), block = column / BLOCK * BLOCK, columns = least(BLOCK, matrix.columns - block);
+    float top = 0;
+    if constexpr (SCALED) {
+        each_line(matrix, [&](const Source& source, int k, int, int) {
+            UNROLLED for (int i = 0; i < 8; ++i) top = fmaxf(top, fabsf(read(call, source, out, feature_at(k + i))));
+        });
+        top = max_across<16>(top);
+    }
+    const Scale scale(top);
+    bool loses = top > LARGEST_TOP, has_zero = false;
+    each_line(matrix, [&](const Source& source, int k, int before, int padded) {
+        float scaled[8];
+        UNROLLED for (int i = 0; i < 8; ++i) {
+            float value = read(call, source, out, feature_at(k + i));
+            scaled[i] = SCALED ? value * scale.to_halves : value;
+            loses |= fabsf(scaled[i]) < LEAST_SCALED && value != 0;
+            has_zero |= value == 0 && feature_at(k + i) < source.ins;
+        }
+        Line high, low;
+        UNROLLED for (int i = 0; i < 4; ++i) {
+            high.words[i] = pair_of(scaled[2 * i], scaled[2 * i + 1]);
+            low.words[i] = low_halves(scaled[2 * i], scaled[2 * i + 1], high.words[i]);
+        }
+        const int first = k / SLICE * SLICE, depth = least(SLICE, padded - first);
+        Line* piece = call.packed + matrix.line + (block * matrix.depth + (before + first) * columns) / 8 * PLANES;
+        Line* to = piece + (column - block) / 8 * depth + (k - first) + column % 8;
+        *to = high;
+        if constexpr (PLANES == 2) to[columns * depth / 8] = low;
+    });
+    if constexpr (SCALED) {
+        loses = in_any_lane(loses), has_zero = in_any_lane(has_zero);
+        if (lane()) return;
+        // Against a column with no small weight, a row's largest value outweighs all that the others lose.
+        // Otherwise a result is trusted down to this, times the scale of its row.
+        const float floor = top > LARGEST_TOP ? top : 0x1p14f * LEAST_SCALED * scale.from_halves;
+        float* floors = (float*)(call.packed + matrix.floors);
+        ((float*)(call.packed + matrix.scales))[out] = scale.from_halves;
+        floors[out] = loses ? floor : 0;
+        floors[matrix.columns + out] = loses || has_zero ? floor : 0;
+    }
+}
+
+KERNEL(hopper_graph_pack)(const __grid_constant__ Arguments call) {
+    const int warp = uniform((block_index() * THREADS + thread_index()) / 32);
+    if (warp < COLUMN_WARPS) {
+        const Matrix& matrix = entry_of(MATRICES, warp);
+        pack_column(call, matrix, warp - matrix.first_warp);
+    } else {
+        const Copy& own = entry_of(COPIES, warp);
+        copy(call, own, warp - own.first_warp);
+    }
+}

@@ -1,0 +1,44 @@
+// Adds up the partial sums of graph_sums.cu in a fixed order, and writes each gradient as PyTorch lays it out.
+
+#include "basics.cuh"
+#include "slices.cuh"
+
+struct Arguments {
+    const Line* sums;
+    i64 shares;  // How many blocks have shared the rows of each job.
+    void* grads[GRADIENT_COUNT];
+};
+
+// A block takes this many lines of a patch, and several threads share the copies of each.
+constexpr int LINES = THREADS / SPLIT;
+
+KERNEL(hopper_graph_reduce)(const __grid_constant__ Arguments call) {
+    const Patch& patch = PATCHES[block_index() / PATCH_BLOCKS];
+    const int first = block_index() % PATCH_BLOCKS * LINES, line = first + thread_index() % LINES;
+    if (first >= patch.lines) return;
+
+    Line total = {};
+    auto add = [&](const Line part) __attribute__((always_inline)) {
+        UNROLLED for (int i = 0; i < 4; ++i) {
+            total.words[i] = __float_as_uint(__uint_as_float(total.words[i]) + __uint_as_float(part.words[i]));
+        }
+    };
+    const u32 count = line < patch.lines ? call.shares * patch.copies : 0;
+    _Pragma("unroll 8") for (u32 at = thread_index() / LINES; at < count; at += SPLIT) {
+        add(call.sums[i64(at / patch.copies) * PITCH + patch.line + at % patch.copies * patch.lines + line]);
+    }
+    *shared(thread_index()) = total;
+    sync_block();
+    if (thread_index() >= LINES || !count) return;
+    UNROLLED for (int part = 1; part < SPLIT; ++part) add(*shared(part * LINES + thread_index()));
+
+    const int thread = line % WARPGROUP_THREADS;
+    UNROLLED for (int i = 0; i < 4; ++i) {
+        const int tall = patch.is_vector ? 4 * line + i : feature_at(thread / 32 * 16 + thread % 32 / 4 + 8 * row_of(i));
+        const int flat = patch.is_vector ? 0 : feature_of(line / WARPGROUP_THREADS * 2 + i % 2, thread % 4);
+        if (tall >= patch.talls || flat >= patch.flats) continue;
+        const int at = patch.offset + tall * patch.tall_stride + flat * patch.flat_stride;
+        if (patch.wide) ((u32*)call.grads[patch.grad])[at] = total.words[i];
+        else ((u16*)call.grads[patch.grad])[at] = pair_of(__uint_as_float(total.words[i]), 0);
+    }
+}

@@ -1,0 +1,256 @@
+// Any graph, row by row. Each warpgroup carries a tile through the sweeps that graph/emit.py writes as `run`.
+//
+// A thread holds the same rows and columns of every value, so what it stores it may load again with no barrier.
+// A warp that doubts an fp32 result runs its rows again with CAREFUL set, in plain arithmetic.
+
+#include "basics.cuh"
+#include "slices.cuh"
+#include "halves.cuh"
+#include "matmuls.cuh"
+#include "ring.cuh"
+
+struct Arguments {
+    const Line* packed;
+    Line* scratch;
+    i64 rows;
+    char* tensors[TENSOR_COUNT];
+};
+
+#define ELEMENTS(COUNT) UNROLLED for (int i = 0; i < COUNT; ++i)
+
+// N columns of a matmul, and what tells how far they can be trusted.
+template <int N> struct Sums {
+    float values[N / 2];
+    float scales[2] = {};  // The largest that each row has had.
+    float lost = 0;        // A value of these rows has lost digits.
+};
+
+template <int K> struct Operand {
+    u32 high[K / 4], low[K / 4];
+    float scales[2];
+};
+
+template <bool CAREFUL> struct Tile {
+    const Arguments& call;
+    Ring& ring;
+    Line* scratch;
+    i64 index, stride;
+    bool checks;  // Some weights are so small that results need to be looked at.
+    i64 rows[2];  // Those past the end stand for the last, and are not stored.
+    bool real[2];
+    float margins[2] = {};  // Below zero, a row's results are in doubt.
+
+    INLINE Tile(const Arguments& call, Ring& ring, Line* scratch, i64 index, i64 stride, bool checks)
+        : call(call), ring(ring), scratch(scratch), index(index), stride(stride), checks(checks) {
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            i64 own = index * TILE + own_row() + 8 * row;
+            real[row] = own < call.rows, rows[row] = least(own, call.rows - 1);
+        }
+    }
+
+    template <int AT> INLINE auto tensor() const {
+        constexpr Form FORM = FORMS[AT];
+        return Tensor<FORM.bits, FORM.pitch, FORM.run>{call.tensors[AT]};
+    }
+    template <int AT, int COLUMNS> INLINE auto load(int column, int valid) const {
+        const bool both[2] = {true, true};
+        return tensor<AT>().template load<COLUMNS>(rows, both, column, valid);
+    }
+    template <int AT, class Values> INLINE void store(const Values& slice, int column, int valid) const {
+        tensor<AT>().store(slice, rows, real, column, valid);
+    }
+    template <int AT> INLINE void expect(int later) const {
+        if (!CAREFUL && thread_index() % WARPGROUP_THREADS == 0) tensor<AT>().expect(index + later * stride, call.rows);
+    }
+
+    // Each warpgroup has scratch of its own, which it uses for tile after tile, so that it stays in L2.
+    template <int BITS> INLINE Line& spilled(int first, int column, int word) const {
+        return scratch[(first + column / SLICE * ((BITS + 3) / 4) + word / 4) * WARPGROUP_THREADS];
+    }
+    template <int BITS, int COLUMNS> INLINE void spill(const Slice<BITS, COLUMNS>& slice, int first, int column) const {
+        constexpr int WORDS = Slice<BITS, COLUMNS>::WORDS;
+        UNROLLED for (int word = 0; word < 2 * WORDS; word += 4) {
+            Line line = {};
+            UNROLLED for (int i = word; i < least(word + 4, 2 * WORDS); ++i) line.words[i % 4] = slice.words[i % 2][i / 2];
+            spilled<BITS>(first, column, word) = line;
+        }
+    }
+    template <int BITS, int COLUMNS> INLINE auto refill(int first, int column) const {
+        Slice<BITS, COLUMNS> slice;
+        UNROLLED for (int word = 0; word < 2 * slice.WORDS; word += 4) {
+            Line line = spilled<BITS>(first, column, word);
+            UNROLLED for (int i = word; i < least(word + 4, 2 * slice.WORDS); ++i) {
+                slice.words[i % 2][i / 2] = line.words[i % 4];
+            }
+        }
+        return slice;
+    }
+
+    template <int COLUMNS> INLINE Vector<COLUMNS> vector(int line, int column) const {
+        return shared(line + column / 4);
+    }
+
+    template <int N, int BITS, int K> INLINE auto operand(Sums<N>& sums, const Slice<BITS, K>& slice) {
+        if constexpr (CAREFUL) {
+            return slice;
+        } else {
+            Operand<K> a;
+            if constexpr (SCALED) split(sums, slice, a);
+            else UNROLLED for (int i = 0; i < K / 2; i += 2) a.high[i / 2] = slice.pair(i);
+            return a;
+        }
+    }
+
+    // Each row of each slice has a scale of its own, which costs nothing since slices are added up one by one.
+    template <int N, int K> INLINE void split(Sums<N>& sums, const Slice<32, K>& slice, Operand<K>& a) {
+        float tops[2] = {}, factors[2];
+        UNROLLED for (int i = 0; i < K / 2; ++i) tops[row_of(i)] = fmaxf(tops[row_of(i)], fabsf(slice[i]));
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            const float top = max_across<2>(tops[row]);
+            const Scale scale(top);
+            margins[row] = fminf(margins[row], LARGEST_TOP - top);
+            factors[row] = scale.to_halves, a.scales[row] = scale.from_halves;
+            sums.scales[row] = fmaxf(sums.scales[row], scale.from_halves);
+        }
+        if (checks) {
+            u32 lowest[2] = {~0u, ~0u};
+            UNROLLED for (int i = 0; i < K / 2; ++i) lowest[row_of(i)] = least(lowest[row_of(i)], rank(slice[i]));
+            UNROLLED for (int row = 0; row < 2; ++row) {
+                if (lowest[row] < rank(LEAST_SCALED * a.scales[row]) && a.scales[row] != 0) sums.lost = 1;
+            }
+        }
+        UNROLLED for (int i = 0; i < K / 2; i += 2) {
+            const float first = slice[i] * factors[row_of(i)], second = slice[i + 1] * factors[row_of(i)];
+            a.high[i / 2] = pair_of(first, second);
+            a.low[i / 2] = low_halves(first, second, a.high[i / 2]);
+        }
+    }
+
+    // Sets the sums of a block of columns to, or with ADD increases them by, one slice of a term of the matmul.
+    template <int TERM, bool ADD, int N, int K> INLINE void multiply(Sums<N>& sums, Operand<K>& a, int block, int k) {
+        constexpr Term OWN = TERMS[TERM];
+        using Weights = Cores<K, 8, false>;
+        const int line = OWN.line >= RING ? ring.take() : OWN.line + (block * OWN.depth + (OWN.before + k) * N) / 8 * PLANES;
+        pin_all<K / 4>(a.high);
+        if constexpr (PLANES == 2) pin_all<K / 4>(a.low);
+        if constexpr (SCALED) {
+            // Tensor cores truncate as they add, so the running sums are kept out of them.
+            EACH(COLUMN, N, 128 / PLANES)
+                constexpr int PART = least(128 / PLANES, N - COLUMN);
+                const Weights high{line + COLUMN / 8 * K}, low{high.line + N / 8 * K};
+                float large[PART / 2], small[PART / 2];
+                begin_matmuls();
+                if constexpr (PLANES == 2) {
+                    ::multiply<PART, K, false>(small, a.high, low);
+                    ::multiply<PART, K, true>(small, a.low, high);
+                }
+                ::multiply<PART, K, false>(large, a.high, high);
+                commit_matmuls();
+                await_matmuls();
+                pin_all<PART / 2>(large);
+                if constexpr (PLANES == 2) pin_all<PART / 2>(small);
+                if constexpr (TERMS[TERM].line >= RING && COLUMN + PART == N) ring.leave();
+                UNROLLED for (int i = 0; i < PART / 2; ++i) {
+                    float& sum = sums.values[COLUMN / 2 + i];
+                    const float both = PLANES == 2 ? fmaf(small[i], 1 / LOW_SCALE, large[i]) : large[i];
+                    sum = ADD ? fmaf(both, a.scales[row_of(i)], sum) : both * a.scales[row_of(i)];
+                }
+            END
+        } else {
+            if constexpr (ADD) pin_all<N / 2>(sums.values);
+            begin_matmuls();
+            ::multiply<N, K, ADD>(sums.values, a.high, Weights{line});
+            commit_matmuls();
+            await_matmuls();
+            pin_all<N / 2>(sums.values);
+            if constexpr (OWN.line >= RING) ring.leave();
+        }
+    }
+
+    template <int TERM, bool ADD, int N, int K> INLINE void multiply(Sums<N>& sums, Slice<32, K>& a, int block, int k) {
+        constexpr Term OWN = TERMS[TERM];
+        const float* weights = (const float*)call.packed + OWN.plain;
+        if constexpr (!ADD) ELEMENTS(N / 2) sums.values[i] = 0;
+        // The sums move down by two columns at each turn, which keeps them in registers and the loop short.
+        ROLLED for (int first = 0; first < N; first += 8) {
+            float found[4] = {};
+            ROLLED for (int column = 0; column < 8; ++column) {
+                const int out = least(block + feature_at(first + column), OWN.outs - 1), own = k + own_pair() * RUN;
+                const float* row = weights + uniform(out * OWN.out_stride) + own * OWN.in_stride;
+                float partial[2] = {};
+                ELEMENTS(K / 2) {
+                    const int in = feature_of(place_of(i), 0);
+                    const bool exists = OWN.ins % SLICE == 0 || own + in < OWN.ins;
+                    partial[row_of(i)] = fmaf(a[i], exists ? row[in * OWN.in_stride] : 0, partial[row_of(i)]);
+                }
+                partial[0] = sum_across<1, 2>(partial[0]), partial[1] = sum_across<1, 2>(partial[1]);
+                ELEMENTS(4) found[i] = column == 2 * own_pair() + i % 2 ? partial[row_of(i)] : found[i];
+            }
+            ELEMENTS(4) found[i] += sums.values[i];
+            ELEMENTS(N / 2) sums.values[i] = i + 4 < N / 2 ? sums.values[i + 4] : found[i % 4];
+        }
+    }
+
+    // Scales a slice of the sums back, and adds the bias at that line if there is one. They start at `block`.
+    template <int TERM, int BIAS, int AT, int COLUMNS, int N> INLINE const float* finish(Sums<N>& sums, int block) {
+        constexpr Term OWN = TERMS[TERM];
+        float* z = sums.values + AT / 2;
+        const auto scales = vector<COLUMNS>(OWN.scales, block + AT);
+        const auto bias = vector<COLUMNS>(BIAS < 0 ? OWN.scales : BIAS, block + AT);
+        ELEMENTS(COLUMNS / 2) {
+            const float scale = SCALED && !CAREFUL ? scales[i] : 1;
+            z[i] = BIAS < 0 ? z[i] * scale : fmaf(z[i], scale, bias[i]);
+        }
+        if (SCALED && !CAREFUL && checks) {
+            const bool lost = max_across<2>(sums.lost) != 0;
+            const Vector<COLUMNS> floors(call.packed + OWN.floors + (lost * OWN.columns + block + AT) / 4);
+            UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
+                margins[row_of(i)] = fminf(margins[row_of(i)], fmaf(-floors[i], sums.scales[row_of(i)], fabsf(z[i])));
+            }
+        }
+        return z;
+    }
+};
+
+// x / pi, less an even number that leaves it within [-1, 1]. The constant has two parts, and products are exact.
+INLINE float half_turns(float x) {
+    const float whole = fmaf(x, 0x1.45f306p-2f, 0x1.8p24f) - 0x1.8p24f;
+    const float rest = fmaf(x, 0x1.b9391p-27f, fmaf(x, 0x1.45f306p-2f, -whole));
+    return rest - 2 * rintf(0.5f * rest);
+}
+
+#include "forms.h"
+
+KERNEL(hopper_graph_rows)(const __grid_constant__ Arguments call) {
+    constexpr int WARPGROUPS = THREADS / WARPGROUP_THREADS;
+    const i64 tiles = (call.rows + TILE - 1) / TILE, stride = i64(block_count()) * WARPGROUPS;
+    const u32 rounds = (tiles - block_index() + stride - 1) / stride;
+    const int slot = block_index() + block_count() * uniform(thread_index() / WARPGROUP_THREADS);
+    Line* scratch = call.scratch + i64(slot) * SCRATCH_LINES * WARPGROUP_THREADS + thread_index() % WARPGROUP_THREADS;
+
+    Ring ring{call.packed, rounds * Ring::COUNT};
+    if (STREAMS && thread_index() == 0) ring.start();
+    copy_to_shared<RING>(0, call.packed + FIRST_LINE);
+    float floor = 0;
+    _Pragma("unroll 8") for (int line = lane(); line < FLOOR_LINES; line += 32) {
+        const Line own = call.packed[FIRST_FLOOR + line];
+        UNROLLED for (int i = 0; i < 4; ++i) floor = fmaxf(floor, __uint_as_float(own.words[i]));
+    }
+    const bool checks = SCALED && in_any_lane(floor > 0), infinite = SCALED && in_any_lane(floor > LARGEST_TOP);
+    fence_shared();
+    sync_block();
+
+    // A warpgroup with no rows left still has to pass through the ring.
+    i64 index = slot;
+    ROLLED for (u32 round = 0; round < rounds && (STREAMS || index < tiles); ++round, index += stride) {
+        Tile<false> tile(call, ring, scratch, index, stride, checks);
+        run(tile);
+        if constexpr (SCALED) {
+            if (in_any_lane(infinite || tile.margins[0] < 0 && tile.real[0] || tile.margins[1] < 0 && tile.real[1])) {
+                // The index is made anew, or the first run would keep all its addresses for this one.
+                Tile<true> again(call, ring, scratch, slot + uniform(round) * stride, stride, checks);
+                run(again);
+            }
+        }
+    }
+}

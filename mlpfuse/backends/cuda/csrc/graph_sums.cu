@@ -1,0 +1,128 @@
+// Sums over the rows: weight gradients, and the column sums that are the gradients of vectors.
+//
+// A block takes one job, over a share of the tiles. Each warpgroup has 64 columns of the job's tall side. They share its
+// flat side or, where both sides are narrow, take tiles in turn. Scales would have to hold for whole columns here, so
+// fp32 goes as bf16 parts, which need none.
+
+#include "basics.cuh"
+#include "slices.cuh"
+#include "matmuls.cuh"
+
+struct Arguments {
+    Line* sums;
+    i64 rows, adds;  // With `adds`, the sums of earlier rows are there already.
+    char* tensors[TENSOR_COUNT];
+};
+
+constexpr int JOB_COUNT = sizeof(JOBS) / sizeof(Job);
+
+template <int BITS, int COLUMNS> INLINE void stage(const Slice<BITS, COLUMNS>& slice, int line, int plane) {
+    UNROLLED for (int first = 0; first < COLUMNS / 2; first += 8) {
+        float rest[8];
+        UNROLLED for (int i = 0; i < 8; ++i) rest[i] = slice[first + i];
+        UNROLLED for (int part = 0; part < PARTS; ++part) {
+            u32 pairs[4];
+            UNROLLED for (int i = 0; i < 4; ++i) {
+                pairs[i] = part ? pair_of(rest[2 * i], rest[2 * i + 1]) : slice.pair(first + 2 * i);
+                rest[2 * i] -= first_of(pairs[i]), rest[2 * i + 1] -= first_of(pairs[i] >> 16);
+            }
+            store_cores(own_cores(line + part * plane + 16 * first), pairs);
+        }
+    }
+}
+
+INLINE void leave_sums(const Arguments& call, int line, const float* values) {
+    Line &to = call.sums[i64(block_index() / JOB_COUNT) * PITCH + line], total = {};
+    if (call.adds) total = to;
+    UNROLLED for (int i = 0; i < 4; ++i) total.words[i] = __float_as_uint(__uint_as_float(total.words[i]) + values[i]);
+    to = total;
+}
+
+template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
+    constexpr Kind OWN = KINDS[KIND];
+    constexpr int N = OWN.columns, TEAM = OWN.shares ? 2 : 1, SHARE = N ? N / TEAM : 16;
+    constexpr int PLANE = 8 * (TEAM * TILE + N), BUFFER = PARTS * PLANE;
+    const int warpgroup = uniform(thread_index() / WARPGROUP_THREADS), thread = thread_index() % WARPGROUP_THREADS;
+    const int member = warpgroup % TEAM, team = warpgroup / TEAM;
+    const Tensor<OWN.tall_bits, OWN.tall_pitch, OWN.tall_run> tall{call.tensors[job.tall]};
+    const Tensor<OWN.flat_bits, OWN.flat_pitch, OWN.flat_run> flat{call.tensors[job.flat]};
+    const int tall_first = job.tall_first + member * TILE, flat_first = job.flat_first + member * SHARE;
+    const int tall_valid = OWN.tall_pitch % (TEAM * TILE) ? OWN.tall_pitch - tall_first : TILE;
+    const int flat_valid = OWN.flat_pitch % (TEAM * SHARE) ? OWN.flat_pitch - flat_first : SHARE;
+    const int stride = block_count() / JOB_COUNT * (2 / TEAM);
+    i64 tile = block_index() / JOB_COUNT * (2 / TEAM) + team;
+
+    Slice<OWN.tall_bits, TILE> tall_next;
+    Slice<OWN.flat_bits, SHARE> flat_next;
+    float sums[N ? N / 2 : 4] = {}, column_sums[TILE / 4] = {};
+    auto expect = [&](i64 next) __attribute__((always_inline)) {
+        if (thread == 0 && member == 0 && job.leads & 1) tall.expect(next, call.rows);
+        if (thread == 0 && member == 0 && job.leads & 2) flat.expect(next, call.rows);
+    };
+    auto load = [&](i64 next) __attribute__((always_inline)) {
+        const i64 rows[2] = {next * TILE + own_row(), next * TILE + own_row() + 8};
+        const bool real[2] = {rows[0] < call.rows, rows[1] < call.rows};
+        tall_next = tall.template load<TILE>(rows, real, tall_first, tall_valid);
+        if constexpr (N) flat_next = flat.template load<SHARE>(rows, real, flat_first, flat_valid);
+    };
+    auto take = [&](int buffer) __attribute__((always_inline)) {
+        if constexpr (KINDS[KIND].sums_columns) {
+            UNROLLED for (int i = 0; i < TILE / 2; ++i) column_sums[place_of(i)] += tall_next[i];
+        }
+        if constexpr (N) {
+            stage(tall_next, buffer + 8 * member * TILE, PLANE);
+            stage(flat_next, buffer + 8 * (TEAM * TILE + member * SHARE), PLANE);
+        }
+    };
+
+    int buffer = 2 * team * BUFFER, other = buffer + BUFFER;
+    for (int later = 1; later < AHEAD; ++later) expect(tile + later * stride);
+    load(tile), take(buffer), load(tile + stride);
+    ROLLED for (; tile * TILE < call.rows; tile += stride) {
+        expect(tile + AHEAD * stride);
+        float step[N ? N / 2 : 4];
+        if constexpr (N) {
+            fence_shared();
+            sync_team<TEAM * WARPGROUP_THREADS>(team);
+            if constexpr (PARTS == 1) pin_all<N / 2>(sums);
+            begin_matmuls();
+            // The smallest products come first, since tensor cores truncate as they add.
+            EACH(FROM_LAST, PARTS, 1)
+                EACH(PART, PARTS - FROM_LAST, 1)
+                    const OverRows a{buffer + PART * PLANE + 8 * member * TILE};
+                    const OverRows b{buffer + (PARTS - 1 - FROM_LAST - PART) * PLANE + 8 * TEAM * TILE};
+                    multiply<N, TILE, PARTS == 1 || FROM_LAST + PART != 0>(PARTS == 1 ? sums : step, a, b);
+                END
+            END
+            commit_matmuls();
+        }
+        take(other), load(tile + 2 * stride);
+        if constexpr (N) {
+            await_matmuls();
+            pin_all<N / 2>(PARTS == 1 ? sums : step);
+            if constexpr (PARTS > 1) UNROLLED for (int i = 0; i < N / 2; ++i) sums[i] += step[i];
+        }
+        const int used = buffer;
+        buffer = other, other = used;
+    }
+
+    const int weight_line = warpgroup ? job.second_weight : job.first_weight;
+    if (weight_line >= 0) {
+        UNROLLED for (int i = 0; i < N / 8; ++i) leave_sums(call, weight_line + i * WARPGROUP_THREADS + thread, sums + 4 * i);
+    }
+    const int vector_line = warpgroup ? job.second_vector : job.first_vector;
+    if (OWN.sums_columns && vector_line >= 0) {
+        UNROLLED for (int i = 0; i < TILE / 4; ++i) column_sums[i] = sum_across<4, 16>(column_sums[i]);
+        UNROLLED for (int i = 0; i < TILE / 4; i += 4) {
+            if (lane() < 4) leave_sums(call, vector_line + (thread / 32 * TILE + feature_of(i, lane())) / 4, column_sums + i);
+        }
+    }
+}
+
+KERNEL(hopper_graph_sums)(const __grid_constant__ Arguments call) {
+    // Jobs over the same rows run together, so those come from memory once.
+    const Job& job = JOBS[block_index() % JOB_COUNT];
+    EACH(KIND, sizeof(KINDS) / sizeof(Kind), 1)
+        if (job.kind == KIND) work<KIND>(call, job);
+    END
+}

@@ -1,0 +1,150 @@
+// A thread's part of some columns of a tile, and moving it between registers and global memory.
+//
+// The tensor cores give a thread 2 of every 8 columns, in two rows. Features are reordered, in the weights, so
+// that those columns stand for runs of RUN neighbours: one load or store.
+
+// The most columns that are worked on at once.
+constexpr int SLICE = 64;
+
+// Value i of a thread's sums is in row `row_of(i)`, and is its `place_of(i)`th there.
+INLINE int row_of(int i) { return i / 2 % 2; }
+INLINE int place_of(int i) { return i / 4 * 2 + i % 2; }
+
+// The feature at a place of the thread that has `pair` of every 4.
+template <int LENGTH = RUN> INLINE int feature_of(int place, int pair) {
+    return place / LENGTH * 4 * LENGTH + pair * LENGTH + place % LENGTH;
+}
+INLINE int feature_at(int column) { return feature_of(column / 8 * 2 + column % 2, column % 8 / 2); }
+
+// Whether this thread's feature is among the first `valid`. Mostly the compiler can tell.
+template <int LENGTH = RUN> INLINE bool exists(int place, int valid) {
+    return feature_of<LENGTH>(place, 3) < valid || feature_of<LENGTH>(place, own_pair()) < valid;
+}
+
+// Of fp32 values, 16-bit ones, or flags of 8 bits or 1.
+template <int BITS, int COLUMNS> struct Slice {
+    static constexpr int WORDS = (COLUMNS / 4 * BITS + 31) / 32;
+    u32 words[2][WORDS];
+
+    INLINE float operator[](int i) const {
+        u32 word = words[row_of(i)][place_of(i) * BITS / 32] >> place_of(i) * BITS % 32;
+        if constexpr (BITS == 32) return __uint_as_float(word);
+        else if constexpr (BITS == 16) return first_of(word);
+        else return word & ((1 << BITS) - 1) ? 1.f : 0.f;
+    }
+
+    // Values i and i + 1, for an even i, rounded to 16 bits.
+    INLINE u32 pair(int i) const {
+        if constexpr (BITS == 16) return words[row_of(i)][i / 4];
+        else return pair_of((*this)[i], (*this)[i + 1]);
+    }
+
+    static INLINE Slice of(const float* values) {
+        Slice slice = {};
+        UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
+            u32& word = slice.words[row_of(i)][place_of(i) * BITS / 32];
+            if constexpr (BITS == 32) word = __float_as_uint(values[i]);
+            else if constexpr (BITS == 1) word |= values[i] != 0 ? 1 << place_of(i) : 0;
+            else if (i % 2 == 0) word = pair_of(values[i], values[i + 1]);
+        }
+        return slice;
+    }
+
+    // Padded columns can be infinite or NaN where no real one is, and a zero weight would spread that.
+    INLINE Slice cleared(int valid) const {
+        Slice slice = *this;
+        UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
+            u32 bits = (BITS == 32 ? ~0u : 0xffff) << place_of(i) * BITS % 32;
+            if (!exists(place_of(i), valid)) slice.words[row_of(i)][place_of(i) * BITS / 32] &= ~bits;
+        }
+        return slice;
+    }
+};
+
+// A vector's values for the columns of a slice.
+template <int COLUMNS> struct Vector {
+    float values[COLUMNS / 4];
+
+    INLINE Vector(const Line* start) {
+        UNROLLED for (int place = 0; place < COLUMNS / 4; place += 4) {
+            Line line = start[feature_of(place, own_pair()) / 4];
+            UNROLLED for (int i = 0; i < 4; ++i) values[place + i] = __uint_as_float(line.words[i]);
+        }
+    }
+    INLINE float operator[](int i) const { return values[place_of(i)]; }
+};
+
+// A dense matrix. One that only these kernels see may have longer runs than RUN, and so an order of its own.
+template <int BITS, int PITCH, int LENGTH> struct Tensor {
+    static constexpr int LONGEST = least(LENGTH, 128 / BITS), ACCESS = PITCH % LONGEST ? 1 : LONGEST;
+    static constexpr int ROW_BYTES = PITCH * BITS / 8;
+    char* base;
+
+    INLINE char* address(i64 row, int column, int place) const {
+        return base + row * ROW_BYTES + (column + feature_of<LENGTH>(place, own_pair())) * (BITS / 8);
+    }
+    INLINE u16* flags(i64 row, int column) const { return (u16*)(base + row * ROW_BYTES + column / 8) + own_pair(); }
+
+    // Columns from `valid` on, and rows that are not `wanted`, are zero.
+    template <int COLUMNS>
+    INLINE Slice<BITS, COLUMNS> load(const i64* rows, const bool* wanted, int column, int valid) const {
+        Slice<BITS, COLUMNS> slice = {};
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            if constexpr (BITS == 1) {
+                slice.words[row][0] = *flags(rows[row], column);
+            } else {
+                UNROLLED for (int place = 0; place < COLUMNS / 4; place += ACCESS) {
+                    if (!(wanted[row] && exists<LENGTH>(place, valid))) continue;
+                    const char* from = address(rows[row], column, place);
+                    u32* to = slice.words[row] + place * BITS / 32;
+                    if constexpr (ACCESS * BITS >= 32) {
+                        auto raw = *(const Words<ACCESS * BITS / 32>*)from;
+                        UNROLLED for (int i = 0; i < ACCESS * BITS / 32; ++i) to[i] = raw.words[i];
+                    } else {
+                        *to |= u32(BITS == 16 ? *(const u16*)from : *(const unsigned char*)from) << place * BITS % 32;
+                    }
+                }
+            }
+        }
+        return slice;
+    }
+
+    template <int COLUMNS>
+    INLINE void store(const Slice<BITS, COLUMNS>& slice, const i64* rows, const bool* wanted, int column,
+                      int valid) const {
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            if constexpr (BITS == 1) {
+                if (wanted[row]) *flags(rows[row], column) = slice.words[row][0];
+            } else {
+                UNROLLED for (int place = 0; place < COLUMNS / 4; place += ACCESS) {
+                    if (!(wanted[row] && exists<LENGTH>(place, valid))) continue;
+                    char* to = address(rows[row], column, place);
+                    const u32* from = slice.words[row] + place * BITS / 32;
+                    if constexpr (ACCESS * BITS >= 32) {
+                        Words<ACCESS * BITS / 32> raw;
+                        UNROLLED for (int i = 0; i < ACCESS * BITS / 32; ++i) raw.words[i] = from[i];
+                        *(decltype(raw)*)to = raw;
+                    } else {
+                        *(u16*)to = *from >> place * BITS % 32;
+                    }
+                }
+            }
+        }
+    }
+
+    // Asks for a whole tile, so that its loads wait for L2 and not for memory.
+    INLINE void expect(i64 tile, i64 count) const {
+        if ((tile + 1) * TILE <= count) prefetch(base + tile * TILE * ROW_BYTES, TILE * ROW_BYTES);
+    }
+};
+
+// Over the lanes whose numbers differ only in the bits from FIRST to LAST.
+template <int FIRST, int LAST> INLINE float sum_across(float value) {
+    UNROLLED for (int bit = FIRST; bit <= LAST; bit *= 2) value += exchanged(value, bit);
+    return value;
+}
+
+template <int LAST> INLINE float max_across(float value) {
+    UNROLLED for (int bit = 1; bit <= LAST; bit *= 2) value = fmaxf(value, exchanged(value, bit));
+    return value;
+}

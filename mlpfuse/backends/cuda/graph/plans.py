@@ -1,0 +1,215 @@
+"""The stages of a workload, with what its forward saves for its backward, and that of a graph of primitives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import ParamSpec
+
+from mlpfuse.backends.cuda import forms
+from mlpfuse.backends.cuda.graph.formats import Form, Format, Unsupported
+from mlpfuse.backends.cuda.graph.stage import Place, Stage
+from mlpfuse.backends.cuda.graph.sums import Gradient
+from mlpfuse.backends.cuda.graph.values import Lowering, Value, ancestry, values_in
+from mlpfuse.backends.cuda.graph.weights import Packed, Parameter
+from mlpfuse.backends.cuda.source import Build
+from mlpfuse.backends.device import Gpu
+from mlpfuse.ir.differentiate import decompose, vjp
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import ROWS
+from mlpfuse.ir.workload import Layout, Workload
+
+Arguments = ParamSpec("Arguments")
+
+MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 12, 2**22
+#: Each is written out, so compiling takes time in proportion.
+MAX_MATMULS = 96
+_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "u8": 8}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A stage, whose buffers are the tensors at ``reads``, then the saved ones, then its outputs by row."""
+
+    stage: Stage
+    reads: tuple[int, ...]
+    outputs: tuple[tuple[tuple[int, ...], str], ...]  # The shape and dtype of each.
+
+
+@dataclass(frozen=True)
+class Plan:
+    packed: Packed
+    forward: Pass
+    backward: Pass | None = None
+    saves: tuple[tuple[int, int], ...] = ()  # For each buffer, its values' bits and the bytes of a row.
+    copies: tuple[tuple[int, Place], ...] = ()  # The inputs that are saved rounded.
+    needed: tuple[int, ...] = ()  # The other tensors by row on which a derivative depends.
+
+    def builds(self) -> dict[str, Build]:
+        passes = {"forward": self.forward, "backward": self.backward}
+        found = {"pack": self.packed.build()[0]}
+        for name, one in passes.items():
+            found |= {f"{name} {role}": build for role, build in one.stage.builds.items()} if one else {}
+        return found
+
+
+def _obstacle(precision: str, dtypes: Iterable[str], widths: Iterable[int], gpu: Gpu) -> str | None:
+    if gpu.capability != (9, 0):
+        return "the CUDA kernels need compute capability 9.0"
+    if not {*dtypes} <= {precision, "fp32", "u8"}:
+        return "the CUDA kernels take tensors in fp32 and in one of fp16 and bf16"
+    return f"too wide: the CUDA kernels take widths up to {MAX_WIDTH}" if max(widths) > MAX_WIDTH else None
+
+
+def refusal(workload: Workload, gpu: Gpu) -> str | None:
+    """Without the work of a plan, since the planner asks this of every span."""
+    graph = workload.graph
+    dtypes = workload.param_dtype, *workload.input_dtypes, *(workload.dtypes[at] for at in graph.outputs)
+    widths = (size for size, op in zip(graph.sizes, graph.ops, strict=True) if op.kind != "concat")
+    if why := _obstacle(workload.precision, dtypes, widths, gpu):
+        return why
+    if graph.channels_first:
+        return "the CUDA kernels take no convolutions"
+    if len(graph.layers) > MAX_LAYERS or sum(one.n_in * one.n_out for one in graph.layers) > MAX_WEIGHTS:
+        return f"the CUDA kernels take at most {MAX_LAYERS} layers and {MAX_WEIGHTS:,} weights"
+    return None if forms.has_finite_constants(workload) else forms.NOT_FINITE
+
+
+def _format(graph: Graph, precision: str, dtypes: Sequence[str], outputs: Sequence[str]) -> Format:
+    shapes = *graph.shapes[: graph.input_count], *(graph.shapes[at] for at in graph.outputs)
+    ends = zip(shapes, (*dtypes, *outputs), strict=True)
+    wide = precision in ("fp32", "tf32") or any(ROWS in shape and dtype == "fp32" for shape, dtype in ends)
+    return Format(precision, 4 if wide else 8)
+
+
+def _parameters(
+    graph: Graph, dtypes: Sequence[str], strides: Iterable[tuple[int, ...]] = ()
+) -> dict[int, Parameter]:
+    given = iter(strides)
+    return {
+        at: Parameter(shape, next(given, (*shape[1:], 1)), dtypes[at] == "fp32")
+        for at, shape in enumerate(graph.shapes[: graph.input_count])
+        if ROWS not in shape
+    }
+
+
+class _Outputs:
+    """A graph's outputs as the values that are stored by row, and the gradients that are summed."""
+
+    def __init__(self, lowering: Lowering, graph: Graph, dtypes: Sequence[str]) -> None:
+        self._lowering, self.lowered = lowering, lowering.lower(graph)
+        self.forms = tuple(zip((graph.shapes[at] for at in graph.outputs), dtypes, strict=True))
+        self.rows, self.gradients = list[tuple[Value, str]](), list[Gradient]()
+        for at, (shape, dtype) in zip(graph.outputs, self.forms, strict=True):
+            result = lowering.output(self.lowered[at], shape)
+            if isinstance(result, Value):
+                self.rows.append((result, dtype))
+            else:
+                self.gradients.append(Gradient(shape, dtype == "fp32", result))
+        self.roots = [*(value for value, _ in self.rows), *values_in(one.terms for one in self.gradients)]
+
+    def planned(self, packed: Packed, gpu: Gpu, saved: dict[Value, Place], *, saves: bool = True) -> Pass:
+        """The places of ``saved`` count from the first of their buffers."""
+        values, run = (
+            ancestry([*self.roots, *saved] if saves else self.roots, () if saves else saved),
+            packed.format.run,
+        )
+        if sum(value.kind == "matmul" for value in values) > MAX_MATMULS:
+            raise Unsupported(f"one kernel takes at most {MAX_MATMULS} matmuls")
+        tensors = [value for value in values if value.kind == "tensor"]
+        read = {one: Place(Form(one.bits, one.width, run), at) for at, one in enumerate(tensors)}
+        kept = {one: place._replace(buffer=len(tensors) + place.buffer) for one, place in saved.items()}
+        first = len(tensors) + len({place.buffer for place in saved.values()})
+        written = [
+            (one, Place(Form(_BITS[dtype], one.width, run), at))
+            for at, (one, dtype) in enumerate(self.rows, first)
+        ]
+        if saves:
+            written += kept.items()
+        else:
+            read |= kept
+        stage = Stage(self._lowering, packed, gpu, read, written, self.gradients)
+        return Pass(stage, tuple(one.tensor for one in tensors), self.forms)
+
+
+def _saved(
+    forward: _Outputs, backward: _Outputs, format: Format
+) -> tuple[dict[Value, Place], dict[int, int]]:
+    """The values that pass from one to the other, and by their bits the bytes of a row of each buffer."""
+    known = ancestry(forward.roots)
+    reachable = {*known}
+    for value in ancestry(backward.roots):  # The flags that a backward takes in place of a value.
+        if value.bits == 1 and reachable.issuperset(value.args):
+            known.append(value)
+    worth = [value for value in known if value.worth_saving and value.kind != "tensor"]
+    needed = ancestry(backward.roots, worth)
+    mapped = {arg for value in needed if value not in worth and value.kind != "matmul" for arg in value.args}
+    places, sizes = dict[Value, Place](), dict[int, int]()
+    for value in (value for value in needed if value in worth):
+        bits = value.bits or 32 if value in mapped else format.bits
+        form = Form.private(bits, value.width, format, in_order=_is_copy(value))
+        before = sizes.setdefault(bits, 0)
+        places[value] = Place(form, [*sizes].index(bits), before)
+        sizes[bits] += form.row_bytes
+    return places, sizes
+
+
+def _is_copy(value: Value) -> bool:
+    return value.code == "+{0}"
+
+
+def _or_why(plan: Callable[Arguments, Plan]) -> Callable[Arguments, Plan | str]:
+    @functools.lru_cache(256)
+    def cached(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan | str:
+        try:
+            return plan(*args, **kwargs)
+        except Unsupported as why:
+            return str(why)
+
+    return cached  # type: ignore[return-value]
+
+
+@_or_why
+def of_workload(workload: Workload, gpu: Gpu, layout: Layout) -> Plan:
+    graph, needs = workload.graph, layout.needed(workload)
+    if why := refusal(workload, gpu):
+        raise Unsupported(why)
+    primitives, places = decompose(graph)
+    dtypes: list[str] = [*workload.input_dtypes, *[workload.param_dtype] * len(graph.param_names)]
+    dtypes += ["u8"] * (primitives.input_count - len(dtypes))
+    results = [workload.dtypes[at] for at in graph.outputs]
+    format = _format(primitives, workload.precision, dtypes, results)
+    packed = Packed(format, _parameters(primitives, dtypes, layout.param_strides or ()))
+    lowering = Lowering(format, [_BITS[one] for one in (*dtypes, *results)], casts=workload.training)
+    forward = _Outputs(lowering, primitives, results)
+    for ats, dtype in zip(places, workload.dtypes, strict=True):
+        for value in values_in(forward.lowered[at] for at in ats):
+            value.bits = value.bits or max(_BITS[dtype], format.bits)
+    if not workload.training:
+        return Plan(packed, forward.planned(packed, gpu, {}))
+    backward = _Outputs(
+        lowering, vjp(graph, needs), [one for one, need in zip(dtypes, needs, strict=False) if need]
+    )
+    saved, sizes = _saved(forward, backward, format)
+    copies = tuple((value.args[0].tensor, place) for value, place in saved.items() if _is_copy(value))
+    passes = forward.planned(packed, gpu, saved), backward.planned(packed, gpu, saved, saves=False)
+    tensors = {value.tensor for value in ancestry(backward.roots) if 0 <= value.tensor < len(dtypes)}
+    needed = sorted(tensors.difference(dict(copies)) | tensors.intersection(passes[1].reads))
+    return Plan(packed, *passes, tuple(sizes.items()), copies, tuple(needed))
+
+
+@_or_why
+def of_primitives(
+    graph: Graph, precision: str, dtypes: tuple[str, ...], results: tuple[str, ...], gpu: Gpu
+) -> Plan:
+    if why := _obstacle(
+        precision, (*dtypes, *results), (one[-1] for one in graph.shapes if ROWS in one), gpu
+    ):
+        raise Unsupported(why)
+    format = _format(graph, precision, dtypes, results)
+    outputs = _Outputs(Lowering(format, [_BITS[one] for one in dtypes]), graph, results)
+    used = {one.tensor for value in ancestry(outputs.roots) for one in (*value.windows, value.bias) if one}
+    packed = Packed(format, {at: one for at, one in _parameters(graph, dtypes).items() if at in used})
+    by_row = (at for at in range(graph.input_count) if ROWS in graph.shapes[at])
+    return Plan(packed, outputs.planned(packed, gpu, {}), needed=tuple(by_row))

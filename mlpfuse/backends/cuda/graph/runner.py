@@ -1,0 +1,216 @@
+"""Allocating the buffers of a plan, and launching its kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlpfuse.backends.autograd import dense
+from mlpfuse.backends.cuda.graph.plans import Pass, Plan
+from mlpfuse.backends.cuda.source import LINE_BYTES, TILE, WARPGROUP_THREADS, Build
+from mlpfuse.backends.device import gpu_of
+from mlpfuse.backends.protocol import Recalled, Runner, Saved
+from mlpfuse.ir.ops import DROPOUTS, ROWS
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.workload import Layout, Workload
+from mlpfuse.private import allocator
+
+#: Turns a build into something with ``launch(blocks, *fields)``.
+Load = Callable[[Build], Any]
+
+#: What passes to the sums may fill this many of the widest value. PyTorch's backward holds two such.
+_BACKWARD_ROOM = 1.25
+#: A derivative of a derivative holds many in PyTorch, and here nothing else is held.
+_PROGRAM_ROOM = 8
+
+_address = Tensor.data_ptr
+
+
+class _Sizes(NamedTuple):
+    piece: int  # Rows that are taken at once.
+    blocks: int
+    shares: int
+    partial: int  # The first byte of the partial sums in the workspace, which starts with the row kernel's scratch.
+    passing: int
+    total: int
+
+
+class _Launcher:
+    """Runs one pass."""
+
+    def __init__(self, planned: Pass, kernels: dict[str, Any], device: torch.device, room: float) -> None:
+        self._stage = stage = planned.stage
+        self.reads, self._empty, self.multiprocessors = (
+            planned.reads,
+            allocator(device),
+            gpu_of(device).sm_count,
+        )
+        self._rows, self._sums, self._reduce = map(kernels.get, ("rows", "sums", "reduce"))
+        self._room = (
+            room
+            * stage.widest
+            * min((place.form.bits for place in stage.places if place.buffer < 0), default=0)
+            / 8
+        )
+        self._places = [(place.buffer, place.before, place.form.row_bytes) for place in stage.places]
+        self._by_row = [(shape[-1], DTYPES[dtype]) for shape, dtype in planned.outputs if ROWS in shape]
+        self._summed = [
+            (shape, (*shape[1:], 1), DTYPES[dtype]) for shape, dtype in planned.outputs if ROWS not in shape
+        ]
+        covered = stage.sums.covered if stage.sums else [False] * len(self._summed)
+        self._uncovered = [at for at, whole in enumerate(covered) if not whole]
+        order = sorted(range(len(planned.outputs)), key=lambda at: ROWS not in planned.outputs[at][0])
+        self._order = None if order == sorted(order) else [order.index(at) for at in range(len(order))]
+        self._sizes = functools.lru_cache(64)(self._sizes_for)
+
+    def _sizes_for(self, rows: int, multiprocessors: int) -> _Sizes:
+        stage = self._stage
+        wave = multiprocessors * stage.warpgroups * TILE
+        most = max(1, int(rows * self._room / stage.passing_bytes) // wave) if stage.passing_bytes else rows
+        waves = -(-rows // wave)
+        piece = min(rows, -(-waves // -(-waves // most)) * wave)
+        blocks = min(multiprocessors, -(-piece // TILE))
+        shares = stage.sums.shares(piece, multiprocessors) if stage.sums else 0
+        partial = blocks * stage.warpgroups * WARPGROUP_THREADS * stage.scratch_lines * LINE_BYTES
+        passing = partial + (shares * stage.sums.pitch * LINE_BYTES if stage.sums else 0)
+        return _Sizes(piece, blocks, shares, partial, passing, passing + piece * stage.passing_bytes)
+
+    def __call__(self, like: Tensor, rows: int, packed: int, buffers: list[int]) -> list[Tensor]:
+        """``buffers`` are the addresses of the tensors that it reads and of the saved ones."""
+        empty, leading = self._empty, like.shape[:-1]
+        outputs = [like.new_empty((*leading, width), dtype=dtype) for width, dtype in self._by_row]
+        buffers += map(_address, outputs)
+        piece, blocks, shares, partial, passing, total = self._sizes(rows, self.multiprocessors)
+        workspace = empty((total,), (1,), torch.uint8) if total else like
+        start, jobs = _address(workspace), self._stage.sums.job_count if self._stage.sums else 0
+        for first in range(0, rows, piece):
+            count = min(piece, rows - first)
+            tensors = [
+                buffers[at] + before * rows + first * size if at >= 0 else start + passing + before * piece
+                for at, before, size in self._places
+            ]
+            if self._rows:
+                self._rows.launch(min(blocks, -(-count // TILE)), packed, start, count, *tensors)
+            if self._sums:
+                self._sums.launch(shares * jobs, start + partial, count, first, *tensors)
+        summed = [empty(*form) for form in self._summed]
+        for at in self._uncovered:
+            summed[at].zero_()
+        if self._reduce:
+            self._reduce.launch(self._stage.reduce_blocks, start + partial, shares, *map(_address, summed))
+        outputs += summed
+        return [*map(outputs.__getitem__, self._order)] if self._order else outputs
+
+
+class _Kernels:
+    """All those of a plan, loaded."""
+
+    def __init__(self, plan: Plan, device: torch.device, load: Load) -> None:
+        builds = plan.builds()
+        with ThreadPoolExecutor(len(builds), "mlpfuse-compile") as pool:
+            self._kernels = dict(zip(builds, pool.map(load, builds.values()), strict=True))
+        self._device, self._params, self._pack_blocks = (
+            device,
+            tuple(plan.packed.params),
+            plan.packed.build()[1],
+        )
+        self.packed_size, self._empty = max(1, plan.packed.lines) * LINE_BYTES // 4, allocator(device)
+
+    def launcher(self, name: str, planned: Pass, room: float) -> _Launcher:
+        own = {role: self._kernels[f"{name} {role}"] for role in planned.stage.builds}
+        return _Launcher(planned, own, self._device, room)
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        packed = self._empty((self.packed_size,), (1,), torch.float32)
+        if self._params:
+            params = map(_address, map(tensors.__getitem__, self._params))
+            self._kernels["pack"].launch(self._pack_blocks, _address(packed), *params)
+        return packed
+
+
+class Program:
+    """A graph of primitives as a function of its inputs."""
+
+    def __init__(self, plan: Plan, device: torch.device, load: Load) -> None:
+        self._kernels = _Kernels(plan, device, load)
+        self._run = self._kernels.launcher("forward", plan.forward, _PROGRAM_ROOM)
+        self._by_row = (*self._run.reads, *plan.needed)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        like = next(tensors[at] for at in self._by_row if tensors[at] is not None)
+        packed, read = self._kernels.pack(tensors), [_address(tensors[at]) for at in self._run.reads]
+        return self._run(like, like.numel() // like.shape[-1], _address(packed), read)
+
+
+class GraphRunner(Runner):
+    """It saves the packed parameters, and a buffer for the values of each size. Each lies whole in its buffer."""
+
+    def __init__(
+        self, plan: Plan, workload: Workload, device: torch.device, layout: Layout, load: Load
+    ) -> None:
+        super().__init__(workload, layout)
+        self._plan, self._kernels, self._empty = plan, _Kernels(plan, device, load), allocator(device)
+        self._forward = self._kernels.launcher("forward", plan.forward, 0)
+        # Flags go as bytes, which any dtype that a hook may compress them to holds exactly.
+        dtypes = {1: torch.uint8, 16: DTYPES.get(workload.precision), 32: torch.float32}
+        self._by_row = [
+            Saved(size // dtype.itemsize, dtype, True) for bits, size in plan.saves if (dtype := dtypes[bits])
+        ]
+        if plan.backward:
+            self._backward = self._kernels.launcher("backward", plan.backward, _BACKWARD_ROOM)
+            self.reads, first = plan.needed, len(self.needs) + len(workload.graph.where(*DROPOUTS))
+            # Among the tensors that are read and then the gradients.
+            self._taken = [
+                self.reads.index(at) if at < first else len(self.reads) + at - first
+                for at in plan.backward.reads
+            ]
+            self.saves = (Saved(self._kernels.packed_size, torch.float32), *self._by_row)
+
+    @contextlib.contextmanager
+    def crowded(self) -> Iterator[None]:
+        launchers = [self._forward, *([self._backward] if self.saves else [])]
+        most = self._forward.multiprocessors
+        for launcher in launchers:
+            launcher.multiprocessors = 2
+        try:
+            yield
+        finally:
+            for launcher in launchers:
+                launcher.multiprocessors = most
+
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        x = tensors[0]
+        rows, packed = x.numel() // x.shape[-1], self._kernels.pack(tensors)
+        read = [dense(tensors[at]) for at in self._forward.reads]
+        saved = [self._empty((rows, size), (size, 1), dtype) for size, dtype, _ in self._by_row]
+        outputs = self._forward(x, rows, _address(packed), [*map(_address, (*read, *saved))])
+        return outputs, (packed, *saved) if self.saves else ()
+
+    def backward(
+        self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        like, (packed, *buffers) = grads[0], saved
+        given = [*map(_address, (*map((*read, *grads).__getitem__, self._taken), *buffers))]
+        found = iter(self._backward(like, like.numel() // like.shape[-1], _address(packed), given))
+        return [next(found) if needed else None for needed in self.needs]
+
+    def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
+        (plain, *buffers), packed = saved, self._plan.packed
+        found = {
+            at: plain[packed.plain[at] :][: math.prod(param.shape)].view(param.shape)
+            for at, param in packed.params.items()
+        }
+        for at, (form, buffer, before) in self._plan.copies:
+            rows = len(buffers[buffer])
+            matrix = (
+                buffers[buffer].flatten()[rows * before // 2 :][: rows * form.pitch].view(rows, form.pitch)
+            )
+            found[at] = matrix[:, : self.workload.graph.sizes[at]]
+        return Recalled(found)

@@ -1,0 +1,207 @@
+"""Cutting parameter gradients into jobs for graph_sums.cu, and into the patches that graph_reduce.cu adds up."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from itertools import combinations
+from typing import NamedTuple
+
+from mlpfuse.backends.buffers import MOST_ROWS_SUMMED
+from mlpfuse.backends.cuda.graph.formats import Form, Format, Unsupported
+from mlpfuse.backends.cuda.graph.values import Term, Value
+from mlpfuse.backends.cuda.source import LINE_BYTES, TILE, WARPGROUP_THREADS, Build
+from mlpfuse.schedule.tiling import round_up
+
+#: The bf16 parts of an operand. A matmul takes the products of those whose ranks add up to less than this.
+_PARTS = {"fp32": 3, "tf32": 2}
+_THREADS = 2 * WARPGROUP_THREADS
+_WARPS = WARPGROUP_THREADS // 32
+_AHEAD = 4  # Tiles.
+#: Jobs differ in length, which several blocks for each multiprocessor even out. Each must repay its start.
+_WAVES, _GOOD_STEPS = (4, 2, 1), 24
+_MOST_JOBS = 640  # Their tables must fit in constant memory.
+
+
+class Gradient(NamedTuple):
+    shape: tuple[int, ...]
+    wide: bool  # In fp32.
+    terms: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a job's code is specialised on."""
+
+    tall_bits: int
+    tall_pitch: int
+    tall_run: int
+    flat_bits: int
+    flat_pitch: int
+    flat_run: int
+    columns: int  # Of the flat side. With none, only the tall side's columns are summed.
+    shares: bool  # Both warpgroups work on the same rows.
+    sums_columns: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: int
+    tall: int
+    flat: int
+    tall_first: int
+    flat_first: int
+    leads: (
+        int  # Bits for the tall side and the flat one: it fetches those rows ahead, for the other jobs too.
+    )
+    #: Each warpgroup's lines in a share's partial sums, or -1.
+    first_weight: int
+    second_weight: int
+    first_vector: int
+    second_vector: int
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A warpgroup's part of a gradient. A share's partial sums hold several copies of it in a row."""
+
+    grad: int
+    offset: int
+    tall_stride: int
+    flat_stride: int
+    talls: int
+    flats: int
+    lines: int
+    is_vector: bool
+    wide: bool
+    line: int = 0
+    copies: int = 0
+
+
+class Sums:
+    """``homes`` says which of the kernel's tensors holds each value that is summed."""
+
+    def __init__(
+        self, format: Format, gradients: Sequence[Gradient], forms: Sequence[Form], homes: Mapping[Value, int]
+    ) -> None:
+        self._format, self._gradients, self._forms, self._homes = format, gradients, forms, homes
+        self._kinds, self._jobs = dict[Kind, int](), list[tuple[Job, list[tuple[Patch, int] | None]]]()
+        self._copies = Counter[Patch]()
+        terms = [(at, term) for at, gradient in enumerate(gradients) for term in gradient.terms]
+        vectors = [(at, term) for at, term in terms if not term.in_]
+        for at, term in terms:
+            if term.in_:
+                turned = term.out.width <= TILE < term.in_.width
+                rider = next((one for one in vectors if one[1].out is term.out and not turned), None)
+                vectors = [one for one in vectors if one is not rider]
+                self._add((at, term), rider, turned=turned)
+        for vector in vectors:
+            self._add(None, vector)
+        if len(self._jobs) > _MOST_JOBS:
+            raise Unsupported("too large: the CUDA kernels sum the gradients of about ten million weights")
+        #: For each gradient, whether all of it is written.
+        self.covered = [*map(_is_covered, gradients)]
+        self.job_count = len(self._jobs)
+        self.pitch = sum(patch.lines * copies for patch, copies in self._copies.items())
+
+    def _add(
+        self, weight: tuple[int, Term] | None, vector: tuple[int, Term] | None, *, turned: bool = False
+    ) -> None:
+        _, term = weight or vector or (0, None)
+        assert term
+        sides = term.out, term.in_ or term.out
+        tall, flat = sides[::-1] if turned else sides
+        shares = max(tall.width, flat.width) > TILE
+        # Each warpgroup loads half of the flat side, in whole runs.
+        tiles = -(-flat.width // self._format.block) if weight else 1
+        unit = 4 * max(self._format.run, self._forms[self._homes[flat]].run) * (1 + shares)
+        columns = round_up(-(-flat.width // tiles), unit) if weight else 0
+        forms = (*astuple(self._forms[self._homes[tall]]), *astuple(self._forms[self._homes[flat]]))
+        kind = Kind(*forms, columns, shares, bool(vector))  # type: ignore[call-arg]
+        number = self._kinds.setdefault(kind, len(self._kinds))
+        for tall_first in range(0, tall.width, TILE * (1 + shares)):
+            for flat_first in range(0, flat.width, columns) if weight else [0]:
+                firsts = tall_first, tall_first + TILE * shares
+                places = [self._place(weight, first, flat_first, columns, turned=turned) for first in firsts]
+                places += [self._place(None if flat_first else vector, first) for first in firsts]
+                leads = 0 if tall_first or flat_first else 3 if weight else 1
+                homes = self._homes[tall], self._homes[flat]
+                self._jobs.append((Job(number, *homes, tall_first, flat_first, leads, *[-1] * 4), places))
+
+    def _place(
+        self,
+        part: tuple[int, Term] | None,
+        tall: int,
+        flat: int = 0,
+        columns: int = 0,
+        *,
+        turned: bool = False,
+    ) -> tuple[Patch, int] | None:
+        """The patch that a warpgroup leaves, and which copy of it."""
+        if not part:
+            return None
+        at, term = part
+        shape, wide, _ = self._gradients[at]
+        widths, strides = (term.out.width, term.in_.width if term.in_ else 1), (math.prod(shape[1:]), 1)
+        offset = sum(start * stride for start, stride in zip(term.start, strides, strict=True))
+        (talls, tall_stride), (flats, flat_stride) = [*zip(widths, strides, strict=True)][
+            :: -1 if turned else 1
+        ]
+        if tall >= talls:
+            return None
+        offset += tall * tall_stride + flat * flat_stride
+        lines = TILE * max(columns, 1) // 4
+        patch = Patch(
+            at, offset, tall_stride, flat_stride, talls - tall, flats - flat, lines, not columns, wide
+        )
+        copy = self._copies[patch]
+        self._copies[patch] += 1 if columns else _WARPS
+        return patch, copy
+
+    def builds(self) -> tuple[Build, Build, int]:
+        """The two kernels, and the blocks of the second."""
+        lines, patches, format = dict[Patch, int](), [], self._format
+        for patch, copies in self._copies.items():
+            lines[patch] = patches[-1].line + patches[-1].lines * patches[-1].copies if patches else 0
+            patches.append(replace(patch, line=lines[patch], copies=copies))
+        jobs = tuple(
+            Job(*astuple(job)[:-4], *(lines[one[0]] + one[0].lines * one[1] if one else -1 for one in places))
+            for job, places in self._jobs
+        )
+        parts = _PARTS.get(format.precision, 1)
+        common = {"BFLOAT": format.precision != "fp16", "RUN": format.run, "PITCH": self.pitch}
+        tables = {"KINDS": tuple(self._kinds), "JOBS": jobs, "TENSOR_COUNT": len(self._forms)}
+        staged = max(2 * TILE + kind.columns * (1 if kind.shares else 2) for kind in self._kinds)
+        shared = 2 * parts * 8 * staged * LINE_BYTES
+        summing = Build.of(
+            "graph_sums", common | tables | {"PARTS": parts, "AHEAD": _AHEAD}, _THREADS, shared
+        )
+        split = 4 if len(jobs) > 16 else 16  # Few jobs have many shares each.
+        blocks = -(-max(patch.lines for patch in patches) * split // _THREADS)
+        tables = {"PATCHES": tuple(patches), "GRADIENT_COUNT": len(self._gradients), "PATCH_BLOCKS": blocks}
+        reducing = Build.of(
+            "graph_reduce", common | tables | {"SPLIT": split}, _THREADS, _THREADS * LINE_BYTES
+        )
+        return summing, reducing, blocks * len(patches)
+
+    def shares(self, rows: int, multiprocessors: int) -> int:
+        """Among how many blocks each job's rows are shared."""
+        tiles = -(-rows // TILE)
+        counts = [max(1, waves * multiprocessors // self.job_count) for waves in _WAVES]
+        count = next((count for count in counts if tiles >= _GOOD_STEPS * count), counts[-1])
+        return max(min(count, -(-tiles // 2)), -(-rows // MOST_ROWS_SUMMED))
+
+
+def _windows(gradient: Gradient) -> Iterator[tuple[range, range]]:
+    for out, in_, (row, column) in gradient.terms:
+        yield range(row, row + out.width), range(column, column + (in_.width if in_ else 1))
+
+
+def _is_covered(gradient: Gradient) -> bool:
+    windows = set(_windows(gradient))
+    for first, second in combinations(windows, 2):
+        if all(a.start < b.stop and b.start < a.stop for a, b in zip(first, second, strict=True)):
+            raise Unsupported("parts of a parameter's gradient overlap")
+    return sum(len(rows) * len(columns) for rows, columns in windows) == math.prod(gradient.shape)

@@ -1,0 +1,257 @@
+"""A graph of primitives as what a thread computes: matmuls, maps over elements, and sums along a row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from mlpfuse.backends.cuda import forms
+from mlpfuse.backends.cuda.graph.formats import Format, Unsupported
+from mlpfuse.backends.scalar import derivative_of, lower, value_of
+from mlpfuse.ir.activations import Activation
+from mlpfuse.ir.expression import ZERO, Expr, Z, differentiate, where
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import ROWS, Op
+
+
+class Window(NamedTuple):
+    """Part of a parameter as an (out, in) matrix. A vector is one row."""
+
+    tensor: int
+    shape: tuple[int, ...]
+    start: tuple[int, ...]
+    turned: bool = False  # It is used transposed.
+
+
+@dataclass(eq=False)
+class Value:
+    """Its width is 0 where it is one number for each row. Equal values are one object."""
+
+    kind: Literal["tensor", "vector", "matmul", "map", "row_sum"]
+    width: int
+    args: tuple[Value, ...] = ()
+    code: str = ""  # Of a map: C++ with a place for each argument.
+    tensor: int = -1
+    windows: tuple[Window, ...] = ()  # A vector's, or one for each argument of a matmul.
+    bias: Window | None = None
+    serial: int = 0
+    bits: int = 0  # How it is stored. At 0 that follows from its uses.
+    #: A backward is given it, and does not compute it again. PyTorch saves as much.
+    worth_saving: bool = False
+
+
+class Term(NamedTuple):
+    """Part of a parameter's gradient: the sum over the rows of ``out``, or of its outer product with ``in_``."""
+
+    out: Value
+    in_: Value | None = None
+    start: tuple[int, ...] = (0, 0)
+
+
+#: What a primitive gives: a value by row, part of a parameter, or the terms of a parameter's gradient.
+Lowered = Value | Window | tuple[Term, ...]
+
+
+def ancestry(roots: Iterable[Value], stop: Iterable[Value] = ()) -> list[Value]:
+    """The roots and all that they need, in order, but nothing that only values of ``stop`` need."""
+    found, waiting, ends = set[Value](), list(roots), set(stop)
+    while waiting:
+        if (value := waiting.pop()) not in found:
+            found.add(value)
+            waiting += () if value in ends else value.args
+    return sorted(found, key=lambda value: value.serial)
+
+
+def values_in(results: Iterable[Lowered]) -> Iterator[Value]:
+    for result in results:
+        if isinstance(result, Value):
+            yield result
+        elif not isinstance(result, Window):
+            yield from (value for term in result for value in (term.out, term.in_) if value)
+
+
+@dataclass
+class Lowering:
+    """Graphs that one of these lowers share their equal values, as a forward and its backward do."""
+
+    format: Format
+    tensor_bits: Sequence[int]
+    casts: bool = (
+        False  # A tensor is rounded before a matmul in a step of its own, so that it can be saved so.
+    )
+    functions: dict[Expr, str] = field(default_factory=dict)
+    _made: dict[tuple[object, ...], Value] = field(default_factory=dict)
+
+    def lower(self, graph: Graph) -> list[Lowered]:
+        """Each op's result. Ops that the outputs do not need are None."""
+        needed = set(graph.outputs)
+        for at in reversed(range(len(graph.ops))):
+            needed.update(graph.ops[at].args if at in needed else ())
+        found: list[Lowered] = []
+        for at, (op, shape) in enumerate(zip(graph.ops, graph.shapes, strict=True)):
+            if at not in needed:
+                found.append(())
+            elif op.kind != "input":
+                found.append(self._primitive(op, shape, *(found[arg] for arg in op.args)))
+            elif ROWS in shape:
+                found.append(self._value("tensor", shape[-1], tensor=at))
+                self.row(found[-1]).bits = self.tensor_bits[at]
+            else:
+                found.append(Window(at, shape, (0,) * len(shape)))
+        return found
+
+    def output(self, result: Lowered, shape: tuple[int, ...]) -> Value | tuple[Term, ...]:
+        """What is stored for an output of this shape."""
+        if ROWS in shape:
+            return self._computed(self.row(result), shape[-1])
+        return _terms(result)
+
+    def row(self, result: Lowered) -> Value:
+        if isinstance(result, Window) and len(result.shape) == 1:
+            return self._value("vector", *result.shape, windows=(result,))
+        if not isinstance(result, Value):
+            raise Unsupported("it computes with a weight or a gradient outside a matmul")
+        return result
+
+    def _value(self, kind: str, width: int, *args: Value, **fields: object) -> Value:
+        key = kind, width, args, *sorted(fields.items())
+        if key not in self._made:
+            self._made[key] = Value(kind, width, args, serial=len(self._made), **fields)  # type: ignore[arg-type]
+        return self._made[key]
+
+    def _map(self, code: str, *args: Lowered, width: int = 0) -> Value:
+        values = [*map(self.row, args)]
+        return self._value("map", max([width, *(one.width for one in values)]), *values, code=code)
+
+    def _computed(self, value: Value, width: int) -> Value:
+        whole = value.kind in ("map", "matmul") and value.width
+        return value if whole else self._map("{0}", value, width=width)
+
+    def _operand(self, result: Lowered, width: int) -> Value:
+        value = self.row(result)
+        if value.kind != "tensor":
+            return self._computed(value, width)
+        if value.bits == self.format.bits or (value.bits == 32 and not self.casts):
+            return value
+        cast = self._map("+{0}", value)
+        cast.bits, cast.worth_saving = self.format.bits, True
+        return cast
+
+    def _function(self, expression: Expr) -> str:
+        """The code of a lowered expression of a map's first argument."""
+        if not forms.is_finite(expression):
+            raise Unsupported(forms.NOT_FINITE)
+        return self.functions.setdefault(expression, f"form{len(self.functions)}") + "({0})"
+
+    def _primitive(self, op: Op, shape: tuple[int, ...], *args: Lowered) -> Lowered:
+        width, by_row = shape[-1], ROWS in shape
+        match op.kind, args:
+            case "zeros", _:
+                return self._map("0.f", width=width) if by_row else ()
+            case "window", (Window() as whole,):
+                return Window(
+                    whole.tensor, op.shape, tuple(map(sum, zip(whole.start, op.start, strict=True)))
+                )
+            case "pad", (terms,):
+                return tuple(
+                    term._replace(start=tuple(map(sum, zip(term.start, (*op.start, 0), strict=False))))
+                    for term in _terms(terms)
+                )
+            case "add", (a, b) if not by_row and not isinstance(a, Value | Window):
+                return a + _terms(b)
+            case "outer", (a, b):
+                return (Term(self._operand(a, shape[0]), self._operand(b, width)),)
+            case "sum_rows", (x,):
+                value = self.row(x)
+                return (Term(value if value.kind == "tensor" else self._computed(value, width)),)
+            case "matmul" | "matmul_t", _:
+                return self._matmul(width, args, turned=op.kind == "matmul_t")
+            case "add" | "sub" | "mul", _:
+                return self._map(f"{{0}} { {'add': '+', 'sub': '-', 'mul': '*'}[op.kind] } {{1}}", *args)
+            case "rsqrt", _:
+                return self._inverse_root(op, *args)
+            case "activate", (z,):
+                return self._activate(op.activation, z)
+            case "activate_vjp", (grad, z):
+                return self._activate_vjp(op.activation, int(op.number), grad, z)
+            case "row_mean", (x,):
+                return self._mean(x, width)
+            case "standardise", (x,):
+                return self._standardised(op, x, width)[0]
+            case "standardise_vjp", (grad, x):
+                y, factor = self._standardised(op, x, width)
+                along = self._mean(self._map("{0} * {1}", grad, y), width)
+                if not op.centred:
+                    return self._map("({0} - {1} * {2}) * {3}", grad, y, along, factor)
+                return self._map(
+                    "({0} - {1} * {2} - {3}) * {4}", grad, y, along, self._mean(grad, width), factor
+                )
+        raise Unsupported(f"the op {op.kind!r} has no CUDA form here")
+
+    def _matmul(self, width: int, args: Sequence[Lowered], *, turned: bool) -> Value:
+        params = [*args[1::2], *args[-1:] * (len(args) % 2)]
+        windows = [one for one in params if isinstance(one, Window)]
+        if len(windows) < len(params):
+            raise Unsupported("a matmul's weight is computed within the graph")
+        bias = windows.pop() if len(args) % 2 else None
+        operands = (
+            self._operand(x, one.shape[not turned]) for x, one in zip(args[::2], windows, strict=False)
+        )
+        weights = tuple(one._replace(turned=turned) for one in windows)
+        value = self._value("matmul", width, *operands, windows=weights, bias=bias)
+        value.bits, value.worth_saving = self.format.bits, True
+        return value
+
+    def _inverse_root(self, op: Op, x: Lowered) -> Value:
+        return self._map(f"1 / sqrtf({{0}} + float({float(op.number)!r}))", x)
+
+    def _mean(self, x: Lowered, width: int) -> Value:
+        total = self._value("row_sum", 0, self._computed(self.row(x), width))
+        return self._map(f"{{0}} / {width}", total)
+
+    def _standardised(self, op: Op, x: Lowered, width: int) -> tuple[Value, Value]:
+        """The result, and each row's factor."""
+        self.row(x).worth_saving = True
+        centred, args = ("({0} - {1})", (x, self._mean(x, width))) if op.centred else ("{0}", (x,))
+        factor = self._inverse_root(op, self._mean(self._map(f"{centred} * {centred}", *args), width))
+        return self._map(f"{centred} * {{{len(args)}}}", *args, factor, width=width), factor
+
+    def _activate(self, activation: Activation, z: Lowered) -> Value:
+        definition, fast = activation.definition, not self.format.scaled
+        if not definition.saves_output:
+            return self._map(self._function(value_of(activation, fast)), z)
+        bare = Activation(activation.kind, activation.param)
+        y = self._map(self._function(value_of(bare, fast)), z)
+        y.worth_saving = True
+        if activation == bare:
+            return y
+        return self._map(self._function(Z * activation.gain + activation.shift), y)
+
+    def _activate_vjp(self, activation: Activation, order: int, grad: Lowered, z: Lowered) -> Value:
+        definition, fast, gain = activation.definition, not self.format.scaled, activation.gain
+        derivative = differentiate(definition.expression(Z, activation), order)
+        if derivative is ZERO:
+            return self._map("0.f", width=self.row(grad).width)
+        if rule := definition.from_output:  # As PyTorch does, so that it is zero where the output saturates.
+            z, derivative = self._activate(Activation(activation.kind, activation.param), z), rule(Z)
+            for _ in range(order - 1):
+                derivative = differentiate(derivative) * rule(Z)
+        elif derivative.op == "where" and not any(side.args or side is Z for side in derivative.args[1:]):
+            condition, *sides = derivative.args
+            z = self._map(self._function(where(condition, 1, 0)), z)  # A backward needs only this bit.
+            z.bits, z.worth_saving = 1, True
+            a, b = (
+                "0.f" if one is ZERO and definition.gates else f"{{1}} * float({one.number * gain!r})"
+                for one in sides
+            )
+            return self._map(f"{{0}} != 0 ? {a} : {b}", z, grad)
+        elif order == 1:
+            return self._map(self._function(derivative_of(activation, fast, "fp32")) + " * {1}", z, grad)
+        return self._map(self._function(lower(derivative * gain, fast)) + " * {1}", z, grad)
+
+
+def _terms(result: Lowered) -> tuple[Term, ...]:
+    if isinstance(result, Value | Window):
+        raise Unsupported("a parameter's gradient is more than a sum over the rows")
+    return result
