@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from mlpfuse.capture import codegen, private
+from mlpfuse.capture import codegen, dry_run, private
 from mlpfuse.capture.codegen import Dispatch
 from mlpfuse.capture.guards import Guard
 from mlpfuse.capture.obstacles import Namer, blame, find_broken, outside, sentence
@@ -132,9 +132,8 @@ def build_variant(
         lone = [] if traced.failure else find_lone_layers(traced.graph, matches, skipped)
         lone = [match for match in lone if not policy.reason_to_leave(match.graph, _device(match))]
         hopeful = not tf32_enabled() and any(_is_own(match, traced) for match in lone)
-        if traced.failure or (
-            all(reasons[match] for match in own) and (not hopeful or private.any_autocast())
-        ):
+        only_lone = all(reasons[match] for match in own)
+        if traced.failure or (only_lone and (not hopeful or private.any_autocast())):
             broken = [each for each in broken if _spans_calls(each.nodes)]
             found = [Found(each.names, each.widths, None, each.reason) for each in broken]
             for match in own:
@@ -158,6 +157,9 @@ def build_variant(
             dispatcher = dispatchers[key] = dispatchers.get(key) or policy.dispatcher(match)
             routes.append(codegen.Route(match, dispatcher, shapes if match.graph.chain else []))
             found.append(_found(match, dispatcher, None))
+        fuses = dry_run.fuses(traced.graph, routes) if portable else True
+        if fuses is False or (fuses is None and only_lone):
+            return Variant.unchanged([], found, None)
         guards = list(traced.guards.all.values())
         run = codegen.rewritten(guards, traced.graph, routes, tally, portable=portable)
         return Variant(run, tally, found, dict(dispatchers))

@@ -9,9 +9,10 @@ from torch._dynamo.backends.debugging import aot_eager
 
 import mlpfuse
 from mlpfuse import dynamo
+from mlpfuse.capture import compiled as compiled_calls
 from mlpfuse.capture import private
 from mlpfuse.runtime import ops
-from tests.capture.helpers import Net, agree, fused_calls, mlp, twins
+from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, twins
 from tests.capture.test_stale import CHANGES, LINKS, X, flipped, own_twins
 from tests.zoo import CASES
 
@@ -89,6 +90,26 @@ def test_changes_after_compiling_are_seen(graphs, device):
         change(model), change(plain)
         agree(compiled, plain, x)
     assert graphs == [1, 1, 1, 0]
+
+
+def _counts_its_calls(m, x):
+    m.count.add_(1)
+    return m.c(m.net(torch.cat([x, x.sin()], -1)).cumsum(0))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_model_whose_dispatchers_all_decline_compiles_as_written(dynamic, graphs, device, monkeypatch):
+    monkeypatch.setattr(compiled_calls, "_variants", variants := compiled_calls._Variants())
+    model = Net(_counts_its_calls, net=mlp(16, 8, 8), count=nn.Buffer(torch.zeros(1)))
+    model, plain = twins(model.to(device, torch.float64))
+    compiled = torch.compile(model, backend=graphs, fullgraph=True, dynamic=dynamic)
+    x = torch.randn(3, 8, device=device, dtype=torch.float64)
+    with torch.no_grad():
+        agree(compiled, plain, x)
+        assert not vars(variants) and "float64" in reasons(model) and model.count == 1
+        model.float(), plain.float()
+        agree(compiled, plain, x.float())
+    assert vars(variants) and graphs == [0, 1]
 
 
 class _Sign(nn.Module):
