@@ -33,6 +33,10 @@ _has_storage = _find("_C._has_storage")
 _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
+backward_id = _find("_C._current_graph_task_id")
+_will_execute = _find("_C._will_engine_execute_node")
+_set_sequence_number = _find("_C._FunctionBase._set_sequence_nr")
+_multiply_each = _find("_foreach_mul")
 #: A view that keeps its place in autograd's graph when its base is changed in place.
 untracked_view = _find("ops.aten._unsafe_view.default")
 _set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
@@ -79,6 +83,29 @@ def interception() -> str | None:
 def has_storage(tensor: Tensor) -> bool:
     """False for the wrappers that batched gradients and subclasses come in."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and _has_storage(tensor)
+
+
+def will_run(node: object) -> bool:
+    """Whether this backward pass runs an autograd node. Outside one, nothing is sure to."""
+    return backward_id() >= 0 and _will_execute(node)
+
+
+def is_awaited(node: object) -> bool:
+    """Whether this backward pass has a use for a gradient that is sent to an autograd node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # It is a leaf that `autograd.grad` was asked for, or this is no backward pass.
+        return True
+
+
+def run_late(node: object, rank: int) -> None:
+    """Have autograd run a Function's node only when no ordinary one is ready, and the higher ranks first."""
+    _set_sequence_number(node, rank)
+
+
+def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Of floating-point tensors, in one launch."""
+    return _multiply_each(tensors, 1) if tensors else ()
 
 
 def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:

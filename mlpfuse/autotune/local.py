@@ -21,6 +21,8 @@ PATIENCE_SECONDS = 20.0
 #: No candidate is waited for longer.
 LIMIT_SECONDS = 90.0
 MOST_BYTES = 2 * 2**30
+#: Timings that scatter more were made on a busy GPU, and serve this process only.
+NOISY = 0.15
 _HOST_TURNS = 3
 
 

@@ -34,8 +34,6 @@ BORROWED_GAIN = 1.3
 _WORTH_TIMING_US = 5.0
 #: A call this long repays timing the configs that the table knows nothing of.
 _LONG_US = 1000.0
-#: Timings that scatter more were made on a busy GPU, and serve this process only.
-_NOISY = 0.15
 
 _timing = threading.Lock()  # Two timings at once would spoil each other.
 
@@ -228,7 +226,7 @@ class Planner:
             # The cause may be the machine's, such as a missing compiler, so a later process tries again.
             why = next(iter(news.failures.values()))
             warn_once("timing", f"no fused kernel ran for a chain, which runs as before: {why}")
-        elif all(series.spread < _NOISY for series in news.series.values()):
+        elif all(series.spread < local.NOISY for series in news.series.values()):
             store.remember(news)
 
 

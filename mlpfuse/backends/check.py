@@ -80,17 +80,16 @@ class _Tf32Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.operands = x, weight = _Tf32Linear._round(x), _Tf32Linear._round(weight)
-        return x @ weight.T
+        ctx.save_for_backward(x, weight)
+        return _Tf32Linear._round(x) @ _Tf32Linear._round(weight).T
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.operands
-        grad = _Tf32Linear._round(grads[0])
-        return grad @ weight, grad.T @ x
+        (x, weight), (grad,) = ctx.saved_tensors, grads
+        return _Tf32Linear.apply(grad, weight.T), _Tf32Linear.apply(grad.T, x.T)
 
 
-def _linear_in(precision: str) -> Callable[..., Tensor] | None:
+def linear_in(precision: str) -> Callable[..., Tensor] | None:
     if precision != "tf32":
         return None
     return lambda x, weight, bias: _Tf32Linear.apply(x, weight) + (0 if bias is None else bias)
@@ -113,7 +112,7 @@ def _references(
     dtypes = [DTYPES[dtype] for dtype in replace(workload, baseline=workload.precision).dtypes]
     return (
         evaluate(graph, exact, [torch.float64] * len(dtypes), watch=watch),
-        evaluate(graph, rounded, dtypes, _linear_in(workload.precision)),
+        evaluate(graph, rounded, dtypes, linear_in(workload.precision)),
         clear,
     )
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import compress
 
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, Op
@@ -57,30 +58,110 @@ def decompose(graph: Graph) -> tuple[Graph, list[tuple[int, ...]]]:
     return found, [tuple(places[one] for one in some if one in places) for some in pieces]
 
 
+def _values(graph: Graph, inputs: Sequence[Value] = ()) -> list[Value]:
+    """One for each op of a graph of primitives. ``inputs`` take the place of its own."""
+    values = list(inputs)
+    for op in graph.ops[len(values) :]:
+        values.append(Value.of(op, *(values[arg] for arg in op.args)))
+    return values
+
+
+def _gradients(values: Sequence[Value], seeds: Iterable[tuple[int, Value]]) -> dict[Value, Value]:
+    """Of each value that the seeded ones depend on."""
+    parts, grads = defaultdict[Value, list[Value]](list), dict[Value, Value]()
+    terms = defaultdict[Value, list[Value]](list)  # Matmuls for one gradient share an accumulator.
+    for at, seed in seeds:
+        parts[values[at]].append(seed)
+    for y in reversed(values):
+        if terms[y]:
+            parts[y].insert(0, apply("matmul_t", *terms[y]))
+        if not parts[y]:
+            continue
+        g = grads[y] = reduce(operator.add, parts[y])
+        if (rule := y.op.definition.vjp) is None:
+            raise NotImplementedError(f"the op {y.op.kind!r} has no derivative rule")
+        for arg, part in zip(y.args, [*rule(y.op, g, y, *y.args)], strict=y.op.kind != "zeros"):
+            if part.op.kind == "matmul_t" and part is not g:
+                terms[arg] += part.args
+            else:
+                parts[arg].append(part if part.shape == arg.shape else apply("sum_rows", part))
+    return grads
+
+
 def vjp(graph: Graph, needs: Sequence[bool]) -> Graph:
     """The graph that takes the tensors and then the outputs' gradients, and gives the flagged tensors'.
 
     After its inputs come the other ops of ``decompose(graph)``, all of them and in order.
     """
     graph, _ = decompose(graph)
+    values = _values(graph)
+    seeds = [apply("input", shape=values[at].shape) for at in graph.outputs]
+    grads = _gradients(values, zip(graph.outputs, seeds, strict=True))
+    flagged = (value for value, need in zip(values, needs, strict=False) if need)
+    return _graph([grads.get(value) or apply("zeros", value) for value in flagged], [*values, *seeds])[0]
+
+
+def joint_vjp(
+    parts: Iterable[tuple[Graph, Sequence[int], Sequence[bool]]], wanted: Iterable[int]
+) -> tuple[Graph, tuple[int, ...]]:
+    """The summed gradients of several graphs of primitives, in which whatever they share is done once.
+
+    Each comes with the slots that its inputs take, numbered as they first appear, and with which of its
+    outputs have a gradient. The result takes the slots and then those gradients. With it come the ``wanted``
+    slots that it gives a gradient for: one that no output depends on has none.
+    """
+    inputs, ends = dict[int, Value](), list[Value]()
+    for graph, slots, present in parts:
+        given = [inputs.setdefault(slot, Value.of(op)) for slot, op in zip(slots, graph.ops, strict=False)]
+        values = _values(graph, given)
+        ends += [values[at] for at in compress(graph.outputs, present)]
+    whole, _ = _graph(ends, inputs.values())
+    values, seeds = _values(whole), [apply("input", shape=end.shape) for end in ends]
+    grads = _gradients(values, zip(whole.outputs, seeds, strict=True))
+    found = tuple(slot for slot in wanted if values[slot] in grads)
+    return _graph([grads[values[slot]] for slot in found], [*values[: len(inputs)], *seeds])[0], found
+
+
+def sources(graph: Graph) -> list[frozenset[int]]:
+    """For each op, the inputs that it has a gradient for."""
+    found: list[frozenset[int]] = []
+    for at, op in enumerate(graph.ops):
+        reached = (found[arg] for arg in op.args if op.kind != "zeros")
+        found.append(frozenset().union(*reached) if op.args else frozenset([at]))
+    return found
+
+
+def without_zeros(graph: Graph) -> tuple[Graph, tuple[int, ...], tuple[int, ...]]:
+    """What is left to compute once zeros are folded, with the inputs and the outputs that it keeps."""
     values: list[Value] = []
     for op in graph.ops:
-        values.append(Value.of(op, *(values[arg] for arg in op.args)))
-    seeds = [apply("input", shape=values[at].shape) for at in graph.outputs]
-    parts, grads = defaultdict[Value, list[Value]](list), dict[Value, Value]()
-    terms = defaultdict[Value, list[Value]](list)  # Matmuls for one gradient share an accumulator.
-    for at, seed in zip(graph.outputs, seeds, strict=True):
-        parts[values[at]].append(seed)
-    for y in reversed(values):
-        if terms[y]:
-            parts[y].insert(0, apply("matmul_t", *terms[y]))
-        g = grads[y] = reduce(operator.add, parts[y]) if parts[y] else apply("zeros", y)
-        if (rule := y.op.definition.vjp) is None:
-            raise NotImplementedError(f"the op {y.op.kind!r} has no derivative rule")
-        for arg, part in zip(y.args, [*rule(y.op, g, y, *y.args)], strict=True) if parts[y] else ():
-            if part.op.kind == "matmul_t" and part is not g:
-                terms[arg] += part.args
-            else:
-                parts[arg].append(part if part.shape == arg.shape else apply("sum_rows", part))
-    wanted = [grads[value] for value, need in zip(values, needs, strict=False) if need]
-    return _graph(wanted, [*values, *seeds])[0]
+        values.append(_folded(Value.of(op, *(values[arg] for arg in op.args))))
+    kept = tuple(index for index, at in enumerate(graph.outputs) if values[at].op.kind != "zeros")
+    found, places = _graph([values[graph.outputs[index]] for index in kept], ())
+    return found, tuple(at for at in range(graph.input_count) if values[at] in places), kept
+
+
+def _folded(value: Value) -> Value:
+    op, args = value.op, value.args
+    zero = [arg.op.kind == "zeros" for arg in args]
+    if not any(zero):
+        return value
+    match op.kind:
+        case "add" | "sub":
+            other = args[zero[0]]
+            if other.shape != value.shape:  # The zeros give it its rows.
+                return value
+            return _folded(other * -1) if op.kind == "sub" and zero[0] else other
+        case "matmul" | "matmul_t":
+            pairs = [one for at in range(0, len(args) - 1, 2) for one in args[at : at + 2] if not zero[at]]
+            bias = args[-1:] * (len(args) % 2)
+            if pairs:
+                return Value.of(op, *pairs, *bias)
+            vanishes = not bias
+        case "activate":
+            vanishes = op.activation.kind == "none" and not op.activation.shift
+        case "activate_vjp" | "standardise_vjp":
+            vanishes = zero[0]
+        case kind:
+            vanishes = kind in ("mul", "outer", "sum_rows", "row_mean", "window", "pad")
+    return apply("zeros", value) if vanishes else value

@@ -26,6 +26,7 @@ from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
 from mlpfuse.runtime import checkpoints, describe
 from mlpfuse.runtime.compiling import traced
 from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Site, Unsupported, is_training
+from mlpfuse.runtime.orders import TrainingRoutes
 from mlpfuse.runtime.route import Route, Routes, is_capturing
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
@@ -33,9 +34,6 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 MAX_KINDS_OF_CALL = 64
 #: Declining is never wrong, so after one for speed's sake this many like calls get no closer look.
 QUICK_DECLINES = 63
-#: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
-UNFUSED_DECAY, UNFUSED_LIMIT = 0.9, 1.5
-HIGHER_ORDER = "it keeps needing higher derivatives or batched gradients, which PyTorch does faster"
 NO_STORAGE = "a tensor is sparse, nested, a scalar or without storage"
 SUBCLASS = "an input is a tensor subclass, or no tensor"
 
@@ -75,15 +73,6 @@ def _mode(x: Tensor) -> Hashable:
     return torch.is_grad_enabled(), x.dtype is torch.float32 and tf32_enabled()
 
 
-class _Habit:
-    """How often backwards have lately gone through torch ops."""
-
-    score = 0.0
-
-    def note(self) -> None:
-        self.score += 1
-
-
 class Dispatcher(Site):
     """Runs one graph of a model."""
 
@@ -91,13 +80,13 @@ class Dispatcher(Site):
         super().__init__(graph, options, ranks)
         #: Calls outside compiled graphs, by the backend that ran them.
         self.calls: Counter[str] = Counter()
-        self._count, self._habit = graph.input_count, _Habit()
+        self._count = graph.input_count
         self._plain = self._count == 1 and not graph.channels_first and not ranks
         self._declined: Hashable = None
         self._repeats = 0
         #: A call that was fused twice running is known again by one test of all its tensors.
         self._previous: tuple[Route, int] | None = None
-        self._again: tuple[Callable[..., bool], Hashable, Route | None] = private.never, None, None
+        self._again: tuple[Callable[..., bool], Hashable, Routes, Route] | None = None
         self._kinds: dict[Hashable, Routes | str] = {}
         #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
         self._latest: dict[Hashable, tuple[Callable[..., bool], Routes | str]] = {}
@@ -120,13 +109,14 @@ class Dispatcher(Site):
         if x.is_cuda and x.get_device() != current_device():
             with torch.cuda.device(x.device):
                 return self(*tensors)
-        alike, mode, route = self._again
-        usual = route and not (interception() or hooks_on_saved_tensors() or self._habit.score)
-        if route and usual and mode == _mode(x) and alike(*tensors):
-            route = route.captured if route.captured and private.is_capturing() else route
-            self.last = route.decision
-            self.calls[route.backend] += 1
-            return route.run(tensors) if route.run else None
+        if again := self._again:
+            alike, mode, routes, route = again
+            usual = routes.steady and not (interception() or hooks_on_saved_tensors())
+            if usual and mode == _mode(x) and alike(*tensors):
+                route = route.captured if route.captured and private.is_capturing() else route
+                self.last = route.decision
+                self.calls[route.backend] += 1
+                return route.run(tensors) if route.run else None
         return self._dispatch(tensors)
 
     def _dispatch(self, tensors: tuple[Tensor, ...]) -> Sequence[Tensor] | None:
@@ -158,9 +148,6 @@ class Dispatcher(Site):
             return self._decline("the input has no rows, or too many for one launch")
         if replay and turn and turn.routes and _same_tensors(turn.routes, routes):
             route = replay
-        elif self._habit.score and routes.workload.training and self._needs_torch_ops():
-            self._declined, self._repeats = _outline(x), QUICK_DECLINES
-            return self._decline(HIGHER_ORDER)
         else:
             route = routes.at(rows)
         self.last = route.decision
@@ -176,9 +163,9 @@ class Dispatcher(Site):
             return None
         if turn:
             turn.routes, turn.route = routes, route
-        elif self._previous == (route, rows) and not self.graph.channels_first:
+        elif self._previous == (route, rows) and routes.steady and not self.graph.channels_first:
             as_they_lie = all(one.is_contiguous() and not one.is_neg() for one in tensors[: self._count])
-            self._again = private.likeness_test(tensors) if as_they_lie else private.never, _mode(x), route
+            self._again = (private.likeness_test(tensors), _mode(x), routes, route) if as_they_lie else None
         self._previous = route, rows
         return route.run(tensors) if ready else self._run_arranged(route, routes, tensors)
 
@@ -238,17 +225,14 @@ class Dispatcher(Site):
             self, tensors, channels_first=channels_first, training=training, on_gpu=x.is_cuda
         )
         layout = describe.layout_of(job.workload, tensors, kind)
-        return Routes(job, layout, x.device, self.options, self._habit.note)
+        if not training:
+            return Routes(job, layout, x.device, self.options)
+        return TrainingRoutes(job, layout, x.device, self.options, convolves=self.graph.channels_first)
 
     def _decline(self, reason: str) -> Sequence[Tensor] | None:
         self.last = left_alone(reason)
         self.calls["torch"] += 1
         return None
-
-    def _needs_torch_ops(self) -> bool:
-        if self._habit.score <= UNFUSED_LIMIT:
-            self._habit.score *= UNFUSED_DECAY
-        return self._habit.score > UNFUSED_LIMIT
 
     def sized(self, tensors: Sequence[Tensor]) -> Graph:
         """The graph with the widths of these inputs, if they fit it."""

@@ -66,8 +66,16 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and private.is_capturing()
 
 
+def size_class(rows: int) -> int:
+    """Four steps to each doubling: the row count's length in bits, and its leading three."""
+    shift = rows.bit_length() - 3
+    return (rows >> shift) + 8 * shift if shift > 0 else rows
+
+
 class Routes:
     """The routes of one job, layout and device, by row count."""
+
+    steady = True  # A call like the last may take the same route unasked.
 
     def __init__(
         self,
@@ -83,9 +91,7 @@ class Routes:
         self._failed: dict[tuple[int, int, str, str], str] = {}
 
     def at(self, rows: int) -> Route:
-        # Four steps to each doubling: the row count's length in bits, and its leading three.
-        shift = rows.bit_length() - 3
-        size = (rows >> shift) + 8 * shift if shift > 0 else rows
+        size = size_class(rows)
         route = self._by_size.get(size)
         if route is None:
             if is_capturing(self._device):

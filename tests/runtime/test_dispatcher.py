@@ -208,7 +208,7 @@ def test_a_missing_private_call_means_unfused(device, monkeypatch):
     assert dispatcher.last.reason == "torch lacks something"
 
 
-def test_second_derivatives_are_right_and_send_the_chain_back_to_torch(device):
+def test_without_programs_second_derivatives_send_the_chain_back_to_torch(device):
     chain = Chain.of([8, 8, 8], "tanh", bias=False)
     dispatcher = ChainDispatcher(chain, FORCED)
     x, (weight, _) = tensors(device, chain, grad=True)

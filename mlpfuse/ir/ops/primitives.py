@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from mlpfuse.ir.activations import activate, activation_vjp
+from mlpfuse.ir.expression import ZERO, differentiate
 from mlpfuse.ir.ops.definition import OPS, ROWS, Definition, InBlocks, Op, Value, apply
 
 OPS["input"] = Definition(
@@ -25,7 +26,7 @@ OPS["input"] = Definition(
 OPS["zeros"] = Definition(
     operands=1,
     reference=lambda op, like: torch.zeros_like(like),
-    vjp=lambda op, g, y, like: [y],
+    vjp=lambda op, g, y, like: (),  # A constant.
     instruction="",
 )
 
@@ -66,6 +67,8 @@ def _activate_pieces(op: Op, z: Value) -> Value:
 
 def _times_derivative(op: Op, g: Value, z: Value) -> Value:
     """``g`` times the derivative at ``z`` that is one order above the op's own."""
+    if differentiate(op.activation.expression, int(op.number) + 1) is ZERO and op.number:
+        return apply("zeros", g)  # As in PyTorch, where nothing before a ReLU has a gradient through it.
     return Value.of(replace(op, kind="activate_vjp", number=op.number + 1), g, z)
 
 

@@ -1,0 +1,1 @@
+"""Derivatives of any order, for a backend that compiles graphs of primitives."""

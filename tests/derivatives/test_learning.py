@@ -1,0 +1,162 @@
+"""How the order that steps need is learned and unlearned, priced, and kept."""
+
+import pytest
+import torch
+
+import mlpfuse
+from mlpfuse.autotune import derivatives as timings
+from mlpfuse.autotune.planner import Planner
+from mlpfuse.backends.check import sample
+from mlpfuse.backends.derivatives.derivative import function_of
+from mlpfuse.cost import store
+from mlpfuse.cost.decision import Decision, Span
+from mlpfuse.cost.table import Series
+from mlpfuse.ir import reference
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload
+from mlpfuse.options import Options
+from mlpfuse.runtime import describe
+from mlpfuse.runtime.dispatcher import Dispatcher
+from mlpfuse.runtime.programs import BLIND_CALLS, PLAIN_STEPS, WATCHED_CALLS
+from tests.chains import ON_GPU
+from tests.derivatives.stand_in import programs
+from tests.derivatives.test_steps import agree, batched, learned, pinn, residual, stepping
+from tests.hazards.twins import Twins, infer, step
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="these set the stand-in's faults and prices")
+
+WORKLOAD = Workload.of(Chain.of((2, 8, 1), "tanh"), "fp32", training=True)
+
+
+def entry(twins):
+    (found,) = mlpfuse.activity(twins.model).chains
+    return found
+
+
+def test_the_first_order_takes_over_again_without_compiling(device, backend):
+    twins = learned(device)
+    assert (entry(twins).setting, entry(twins).reason) == (
+        "derivatives",
+        "forced, with derivatives of order 3",
+    )
+    twins.agree(infer, fused=None)
+    assert entry(twins).setting == "graph"
+    for _ in range(PLAIN_STEPS + 1):
+        twins.agree(step, fused=None)
+    assert entry(twins).setting == "graph" and len(backend.compiled) == 4
+    for _ in range(2):
+        agree(twins, pinn, fused=None)
+    agree(twins, pinn)
+    assert len(backend.compiled) == 4
+
+
+@pytest.mark.parametrize(
+    ("run", "calls"), [(step, 2), (lambda model, x: model(x.clone().requires_grad_()), WATCHED_CALLS + 2)]
+)
+def test_one_such_step_compiles_nothing(device, backend, run, calls):
+    twins = Twins(device, run=pinn, fused=None, tolerance=1e-4, backends=["cuda"])
+    for _ in range(calls):
+        twins.agree(run, fused=None)
+    assert entry(twins).setting == "graph" and not backend.compiled
+
+
+def test_steps_of_both_kinds_may_alternate(device):
+    twins = learned(device)
+    for _ in range(2):
+        agree(twins, step, fused=None)
+        agree(twins, pinn)
+    agree(twins, step)
+
+
+def test_a_habit_of_batched_gradients_is_declined_until_it_ends(device, backend):
+    run = stepping(lambda model, x: batched(model(x), x).square().sum())
+    twins = Twins(device, run=run, fused=None, tolerance=1e-4, backends=["cuda"])
+    for _ in range(2):
+        agree(twins, run, fused=False)
+    assert entry(twins).backend == "torch" and "batched" in entry(twins).reason
+    for _ in range(BLIND_CALLS + 1):
+        step(twins.model, twins.x)
+    assert entry(twins).setting == "graph" and not backend.compiled
+
+
+def test_wrong_numbers_give_one_warning_and_the_original_ops(device, backend):
+    backend.gain = 1.001
+    with pytest.warns(RuntimeWarning, match="the error of cuda at order 0") as caught:
+        twins = learned(device, fused=False)
+        for _ in range(2 * BLIND_CALLS):
+            pinn(twins.model, twins.x)
+    assert sum("mlpfuse" in str(one.message) for one in caught) == 1
+    assert entry(twins).calls["cuda"] == 1 and "over the limit" in entry(twins).reason
+
+
+def test_one_refused_program_keeps_the_others_from_being_compiled(device, backend):
+    backend.program_refusal = lambda graph, precision, gpu: "no sums" if graph.where("outer") else None
+    twins = learned(device, fused=False)
+    assert "no sums" in entry(twins).reason and not backend.compiled
+
+
+@pytest.fixture
+def unforced(device, monkeypatch):
+    """Makes dispatchers that go by prices, for which the first order gains. Each takes so many steps."""
+    monkeypatch.setattr(describe, "check_device", lambda *_: None)
+    monkeypatch.setattr(Planner, "decide", lambda *_, **__: Decision((Span(0, 2, "cuda", "graph"),), "gains"))
+    monkeypatch.setattr(timings, "_ROWS", (16, 64))
+
+    def trained(rows=(32, 32, 32), **options):
+        function_of.cache_clear()  # As in a new process.
+        dispatcher = Dispatcher(WORKLOAD.graph, Options(backends=("cuda",), **options))
+        for count in rows:
+            x, *params = (one.requires_grad_() for one in sample(WORKLOAD, count, device))
+            with programs() as seen:
+                outputs = dispatcher(x, *params) or reference.run(WORKLOAD, [x, *params])
+                residual(lambda _, y=outputs[0]: y, x).backward()
+        assert bool(seen and all(seen)) == bool(dispatcher.last.spans)
+        return dispatcher.last
+
+    return trained
+
+
+def set_times(monkeypatch, fused_us):
+    """PyTorch takes 100 us for each at any row count, and we take these at 16 and 64 rows."""
+
+    def series(timer, sizes, step_at, extra_us):
+        return Series(tuple(sizes), fused_us if extra_us else (100, 100), 1)
+
+    monkeypatch.setattr(timings, "_series", series)
+
+
+@pytest.mark.parametrize(
+    ("us", "words"), [(50, "with derivatives"), (90, "too close"), (150, "slower fused")]
+)
+def test_the_programs_of_a_step_must_clearly_beat_pytorch(unforced, backend, monkeypatch, us, words):
+    set_times(monkeypatch, (us, us))
+    decision = unforced()
+    assert decision.reason.startswith(words) and (decision.torch_us, decision.fused_us) == (400, 4 * us)
+    monkeypatch.setattr(timings, "measure", None)
+    backend.compiled.clear()
+    assert unforced(measure=False) == decision and len(backend.compiled) == 4 * (us == 50)
+
+
+def test_the_choice_follows_the_rows(unforced, monkeypatch):
+    set_times(monkeypatch, (20, 200))
+    assert not unforced((16, 16, 16, 64)).spans and unforced((64, 64, 64, 16)).spans
+
+
+def test_without_timings_nothing_is_promised(unforced, backend):
+    assert "measure=True" in unforced(measure=False).reason and not backend.compiled
+
+
+@pytest.mark.parametrize("text", ["", "[]", "[[[1], [2], 3], [[1], [-2], 3]]", '{"a": 1}', "[1, 2]"])
+def test_a_damaged_timing_is_made_again(unforced, monkeypatch, text):
+    set_times(monkeypatch, (50, 50))
+    decision, files = unforced(), [*store.cache_folder().glob("*.derivatives/*")]
+    whole = [file.read_text() for file in files]
+    for file in files:
+        file.write_text(text)
+    assert unforced() == decision and len(files) == 4 and whole == [file.read_text() for file in files]
+
+
+def test_real_timings_leave_the_generator_alone(unforced):
+    state = torch.get_rng_state()
+    decision = unforced()
+    assert decision.torch_us > 0 and decision.fused_us > 0 and torch.equal(state, torch.get_rng_state())
