@@ -54,6 +54,7 @@ class Fused:
             (at, DTYPES[dtype], at in runner.reads and at not in checked)
             for at, dtype in enumerate(workload.input_dtypes)
         ]
+        self.forward = runner.forward
         # Such a model has more range than fp16, and so no scaler of its own.
         self._scales = workload.precision == "fp16" and workload.baseline != "fp16"
 
@@ -81,9 +82,6 @@ class Fused:
                     view = private.untracked_view(tensors[at], tensors[at].shape)
                     found[at] = _emptied(view) if at in self.freed else view
         return found
-
-    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        return self.runner.forward(tensors)
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]

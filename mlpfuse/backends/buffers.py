@@ -1,4 +1,4 @@
-"""What runners share in finding parameter gradients: how rows are shared out, and the tensors for them."""
+"""What runners share: how rows are shared out, and the tensors for results and gradients."""
 
 from __future__ import annotations
 
@@ -36,6 +36,22 @@ def piece_rows(rows: int, pitch: int, widest: int, size: int) -> int:
         return rows
     pieces = -(-pitch // widest)
     return min(rows, round_up(max(-(-rows // pieces), SMALL_SCRATCH_BYTES // (pitch * size)), 256))
+
+
+class Matrices:
+    """Contiguous tensors, in a third of the host time of ``new_empty``."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.empty = allocator(device)
+
+    def matrix(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.empty((rows, width), (width, 1), dtype)
+
+    def like(self, x: Tensor, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """With the leading dimensions of ``x``, which make up ``rows``."""
+        if x.dim() == 2:
+            return self.empty((rows, width), (width, 1), dtype)
+        return x.new_empty((*x.shape[:-1], width), dtype=dtype)
 
 
 class Gradients:

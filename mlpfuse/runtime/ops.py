@@ -45,9 +45,9 @@ class _ThroughOp(Fused):
         # A compiled graph saves, and so checks for changes in place, only what its backward takes.
         self.reads, self.shows_output = self.kept, self.keeps_output
         self.key = _key(request, backends.get(request.backend).revision, self.reads, runner.saves)
-        _segments[self.key] = self
+        _segments[self.key], self.forward = self, self._forward
 
-    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+    def _forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         found, count = torch.ops.mlpfuse.run(tensors, self.key, False), len(self.workload.graph.outputs)
         return found[:count], found[count:]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from triton.compiler import ASTSource
 from mlpfuse.backends.device import Gpu, gpu_of, interpreting
 from mlpfuse.backends.triton import ptxas
 from mlpfuse.backends.triton.forms import with_forms
+from mlpfuse.schedule.program import Reduction
 
 
 class DoesNotFit(RuntimeError):
@@ -169,6 +171,14 @@ def load_kernels(found: dict[str, Build], device: torch.device) -> dict[str, Com
         role: Interpreted(build) if interpreting() else Compiled(build, gpu_of(device), device)
         for role, build in found.items()
     }
+
+
+def add_up(
+    kernel: Compiled | Interpreted, reduction: Reduction, sums: torch.Tensor, grads: Iterable[torch.Tensor]
+) -> None:
+    """Launches ``reduce_kernel`` on rows of partial sums."""
+    at = kernel.address
+    kernel.launch(reduction.pitch // reduction.block, 1, at(sums), tuple(map(at, grads)), sums.shape[0])
 
 
 def precompile(build: Build, gpu: Gpu) -> None:

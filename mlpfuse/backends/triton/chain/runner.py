@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, Gradients, piece_rows, summing_count
+from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, Gradients, Matrices, piece_rows, summing_count
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.triton.chain.builds import builds
 from mlpfuse.backends.triton.configs import Config
-from mlpfuse.backends.triton.launch import load_kernels
+from mlpfuse.backends.triton.launch import add_up, load_kernels
 from mlpfuse.ir.reference import DTYPES
-from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
+from mlpfuse.ir.workload import Layout, Workload, storage
 from mlpfuse.schedule.program import Packing
 
 
@@ -37,7 +37,10 @@ class ChainRunner(Runner):
         self._output_dtype = DTYPES[workload.output_dtype]
         self._inner_dtype = DTYPES[storage(workload.precision)]
         self._saved_pitch: int = self._programs["forward"].saved_pitch
-        self._gradients = Gradients(workload, layout, device)
+        self._gradients, self._new = Gradients(workload, layout, device), Matrices(device)
+        # PyTorch holds two layers' gradients at once. Here the input's and the partial sums stand beside one.
+        widest = max(workload.chain.widths[1:])
+        self._room = min(widest, max(widest // 2, (2 * widest - self._n_in * self.needs[0]) * 4 // 5, 1))
         if workload.training:
             edges = [Saved(self._saved_pitch, self._inner_dtype, per_row=True)] if self._saved_pitch else []
             self.saves = (Saved(self._programs["pack"].size, self._inner_dtype), *edges)
@@ -46,8 +49,8 @@ class ChainRunner(Runner):
         x, params = tensors[0], tensors[1:]
         if "pack" in self._kernels:
             params = (self._pack(params),)
-        y = x.new_empty((*x.shape[:-1], self._n_out), dtype=self._output_dtype)
         rows = x.numel() // self._n_in
+        y = self._new.like(x, rows, self._n_out, self._output_dtype)
         if self._method:
             saved = self._saved_buffer(params[0], rows)
             self._pass("forward", x, y, saved, saved, params, rows)
@@ -76,9 +79,7 @@ class ChainRunner(Runner):
             sums = self._by_saved(grad, x, x_grad, packed, rows, saved[-1])
         found = self._gradients.new()
         if reduction := self._programs.get("reduce"):
-            targets = tuple(map(self._address, found))
-            blocks = reduction.pitch // reduction.block
-            self._kernels["reduce"].launch(blocks, 1, self._address(sums), targets, sums.shape[0])
+            add_up(self._kernels["reduce"], reduction, sums, found)
         return self._gradients.result(x_grad, found)
 
     def _pass(
@@ -101,22 +102,22 @@ class ChainRunner(Runner):
 
     def _pack(self, params: Sequence[Tensor]) -> Tensor:
         packing = self._programs["pack"]
-        packed = params[0].new_empty((packing.size,), dtype=self._inner_dtype)
+        packed = self._new.empty((packing.size,), (1,), self._inner_dtype)
         blocks = packing.size // packing.block
         self._kernels["pack"].launch(blocks, 1, self._address(packed), tuple(map(self._address, params)))
         return packed
 
     def _saved_buffer(self, packed: Tensor, rows: int) -> Tensor:
         """A buffer for saved edges. Where there are none, any tensor of that dtype fills the argument."""
-        return packed.new_empty((rows, self._saved_pitch)) if self._saved_pitch else packed
+        return self._new.matrix(rows, self._saved_pitch, self._inner_dtype) if self._saved_pitch else packed
 
-    def _sums_buffer(self, role: str, like: Tensor, count: int) -> Tensor:
-        return like.new_empty((count, self._programs[role].sums_pitch), dtype=torch.float32)
+    def _sums_buffer(self, role: str, count: int) -> Tensor:
+        return self._new.matrix(count, self._programs[role].sums_pitch)
 
     def _by_recomputing(self, grad: Tensor, x: Tensor, x_grad: Tensor, packed: Tensor, rows: int) -> Tensor:
         kernel, at = self._kernels["both"], self._address
         count = summing_count(rows, self._programs["both"].rows, kernel.capacity)
-        sums = self._sums_buffer("both", x, count)
+        sums = self._sums_buffer("both", count)
         kernel.launch(count, 1, at(x), at(grad), at(x_grad), at(sums), (at(packed),), rows)
         return sums
 
@@ -129,7 +130,7 @@ class ChainRunner(Runner):
             return packed
         slices = self._programs["weights"].edges[1].slices
         count = summing_count(rows, LEAST_ROWS_SUMMED, kernel.capacity // slices)
-        sums = self._sums_buffer("weights", x, count)
+        sums = self._sums_buffer("weights", count)
         kernel.launch(slices, count, at(x), at(grad), at(sums), (at(packed),), rows)
         return sums
 
@@ -142,7 +143,7 @@ class ChainRunner(Runner):
         if kernel:
             jobs = self._programs["weights"].job_count
             count = summing_count(step, LEAST_ROWS_SUMMED, kernel.capacity // jobs)
-            sums = self._sums_buffer("weights", x, pieces * count)
+            sums = self._sums_buffer("weights", pieces * count)
         deltas = self._saved_buffer(packed, step)
         for index in range(pieces):
             here = min(step, rows - index * step)
@@ -159,7 +160,4 @@ class ChainRunner(Runner):
         return sums
 
     def _piece_rows(self, rows: int) -> int:
-        # PyTorch holds two layers' gradients at once. Here the input's and the partial sums stand beside one.
-        widest = max(self.workload.chain.widths[1:])
-        room = min(widest, max(widest // 2, (2 * widest - self._n_in * self.needs[0]) * 4 // 5, 1))
-        return piece_rows(rows, self._saved_pitch, room, BYTES[self.workload.precision])
+        return piece_rows(rows, self._saved_pitch, self._room, self._inner_dtype.itemsize)

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, piece_rows, summing_count
+from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, Matrices, piece_rows, summing_count
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.triton.configs import Config
 from mlpfuse.backends.triton.graph.builds import PACKS, builds
 from mlpfuse.backends.triton.graph.recall import recall, recall_parameters
-from mlpfuse.backends.triton.launch import load_kernels
+from mlpfuse.backends.triton.launch import add_up, load_kernels
 from mlpfuse.ir.reference import DTYPES, shaped
 from mlpfuse.ir.workload import BYTES, Layout, Workload, storage
-from mlpfuse.private import allocator
 from mlpfuse.schedule.slots import Slots, saved_dtypes
 
 
@@ -26,7 +25,7 @@ class GraphRunner(Runner):
         found, self._backward, self._again = builds(workload, config, layout)
         self._programs = {role: build.constant for role, build in found.items()}
         self._kernels = load_kernels(found, device)
-        self._address, self._empty = self._kernels["forward"].address, allocator(device)
+        self._address, self._new = self._kernels["forward"].address, Matrices(device)
         self._inner_dtype, param_dtype = DTYPES[storage(workload.precision)], DTYPES[workload.param_dtype]
         self._outputs = [(graph.sizes[at], DTYPES[workload.dtypes[at]]) for at in graph.outputs]
         self._packs = [
@@ -64,15 +63,14 @@ class GraphRunner(Runner):
         ]
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        x, at, empty, count = tensors[0], self._address, self._empty, self._slots.masks
+        x, at, new, count = tensors[0], self._address, self._new, self._slots.masks
         given, saved = tuple(map(at, tensors[:count])), []
         for kernel, blocks, size, dtype in self._packs:
-            saved.append(empty((size,), (1,), dtype))
+            saved.append(new.empty((size,), (1,), dtype))
             kernel.launch(blocks, 1, at(saved[-1]), given)
         rows, plane = self._extent(x, self._block.sizes[0])
-        outputs = [x.new_empty(shaped(self._block, x, width), dtype=dtype) for width, dtype in self._outputs]
-        for pitch, dtype in self._saved:
-            saved.append(empty((rows, pitch), (pitch, 1), dtype))
+        outputs = [self._like(x, rows, width, dtype) for width, dtype in self._outputs]
+        saved += [new.matrix(rows, pitch, dtype) for pitch, dtype in self._saved]
         masks = [mask.view(torch.uint8) for mask in tensors[count:]]
         pointers = (*given, *map(at, (*masks, saved[0] if saved else x, *outputs, *saved[1:])))
         pointers += given[:1] * (self._slot_count - len(pointers))  # Any address serves where none is used.
@@ -88,7 +86,7 @@ class GraphRunner(Runner):
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        like, slots, at, empty, kernels = grads[0], self._slots, self._address, self._empty, self._kernels
+        like, slots, at, new, kernels = grads[0], self._slots, self._address, self._new, self._kernels
         rows, plane = self._extent(like, self._outputs[0][0])
         tensors = [like] * self._slot_count
         for slot, tensor in zip(self.reads, read, strict=True):
@@ -97,8 +95,7 @@ class GraphRunner(Runner):
         results: list[Tensor | None] = [None] * slots.params
         for index, (width, dtype) in enumerate(self._inputs):
             if self.needs[index]:
-                grad = like.new_empty(shaped(self._block, like, width), dtype=dtype)
-                results[index] = tensors[slots.input_grads + index] = grad
+                results[index] = tensors[slots.input_grads + index] = self._like(like, rows, width, dtype)
 
         step, count, products = rows, 0, self._programs.get("products")
         if self._again:
@@ -106,11 +103,11 @@ class GraphRunner(Runner):
         elif products:
             step, pitch = self._piece_rows(rows, plane), self._deltas_pitch
             count = summing_count(step, LEAST_ROWS_SUMMED, kernels["products"].capacity // products.job_count)
-            tensors[slots.deltas] = empty((step, pitch), (pitch, 1), self._inner_dtype)
+            tensors[slots.deltas] = new.matrix(step, pitch, self._inner_dtype)
         for slot, _, sums, _ in self._sums:
             by_tile = slot == slots.column_sums and not self._again
             length = self._tiles("backward", rows, plane) if by_tile else -(-rows // step) * count
-            tensors[slot] = empty((length, sums.pitch), (sums.pitch, 1), torch.float32)
+            tensors[slot] = new.matrix(length, sums.pitch)
 
         for first in range(0, rows, step):
             here = min(step, rows - first)
@@ -122,11 +119,15 @@ class GraphRunner(Runner):
             kernels["backward"].launch(across, 1, pointers, here, plane)
             if products:
                 kernels["products"].launch(products.job_count, count, pointers, here, plane)
-        results += [form and empty(*form) for form in self._params]
+        results += [form and new.empty(*form) for form in self._params]
         for slot, kernel, sums, targets in self._sums:
-            written = tuple([at(results[target]) for target in targets])  # type: ignore[arg-type]
-            kernel.launch(sums.pitch // sums.block, 1, at(tensors[slot]), written, tensors[slot].shape[0])
+            add_up(kernel, sums, tensors[slot], map(results.__getitem__, targets))  # type: ignore[arg-type]
         return results
+
+    def _like(self, x: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        if self._block.channels_first:
+            return x.new_empty(shaped(self._block, x, width), dtype=dtype)
+        return self._new.like(x, rows, width, dtype)
 
     def _extent(self, tensor: Tensor, width: int) -> tuple[int, int]:
         """The rows, and how many of them make up a plane. Without planes, that is all of them."""

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.autograd import dense
-from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, Gradients, Spent, summing_count
+from mlpfuse.backends.buffers import LEAST_ROWS_SUMMED, Gradients, Matrices, Spent, summing_count
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.backends.triton.chain.runner import recall_packed
-from mlpfuse.backends.triton.launch import load_kernels
+from mlpfuse.backends.triton.launch import add_up, load_kernels
 from mlpfuse.backends.triton.layers.builds import builds
 from mlpfuse.ir.workload import Layout, Workload
-from mlpfuse.private import allocator
 
 _KEPT = {"sign": torch.int8, "derivative": torch.float32}
 
@@ -28,7 +27,7 @@ class LayersRunner(Runner):
         found, chain = builds(workload, layout), workload.chain
         self._programs = {role: build.constant for role, build in found.items()}
         self._kernels = load_kernels(found, device)
-        self._address, self._empty = self._kernels["pack"].address, allocator(device)
+        self._address, self._new = self._kernels["pack"].address, Matrices(device)
         self._gradients, self._widths = Gradients(workload, layout, device), chain.widths
         packing, depth = self._programs["pack"], len(chain.layers)
         self._blocks, self._careful_rows = packing.size // packing.block, 0
@@ -52,15 +51,15 @@ class LayersRunner(Runner):
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         x, at, splitting = tensors[0], self._address, self._programs["split"]
-        saved = [self._empty((pack.size,), (1,), pack.dtype) for pack in self._packs]
+        saved = [self._new.empty((pack.size,), (1,), pack.dtype) for pack in self._packs]
         self._kernels["pack"].launch(self._blocks, 1, at(saved[0]), tuple(map(at, tensors[1:])))
         self._kernels["split"].launch(splitting.strips, len(splitting.matrices), *map(at, saved))
         h, rows = x if self.saves else dense(x), x.numel() // self._widths[0]
         tops = saved[0]  # Any tensor fills the argument where there are none.
         for index, (width, dtype) in enumerate(zip(self._widths[1:], self._kept, strict=True)):
             last = index + 1 == len(self._kept)
-            out = x.new_empty((*x.shape[:-1], width)) if last else self._matrix(rows, width)
-            kept = self._matrix(rows, width, dtype) if dtype else out
+            out = self._new.like(x, rows, width) if last else self._new.matrix(rows, width)
+            kept = self._new.matrix(rows, width, dtype) if dtype else out
             tops = self._matmul("forward", index, (h, out, kept), tops, saved, rows)
             if self.saves:
                 saved += [kept] * bool(dtype) + [out] * (not last)
@@ -90,12 +89,9 @@ class LayersRunner(Runner):
             h = (
                 values.pop() if index and self._kept[index - 1] else h
             )  # Frees a value that is not read again.
-            out = self._matrix(rows, self._widths[index]) if index else torch.empty_like(x)
+            out = self._new.matrix(rows, self._widths[index]) if index else torch.empty_like(x)
             tops, delta = self._matmul("input", index, (delta, out, h), tops, saved, rows), out
         return self._gradients.result(delta, found)
-
-    def _matrix(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self._empty((rows, width), (width, 1), dtype)
 
     def _matmul(
         self,
@@ -110,7 +106,7 @@ class LayersRunner(Runner):
         role, at = f"{word} {index}", self._address
         program = self._programs[role]
         slices = program.edges[1].slices
-        given = self._matrix(rows, slices) if program.gives_tops else tops
+        given = self._new.matrix(rows, slices) if program.gives_tops else tops
         tensors = *map(at, values), (at(tops), at(given)), at(packs[0]), at(packs[1])
         sizes = self._starts[index], self._blocks, rows, self._careful_rows
         self._kernels[role].launch(-(-rows // program.rows) * slices, 1, *tensors, *sizes)
@@ -118,16 +114,10 @@ class LayersRunner(Runner):
 
     def _sum(self, index: int, h: Tensor, delta: Tensor, unwritten: list[Tensor], rows: int) -> None:
         """Writes a layer's parameter gradients, and takes them off the end of ``unwritten``."""
-        kernel, reduction, at = (
-            self._kernels[f"sums {index}"],
-            self._programs[f"reduce {index}"],
-            self._address,
-        )
+        kernel, reduction = self._kernels[f"sums {index}"], self._programs[f"reduce {index}"]
         jobs = self._programs[f"sums {index}"].job_count
         count = summing_count(rows, LEAST_ROWS_SUMMED, kernel.capacity // jobs)
-        sums = self._matrix(count, reduction.pitch)
-        kernel.launch(jobs, count, at(h), at(delta), at(sums), rows)
-        targets = tuple(at(unwritten.pop()) for _ in reduction.sizes)[::-1]
-        self._kernels[f"reduce {index}"].launch(
-            reduction.pitch // reduction.block, 1, at(sums), targets, count
-        )
+        sums = self._new.matrix(count, reduction.pitch)
+        kernel.launch(jobs, count, *map(self._address, (h, delta, sums)), rows)
+        grads = [unwritten.pop() for _ in reduction.sizes]
+        add_up(self._kernels[f"reduce {index}"], reduction, sums, reversed(grads))
