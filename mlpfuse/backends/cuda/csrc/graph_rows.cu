@@ -53,14 +53,19 @@ template <bool CAREFUL> struct Tile {
         return Tensor<FORM.bits, FORM.pitch, FORM.run>{call.tensors[AT]};
     }
     template <int AT, int COLUMNS> INLINE auto load(int column, int valid) const {
-        const bool both[2] = {true, true};
-        return tensor<AT>().template load<COLUMNS>(rows, both, column, valid);
+        return tensor<AT>().template load<COLUMNS>(rows, column, valid);
     }
-    template <int AT, class Values> INLINE void store(const Values& slice, int column, int valid) const {
-        tensor<AT>().store(slice, rows, real, column, valid);
+    template <int AT, bool RELOADED, class Values> INLINE void store(const Values& slice, int column, int valid) const {
+        tensor<AT>().template store<RELOADED>(slice, rows, real, column, valid);
     }
     template <int AT> INLINE void expect(int later) const {
         if (!CAREFUL && thread_index() % WARPGROUP_THREADS == 0) tensor<AT>().expect(index + later * stride, call.rows);
+    }
+
+    template <int AT> INLINE void expect(int column, int valid) const {
+#ifndef ROWS_NOBLOCK
+        if (!CAREFUL && own_pair() < 2) tensor<AT>().expect(own_pair() ? rows[1] : rows[0], column, valid);
+#endif
     }
 
     // Each warpgroup has scratch of its own, which it uses for tile after tile, so that it stays in L2.

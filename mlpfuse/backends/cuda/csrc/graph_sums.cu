@@ -31,11 +31,15 @@ template <int BITS, int COLUMNS> INLINE void stage(const Slice<BITS, COLUMNS>& s
     }
 }
 
-INLINE void leave_sums(const Arguments& call, int line, const float* values) {
-    Line &to = call.sums[i64(block_index() / JOB_COUNT) * PITCH + line], total = {};
-    if (call.adds) total = to;
-    UNROLLED for (int i = 0; i < 4; ++i) total.words[i] = __float_as_uint(__uint_as_float(total.words[i]) + values[i]);
-    to = total;
+// Moves four sums from or to a line of this block's share.
+template <bool LEAVING> INLINE void move_sums(const Arguments& call, int line, float* values) {
+    Line &kept = call.sums[i64(block_index() / JOB_COUNT) * PITCH + line], words;
+    if constexpr (!LEAVING) words = kept;
+    UNROLLED for (int i = 0; i < 4; ++i) {
+        if constexpr (LEAVING) words.words[i] = __float_as_uint(values[i]);
+        else values[i] = __uint_as_float(words.words[i]);
+    }
+    if constexpr (LEAVING) kept = words;
 }
 
 template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
@@ -52,20 +56,36 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
     const int stride = block_count() / JOB_COUNT * (2 / TEAM);
     i64 tile = block_index() / JOB_COUNT * (2 / TEAM) + team;
 
+    float sums[N ? N / 2 : 4] = {}, column_sums[TILE / 4] = {};
+    const int weight_line = warpgroup ? job.second_weight : job.first_weight;
+    const int vector_line = warpgroup ? job.second_vector : job.first_vector;
+    auto move = [&](auto leaving) __attribute__((always_inline)) {
+        constexpr bool LEAVING = decltype(leaving)::value;
+        UNROLLED for (int i = 0; i < N / 8 && weight_line >= 0; ++i) {
+            move_sums<LEAVING>(call, weight_line + i * WARPGROUP_THREADS + thread, sums + 4 * i);
+        }
+        UNROLLED for (int i = 0; i < TILE / 4 && KINDS[KIND].sums_columns && vector_line >= 0 && lane() < 4; i += 4) {
+            move_sums<LEAVING>(call, vector_line + (thread / 32 * TILE + feature_of(i, lane())) / 4, column_sums + i);
+        }
+    };
+
+    // Rows past the end repeat the last one, and count for nothing since their tall side is cleared.
     Slice<OWN.tall_bits, TILE> tall_next;
     Slice<OWN.flat_bits, SHARE> flat_next;
-    float sums[N ? N / 2 : 4] = {}, column_sums[TILE / 4] = {};
     auto expect = [&](i64 next) __attribute__((always_inline)) {
-        if (thread == 0 && member == 0 && job.leads & 1) tall.expect(next, call.rows);
-        if (thread == 0 && member == 0 && job.leads & 2) flat.expect(next, call.rows);
+        if (AHEAD && thread == 0 && member == 0 && job.leads & 1) tall.expect(next, call.rows);
+        if (AHEAD && thread == 0 && member == 0 && job.leads & 2) flat.expect(next, call.rows);
     };
     auto load = [&](i64 next) __attribute__((always_inline)) {
-        const i64 rows[2] = {next * TILE + own_row(), next * TILE + own_row() + 8};
-        const bool real[2] = {rows[0] < call.rows, rows[1] < call.rows};
-        tall_next = tall.template load<TILE>(rows, real, tall_first, tall_valid);
-        if constexpr (N) flat_next = flat.template load<SHARE>(rows, real, flat_first, flat_valid);
+        const i64 row = next * TILE + own_row(), rows[2] = {least(row, call.rows - 1), least(row + 8, call.rows - 1)};
+        tall_next = tall.template load<TILE>(rows, tall_first, tall_valid);
+        if constexpr (N) flat_next = flat.template load<SHARE>(rows, flat_first, flat_valid);
     };
-    auto take = [&](int buffer) __attribute__((always_inline)) {
+    auto take = [&](i64 next, int buffer) __attribute__((always_inline)) {
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            const bool real = next * TILE + own_row() + 8 * row < call.rows;
+            UNROLLED for (u32& word : tall_next.words[row]) word = real ? word : 0;
+        }
         if constexpr (KINDS[KIND].sums_columns) {
             UNROLLED for (int i = 0; i < TILE / 2; ++i) column_sums[place_of(i)] += tall_next[i];
         }
@@ -77,7 +97,9 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
 
     int buffer = 2 * team * BUFFER, other = buffer + BUFFER;
     for (int later = 1; later < AHEAD; ++later) expect(tile + later * stride);
-    load(tile), take(buffer), load(tile + stride);
+    load(tile);
+    if (call.adds) move(Index<0>());
+    take(tile, buffer), load(tile + stride);
     ROLLED for (; tile * TILE < call.rows; tile += stride) {
         expect(tile + AHEAD * stride);
         float step[N ? N / 2 : 4];
@@ -96,7 +118,7 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
             END
             commit_matmuls();
         }
-        take(other), load(tile + 2 * stride);
+        take(tile + stride, other), load(tile + 2 * stride);
         if constexpr (N) {
             await_matmuls();
             pin_all<N / 2>(PARTS == 1 ? sums : step);
@@ -106,17 +128,8 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
         buffer = other, other = used;
     }
 
-    const int weight_line = warpgroup ? job.second_weight : job.first_weight;
-    if (weight_line >= 0) {
-        UNROLLED for (int i = 0; i < N / 8; ++i) leave_sums(call, weight_line + i * WARPGROUP_THREADS + thread, sums + 4 * i);
-    }
-    const int vector_line = warpgroup ? job.second_vector : job.first_vector;
-    if (OWN.sums_columns && vector_line >= 0) {
-        UNROLLED for (int i = 0; i < TILE / 4; ++i) column_sums[i] = sum_across<4, 16>(column_sums[i]);
-        UNROLLED for (int i = 0; i < TILE / 4; i += 4) {
-            if (lane() < 4) leave_sums(call, vector_line + (thread / 32 * TILE + feature_of(i, lane())) / 4, column_sums + i);
-        }
-    }
+    if constexpr (OWN.sums_columns) UNROLLED for (float& sum : column_sums) sum = sum_across<4, 16>(sum);
+    move(Index<1>());
 }
 
 KERNEL(hopper_graph_sums)(const __grid_constant__ Arguments call) {

@@ -80,22 +80,20 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
     static constexpr int ROW_BYTES = PITCH * BITS / 8;
     char* base;
 
-    INLINE char* address(i64 row, int column, int place) const {
-        return base + row * ROW_BYTES + (column + feature_of<LENGTH>(place, own_pair())) * (BITS / 8);
-    }
+    INLINE char* address(i64 row, int feature) const { return base + row * ROW_BYTES + feature * (BITS / 8); }
     INLINE u16* flags(i64 row, int column) const { return (u16*)(base + row * ROW_BYTES + column / 8) + own_pair(); }
 
-    // Columns from `valid` on, and rows that are not `wanted`, are zero.
-    template <int COLUMNS>
-    INLINE Slice<BITS, COLUMNS> load(const i64* rows, const bool* wanted, int column, int valid) const {
+    // Columns from `valid` on hold anything. A load that may be left out would have to wait to be merged.
+    template <int COLUMNS> INLINE Slice<BITS, COLUMNS> load(const i64* rows, int column, int valid) const {
         Slice<BITS, COLUMNS> slice = {};
         UNROLLED for (int row = 0; row < 2; ++row) {
             if constexpr (BITS == 1) {
                 slice.words[row][0] = *flags(rows[row], column);
             } else {
                 UNROLLED for (int place = 0; place < COLUMNS / 4; place += ACCESS) {
-                    if (!(wanted[row] && exists<LENGTH>(place, valid))) continue;
-                    const char* from = address(rows[row], column, place);
+                    if (feature_of<LENGTH>(place, 0) >= PITCH) continue;
+                    const int feature = column + feature_of<LENGTH>(place, own_pair());
+                    const char* from = address(rows[row], exists<LENGTH>(place, valid) ? feature : 0);
                     u32* to = slice.words[row] + place * BITS / 32;
                     if constexpr (ACCESS * BITS >= 32) {
                         auto raw = *(const Words<ACCESS * BITS / 32>*)from;
@@ -109,7 +107,7 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
         return slice;
     }
 
-    template <int COLUMNS>
+    template <bool RELOADED, int COLUMNS>
     INLINE void store(const Slice<BITS, COLUMNS>& slice, const i64* rows, const bool* wanted, int column,
                       int valid) const {
         UNROLLED for (int row = 0; row < 2; ++row) {
@@ -118,11 +116,14 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
             } else {
                 UNROLLED for (int place = 0; place < COLUMNS / 4; place += ACCESS) {
                     if (!(wanted[row] && exists<LENGTH>(place, valid))) continue;
-                    char* to = address(rows[row], column, place);
+                    char* to = address(rows[row], column + feature_of<LENGTH>(place, own_pair()));
                     const u32* from = slice.words[row] + place * BITS / 32;
                     if constexpr (ACCESS * BITS >= 32) {
                         Words<ACCESS * BITS / 32> raw;
                         UNROLLED for (int i = 0; i < ACCESS * BITS / 32; ++i) raw.words[i] = from[i];
+#ifdef ROWS_CS
+                        if constexpr (!RELOADED && ACCESS * BITS == 128) asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" :: "l"(to), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])); else
+#endif
                         *(decltype(raw)*)to = raw;
                     } else {
                         *(u16*)to = *from >> place * BITS % 32;
@@ -135,6 +136,11 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
     // Asks for a whole tile, so that its loads wait for L2 and not for memory.
     INLINE void expect(i64 tile, i64 count) const {
         if ((tile + 1) * TILE <= count) prefetch(base + tile * TILE * ROW_BYTES, TILE * ROW_BYTES);
+    }
+
+    // The same for some columns of a row.
+    INLINE void expect(i64 row, int column, int valid) const {
+        if constexpr (BITS > 1 && ROW_BYTES % 16 == 0) prefetch(address(row, column), valid * BITS / 8);
     }
 };
 

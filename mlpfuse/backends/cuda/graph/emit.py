@@ -11,11 +11,11 @@ from mlpfuse.backends.cuda.graph.sweeps import Registers, Sweep
 from mlpfuse.backends.cuda.graph.values import Value
 from mlpfuse.backends.cuda.graph.weights import Section
 
-#: Tiles of rows up to this long are fetched into L2 a sweep ahead, and up to a quarter of it two sweeps ahead.
-#: Longer ones would push each other out.
-_FETCHED_ROW_BYTES = 1024
-#: More slices of an operand than this are taken in a loop.
-_MOST_UNROLLED = 2
+#: Rows are fetched into L2 a sweep ahead while all warpgroups together ask for at most this much of each.
+#: More would push each other out.
+_FETCHED_BYTES = 1024
+#: Fewer slices of an operand are not worth a loop.
+_LEAST_LOOPED = 2
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,14 @@ def _braced(head: str, lines: Iterable[str]) -> str:
 
 
 class Emitter:
-    """Value 7 is ``v7`` for one element, ``v7_64`` for its slice from column 64, and ``r7`` for one in each row."""
+    """Value 7 is ``v7`` for an element, ``v7_64`` for its slice from column 64, or ``r7`` for a row."""
 
     def __init__(self, registers: Registers, memory: Memory, section: Section) -> None:
-        self._held, self._schedule, self._memory, self._section = (
-            registers.held,
-            registers.schedule,
-            memory,
-            section,
-        )
+        self._registers, self._memory, self._section = registers, memory, section
+        self._held, self._schedule = registers.held, registers.schedule
         self._format, self._bits = self._schedule.format, self._schedule.bits
         self._homes, self._spills = dict(memory.read), dict[Value, int]()
+        self._firsts = {value: ats[0] for value, ats in self._schedule.touches().items()}
         #: Of each thread.
         self.scratch_lines = 0
         for value in registers.reloaded:
@@ -58,20 +55,20 @@ class Emitter:
         for value in sorted(set[Value]().union(*self._held), key=lambda value: value.serial):
             for part in self._format.parts(value.width, SLICE):
                 lines.append(f"Slice<{self._bits(value)}, {part.columns}> v{value.serial}_{part.first};")
-        fetches = self._fetches()
         for at, sweep in enumerate(self._schedule.sweeps):
-            lines += [*fetches[at], *self._sweep(at, sweep)]
+            tiles, later = divmod(at + 1, len(self._schedule.sweeps))
+            if self._fetched_whole(later):
+                lines += (f"tile.template expect<{tensor}>({tiles});" for tensor in self._arriving(later))
+            lines += self._sweep(at, sweep)
         return _braced("template <bool CAREFUL> INLINE void run(Tile<CAREFUL>& tile)", lines) + "\n"
 
-    def _fetches(self) -> list[list[str]]:
-        count = len(self._schedule.sweeps)
-        found: list[list[str]] = [[] for _ in range(count)]
-        for value, (first, *_) in self._schedule.touches().items():
-            size = self._memory.forms[self._homes[value]].row_bytes if value in self._memory.read else 0
-            if 0 < size <= _FETCHED_ROW_BYTES:
-                tiles, at = divmod(first - 1 - (4 * size <= _FETCHED_ROW_BYTES), count)
-                found[at].append(f"tile.template expect<{self._homes[value]}>({-tiles});")
-        return found
+    def _arriving(self, at: int) -> dict[int, Value]:
+        """The tensors that this sweep is the first to read."""
+        return {tensor: value for value, tensor in self._memory.read.items() if self._firsts.get(value) == at}
+
+    def _fetched_whole(self, at: int) -> bool:
+        size = sum(self._memory.forms[tensor].row_bytes for tensor in self._arriving(at))
+        return size * self._registers.warpgroups <= _FETCHED_BYTES
 
     def _valid(self, tensor: int, part: Stretch) -> int:
         return min(part.columns, self._memory.forms[tensor].pitch - part.first)
@@ -86,17 +83,11 @@ class Emitter:
 
     def _sweep(self, at: int, sweep: Sweep) -> Iterator[str]:
         for block in self._format.stretches(sweep.width, self._format.block):
-            lines = [*self._matmul(at, sweep.matmul, block.columns)] if sweep.matmul else []
-            for part in self._format.parts(block.valid, SLICE):
-                lines.append(
-                    _braced(
-                        "", self._slice(at, sweep, part.first, part._replace(first=block.first + part.first))
-                    )
-                )
-            if block.count == 1:
+            lines = [*self._block(at, sweep, block)]
+            if block.times == 1:
                 yield _braced("", [f"[[maybe_unused]] constexpr int block = {block.first};", *lines])
             else:
-                stop = block.count * block.columns
+                stop = block.times * block.columns
                 yield _braced(f"ROLLED for (int block = 0; block < {stop}; block += {block.columns})", lines)
         each_row = "UNROLLED for (int row = 0; row < 2; ++row)"
         for value in sweep.results:
@@ -106,21 +97,44 @@ class Emitter:
             code = value.code.format(*(f"r{arg.serial}[row]" for arg in value.args))
             yield f"{each_row} r{value.serial}[row] = {code};"
 
-    def _matmul(self, at: int, matmul: Value, columns: int) -> Iterator[str]:
-        """The slice after the one that is being multiplied is already on its way."""
+    def _block(self, at: int, sweep: Sweep, block: Stretch) -> Iterator[str]:
+        parts, early = [*self._format.parts(block.valid, SLICE)], self._registers.early[at]
+
+        def loads(index: int, *, ahead: bool) -> Iterator[str]:
+            for within, columns, valid, _ in parts[index : index + 1]:
+                part = Stretch(block.first + within, columns, valid)
+                for value in sweep.taken:
+                    if value not in self._held[at] and ahead == (value in early):
+                        name = f"{'auto ' * (value not in self._held[at + 1])}v{value.serial}_{part.first}"
+                        yield f"{name} = {self._load(value, part, f'block + {within}')};"
+
+        if sweep.matmul:
+            for tensor, value in self._arriving(at).items():
+                if value in sweep.taken and not self._fetched_whole(at):
+                    yield f"tile.template expect<{tensor}>(block, {self._valid(tensor, block)});"
+            yield from self._matmul(at, sweep.matmul, block.columns, loads(0, ahead=True))
+        else:
+            yield from loads(0, ahead=True)
+        for index, part in enumerate(parts):
+            yield from (*loads(index, ahead=False), *loads(index + 1, ahead=True))
+            yield _braced("", self._slice(at, sweep, part.first, part._replace(first=block.first + part.first)))
+
+    def _matmul(self, at: int, matmul: Value, columns: int, last_loads: Iterable[str]) -> Iterator[str]:
+        """While a slice is multiplied the next is on its way, and after the last what the maps take."""
         steps: list[tuple[int, Value, Stretch]] = []
         for term, operand in enumerate(matmul.args):
-            unrolls = operand in self._held[at] or operand.width < (_MOST_UNROLLED + 1) * SLICE
-            cut = self._format.parts if unrolls else self._format.stretches
-            steps += [(self._section.term(matmul, term), operand, part) for part in cut(operand.width, SLICE)]
+            parts = [*self._format.parts(operand.width, SLICE)]
+            if operand not in self._held[at] and (looped := operand.width // SLICE - 1) >= _LEAST_LOOPED:
+                parts[:looped] = [parts[0]._replace(times=looped)]
+            steps += [(self._section.term(matmul, term), operand, part) for part in parts]
 
-        def fetch(index: int) -> Iterator[str]:
-            for _, operand, part in steps[index : index + 1]:
-                held = operand in self._held[at]
-                source = (
-                    f"v{operand.serial}_{part.first}" if held else self._load(operand, part, str(part.first))
-                )
-                yield f"auto next{index} = {source};"
+        def fetch(index: int) -> Iterable[str]:
+            if index == len(steps):
+                return last_loads
+            _, operand, part = steps[index]
+            if operand in self._held[at]:
+                return [f"auto next{index} = v{operand.serial}_{part.first};"]
+            return [f"auto next{index} = {self._load(operand, part, str(part.first))};"]
 
         yield f"Sums<{columns}> sums;"
         yield from fetch(0)
@@ -128,26 +142,18 @@ class Emitter:
             cleared = f".cleared({part.valid})" * (part.valid < part.columns)
             prepare = f"auto a{index} = tile.operand(sums, next{index}{cleared});"
             multiply = f"tile.template multiply<{term}, {{}}>(sums, a{index}, block, {{}});"
-            if part.count == 1:
+            if part.times == 1:
                 yield from (prepare, *fetch(index + 1), multiply.format(int(index > 0), part.first))
                 continue
-            stop = part.count * SLICE
-            ahead = f"if (k + {SLICE} < {stop}) next{index} = {self._load(operand, part, f'k + {SLICE}')};"
             if not index:
                 yield f"ELEMENTS({columns // 2}) sums.values[i] = 0;"
-            yield _braced(
-                f"ROLLED for (int k = 0; k < {stop}; k += {SLICE})", [prepare, ahead, multiply.format(1, "k")]
-            )
-            yield from fetch(index + 1)
+            body = prepare, f"next{index} = {self._load(operand, part, 'k + SLICE')};", multiply.format(1, "k")
+            yield _braced(f"ROLLED for (int k = 0; k < {part.times * SLICE}; k += SLICE)", body)
+            yield f"auto next{index + 1} = next{index};"
 
     def _slice(self, at: int, sweep: Sweep, within: int, part: Stretch) -> Iterator[str]:
         column, count, kept = f"block + {within}", part.columns // 2, self._held[at + 1]
-        body: list[str] = []
-        for value in sweep.taken:
-            name = f"v{value.serial}_{part.first}"
-            if value not in self._held[at]:
-                yield f"{'auto ' * (value not in kept)}{name} = {self._load(value, part, column)};"
-            body.append(f"const float v{value.serial} = {name}[i];")
+        body = [f"const float v{one.serial} = v{one.serial}_{part.first}[i];" for one in sweep.taken]
         if matmul := sweep.matmul:
             bias = self._section.vectors[matmul.bias] if matmul.bias else -1
             known = f"{self._section.term(matmul, 0)}, {bias}, {within}, {part.columns}"
@@ -157,8 +163,8 @@ class Emitter:
             args = [f"v{arg.serial}" if arg.width else f"r{arg.serial}[row_of(i)]" for arg in value.args]
             if value.kind == "vector":
                 line = self._section.vectors[value.windows[0]]
-                yield f"const auto vector{value.serial} = tile.template vector<{part.columns}>({line}, {column});"
-                body.append(self._element(value, f"vector{value.serial}[i]"))
+                yield f"const auto c{value.serial} = tile.template vector<{part.columns}>({line}, {column});"
+                body.append(self._element(value, f"c{value.serial}[i]"))
             elif value.kind == "row_sum":
                 body.append(
                     f"r{value.serial}[row_of(i)] += exists(place_of(i), {part.valid}) ? {args[0]} : 0;"
@@ -180,7 +186,8 @@ class Emitter:
                 yield f"tile.spill({rounded.format(self._bits(value))}, {self._spills[value]}, {column});"
             for to in self._memory.written.get(value, ()):
                 values = rounded.format(self._memory.forms[to].bits)
-                yield f"tile.template store<{to}>({values}, {column}, {self._valid(to, part)});"
+                reloaded = int(self._homes.get(value) == to)
+                yield f"tile.template store<{to}, {reloaded}>({values}, {column}, {self._valid(to, part)});"
 
     def _element(self, value: Value, code: str) -> str:
         """A mean must be that of the values as later sweeps see them, or equal ones would seem to vary."""

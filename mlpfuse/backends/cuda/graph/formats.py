@@ -18,12 +18,12 @@ class Unsupported(Exception):
 
 
 class Stretch(NamedTuple):
-    """``count`` equal parts of a width, which one loop takes."""
+    """Equal parts of a width, which one loop takes."""
 
     first: int
     columns: int  # Of each, with padding.
     valid: int
-    count: int = 1
+    times: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The stages of a workload, with what its forward saves for its backward, and that of a graph of primitives."""
+"""The stages of a workload or of a graph of primitives, and what a forward saves for its backward."""
 
 from __future__ import annotations
 
@@ -133,16 +133,26 @@ class _Outputs:
         return Pass(stage, tuple(one.tensor for one in tensors), self.forms)
 
 
+def _worth_saving(forward: _Outputs, backward: _Outputs) -> set[Value]:
+    known, later = set(ancestry(forward.roots)), ancestry(backward.roots)
+    worth = {value for value in known if value.worth_saving and value.kind != "tensor"}
+    worth.update(value for value in later if value.bits == 1 and known.issuperset(value.args))
+    operands = {term.in_ for gradient in backward.gradients for term in gradient.terms if term.in_} & known
+    # The sums need an activation's result in memory anyway. Where that and its derivative can stand for its
+    # argument, the forward writes both, since it has them at hand and has the time.
+    for value in later:
+        if value.is_derivative and worth.issuperset(value.args):
+            results = [one for one in operands - worth if value.args[0] in ancestry([one], worth)]
+            if len(results) <= 1 and value.args[0] not in ancestry(backward.roots, {*worth, *results, value}):
+                worth.update([*results, value])
+    return worth
+
+
 def _saved(
     forward: _Outputs, backward: _Outputs, format: Format
 ) -> tuple[dict[Value, Place], dict[int, int]]:
     """The values that pass from one to the other, and by their bits the bytes of a row of each buffer."""
-    known = ancestry(forward.roots)
-    reachable = {*known}
-    for value in ancestry(backward.roots):  # The flags that a backward takes in place of a value.
-        if value.bits == 1 and reachable.issuperset(value.args):
-            known.append(value)
-    worth = [value for value in known if value.worth_saving and value.kind != "tensor"]
+    worth = _worth_saving(forward, backward)
     needed = ancestry(backward.roots, worth)
     mapped = {arg for value in needed if value not in worth and value.kind != "matmul" for arg in value.args}
     places, sizes = dict[Value, Place](), dict[int, int]()
@@ -181,7 +191,7 @@ def of_workload(workload: Workload, gpu: Gpu, layout: Layout) -> Plan:
     results = [workload.dtypes[at] for at in graph.outputs]
     format = _format(primitives, workload.precision, dtypes, results)
     packed = Packed(format, _parameters(primitives, dtypes, layout.param_strides or ()))
-    lowering = Lowering(format, [_BITS[one] for one in (*dtypes, *results)], casts=workload.training)
+    lowering = Lowering(format, [_BITS[one] for one in (*dtypes, *results)], saves=workload.training)
     forward = _Outputs(lowering, primitives, results)
     for ats, dtype in zip(places, workload.dtypes, strict=True):
         for value in values_in(forward.lowered[at] for at in ats):

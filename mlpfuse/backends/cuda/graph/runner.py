@@ -77,7 +77,7 @@ class _Launcher:
         waves = -(-rows // wave)
         piece = min(rows, -(-waves // -(-waves // most)) * wave)
         blocks = min(multiprocessors, -(-piece // TILE))
-        shares = stage.sums.shares(piece, multiprocessors) if stage.sums else 0
+        shares = stage.sums.shares(rows, piece, multiprocessors) if stage.sums else 0
         partial = blocks * stage.warpgroups * WARPGROUP_THREADS * stage.scratch_lines * LINE_BYTES
         passing = partial + (shares * stage.sums.pitch * LINE_BYTES if stage.sums else 0)
         return _Sizes(piece, blocks, shares, partial, passing, passing + piece * stage.passing_bytes)

@@ -19,7 +19,7 @@ from mlpfuse.schedule.tiling import round_up
 _PARTS = {"fp32": 3, "tf32": 2}
 _THREADS = 2 * WARPGROUP_THREADS
 _WARPS = WARPGROUP_THREADS // 32
-_AHEAD = 4  # Tiles.
+_AHEAD = 3  # Tiles.
 #: Jobs differ in length, which several blocks for each multiprocessor even out. Each must repay its start.
 _WAVES, _GOOD_STEPS = (4, 2, 1), 24
 _MOST_JOBS = 640  # Their tables must fit in constant memory.
@@ -186,9 +186,9 @@ class Sums:
         )
         return summing, reducing, blocks * len(patches)
 
-    def shares(self, rows: int, multiprocessors: int) -> int:
+    def shares(self, rows: int, piece: int, multiprocessors: int) -> int:
         """Among how many blocks each job's rows are shared."""
-        tiles = -(-rows // TILE)
+        tiles = -(-piece // TILE)
         counts = [max(1, waves * multiprocessors // self.job_count) for waves in _WAVES]
         count = next((count for count in counts if tiles >= _GOOD_STEPS * count), counts[-1])
         return max(min(count, -(-tiles // 2)), -(-rows // MOST_ROWS_SUMMED))

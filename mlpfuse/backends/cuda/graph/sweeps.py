@@ -1,4 +1,4 @@
-"""Ordering a kernel's values into sweeps over the columns, and choosing which stay in registers between them."""
+"""Ordering a kernel's values into sweeps over the columns, and choosing which stay in registers."""
 
 from __future__ import annotations
 
@@ -149,6 +149,8 @@ class Registers:
                     for held in self.held[start + 1 : stop + 1]:
                         held.remove(value)
         self.fits = all(self._pressure(at) <= room for at in range(len(sweeps)))
+        #: For each sweep, the values that it loads a slice ahead, the first of them during its matmul.
+        self.early = [self._early(at, room - self._pressure(at)) for at in range(len(sweeps))]
         reloads = [
             value
             for value, ats in touches.items()
@@ -158,6 +160,17 @@ class Registers:
         #: The computed values that must be in memory.
         self.reloaded = [value for value in dict.fromkeys(reloads) if value not in schedule.given]
         self.traffic = sum(map(self._size, (*reloads, *self.reloaded)))
+
+    def _early(self, at: int, free: int) -> set[Value]:
+        sweep, held, found = self.schedule.sweeps[at], self.held[at], set()
+        if sweep.matmul and sum(one.width for one in sweep.matmul.args) > SLICE:  # No operand is on its way by then.
+            free += max(self._size(one, SLICE) * (one not in held) for one in sweep.matmul.args)
+        for value in sorted(sweep.taken, key=self._size):
+            size = self._size(value, SLICE)
+            if value not in held and size <= max(free, 1):
+                found.add(value)
+                free -= size
+        return found
 
     def _size(self, value: Value, columns: int = 2**31) -> int:
         return -(-min(columns, self.schedule.format.padded(value.width)) * self.schedule.bits(value) // 64)

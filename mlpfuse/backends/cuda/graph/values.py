@@ -39,10 +39,11 @@ class Value:
     bits: int = 0  # How it is stored. At 0 that follows from its uses.
     #: A backward is given it, and does not compute it again. PyTorch saves as much.
     worth_saving: bool = False
+    is_derivative: bool = False  # Of an activation, at its argument.
 
 
 class Term(NamedTuple):
-    """Part of a parameter's gradient: the sum over the rows of ``out``, or of its outer product with ``in_``."""
+    """Part of a gradient: the sum over the rows of ``out``, or of its outer product with ``in_``."""
 
     out: Value
     in_: Value | None = None
@@ -77,9 +78,7 @@ class Lowering:
 
     format: Format
     tensor_bits: Sequence[int]
-    casts: bool = (
-        False  # A tensor is rounded before a matmul in a step of its own, so that it can be saved so.
-    )
+    saves: bool = False  # What a forward may save for a backward is made a value of its own.
     functions: dict[Expr, str] = field(default_factory=dict)
     _made: dict[tuple[object, ...], Value] = field(default_factory=dict)
 
@@ -132,7 +131,7 @@ class Lowering:
         value = self.row(result)
         if value.kind != "tensor":
             return self._computed(value, width)
-        if value.bits == self.format.bits or (value.bits == 32 and not self.casts):
+        if value.bits == self.format.bits or (value.bits == 32 and not self.saves):
             return value
         cast = self._map("+{0}", value)
         cast.bits, cast.worth_saving = self.format.bits, True
@@ -190,7 +189,7 @@ class Lowering:
         raise Unsupported(f"the op {op.kind!r} has no CUDA form here")
 
     def _matmul(self, width: int, args: Sequence[Lowered], *, turned: bool) -> Value:
-        params = [*args[1::2], *args[-1:] * (len(args) % 2)]
+        params = [*args[1::2], *args[len(args) // 2 * 2 :]]
         windows = [one for one in params if isinstance(one, Window)]
         if len(windows) < len(params):
             raise Unsupported("a matmul's weight is computed within the graph")
@@ -247,7 +246,12 @@ class Lowering:
             )
             return self._map(f"{{0}} != 0 ? {a} : {b}", z, grad)
         elif order == 1:
-            return self._map(self._function(derivative_of(activation, fast, "fp32")) + " * {1}", z, grad)
+            code = self._function(derivative_of(activation, fast, "fp32"))
+            if not self.saves:
+                return self._map(code + " * {1}", z, grad)
+            factor = self._map(code, z)
+            factor.bits, factor.is_derivative = self._activate(activation, z).bits, True
+            return self._map("{0} * {1}", factor, grad)
         return self._map(self._function(lower(derivative * gain, fast)) + " * {1}", z, grad)
 
 
