@@ -170,7 +170,7 @@ def _at_value(tensor: Tensor, value: Tensor | None) -> Tensor:
     if value is None:
         return tensor
     copy = tensor.clone()
-    copy.detach().copy_(value.view(copy.shape) if value.dim() < copy.dim() else value)
+    copy.detach().copy_(value.view(copy.shape) if value.dim() != copy.dim() else value)
     return copy
 
 

@@ -13,7 +13,7 @@ from mlpfuse.ir import graph as ir
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.match import formula, ops
-from mlpfuse.match.dense import Dense, as_dense, example, origins
+from mlpfuse.match.dense import Dense, as_dense, example, fixed_shape, origins
 from mlpfuse.match.match import Match
 from mlpfuse.match.readings import Readings, reads_shape
 from mlpfuse.match.rewrite import gather
@@ -73,7 +73,8 @@ def find_lone_layers(
         chained = any(match.graph.chain for match in holders.get(dense.nodes[0], ()))
         if chained or skipped(dense.name) or not may_gain_alone(Layer(dense.n_in, dense.n_out)):
             return False
-        return all(example(origin).dtype is torch.float32 for origin in origins(dense.weight)[:1])
+        # A weight that is an input may have another shape at each call, and each would be traced anew.
+        return bool(fixed_shape(dense.weight)) and example(origins(dense.weight)[0]).dtype is torch.float32
 
     def stands_apart(step: Step) -> bool:
         closed = all(user in step.nodes for node in step.nodes[:-1] for user in node.users)

@@ -130,6 +130,14 @@ def test_no_method_is_rewritten_for_a_lone_layer_that_cannot_gain():
     assert fused_calls(cast) == {("a",): 1, ("b",): 1}
 
 
+@pytest.mark.usefixtures("_reference")
+def test_a_weight_that_is_an_input_makes_no_lone_layer():
+    model, plain = twins(Net(lambda m, x, keys: F.linear(m.b(m.a(x).relu()).cos(), keys)))
+    for count in (128, 129):
+        agree(model, plain, torch.randn(3, 8), torch.randn(count, 8))
+    assert rewritten(model) == [True] and fused_calls(model) == {("a", "b"): 2}
+
+
 def test_wide_matrices_in_16_bits_get_their_method_back():
     for dtype, kept in ((torch.float32, True), (torch.bfloat16, False)):
         model = mlpfuse.optimize(mlp(512, 512, 2048).to(dtype))
