@@ -26,7 +26,7 @@ from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
 from mlpfuse.runtime import checkpoints, describe
 from mlpfuse.runtime.compiling import traced
 from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Site, Unsupported, is_training
-from mlpfuse.runtime.orders import TrainingRoutes
+from mlpfuse.runtime.orders import TrainingRoutes, for_unknown_order, stems_from_data
 from mlpfuse.runtime.route import Route, Routes, is_capturing
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
@@ -248,7 +248,11 @@ class Dispatcher(Site):
             job, rows = describe.call_of(self, tensors, training=is_training(tensors), gpu=gpu)
         except Unsupported as reason:
             return left_alone(str(reason))
-        return planner_for(gpu or tensors[0].device, self.options).decide(job.workload, rows)
+        planner = planner_for(gpu or tensors[0].device, self.options)
+        decision = planner.decide(job.workload, rows)
+        if decision.spans and job.workload.training and stems_from_data(tensors[: self._count]):
+            return for_unknown_order(decision, job.workload, planner)
+        return decision
 
 
 def _same_tensors(first: Routes, second: Routes) -> bool:

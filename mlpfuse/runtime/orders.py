@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-from mlpfuse.autotune.planner import planner_for
+from mlpfuse.autotune.planner import Planner, planner_for
 from mlpfuse.backends.derivatives.derivative import function_of
-from mlpfuse.ir.workload import Layout
+from mlpfuse.cost.decision import Decision
+from mlpfuse.ir.differentiate import decompose
+from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.options import Options
 from mlpfuse.runtime.describe import Job
 from mlpfuse.runtime.programs import BLIND_CALLS, Programs, declined
@@ -17,6 +22,8 @@ from mlpfuse.runtime.route import Route, Routes, is_capturing
 #: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
 UNFUSED_DECAY, UNFUSED_LIMIT = 0.9, 1.5
 HIGHER_ORDER = "it keeps needing higher derivatives or batched gradients, which PyTorch does faster"
+#: Of autograd's graph, that a prediction looks through for each chain.
+_MOST_NODES = 1024
 
 
 class TrainingRoutes(Routes):
@@ -67,10 +74,40 @@ class TrainingRoutes(Routes):
         self._score += 1 + UNFUSED_LIMIT * at_once
 
     def _new_programs(self) -> Programs | None:
+        planner = planner_for(self._device, self._options)
+        if self._convolves or not (backend := _backend_for(self.workload, planner)):
+            return None
         workload = replace(self.workload, precision=self.workload.baseline)
-        for backend in planner_for(self._device, self._options).backends.values():
-            if backend.runs_derivatives and not self._convolves:
-                function = function_of(workload, backend.name, self._device)
-                if not function.refusal:
-                    return Programs(function, self._job, self.layout, self._options, self._on_unfused_step)
-        return None
+        function = function_of(workload, backend, self._device)
+        return Programs(function, self._job, self.layout, self._options, self._on_unfused_step)
+
+
+def _backend_for(workload: Workload, planner: Planner) -> str | None:
+    """The first that could run its higher derivatives."""
+    graph = decompose(workload.graph)[0]
+    for name, backend in planner.backends.items():
+        if backend.runs_derivatives and not backend.program_refusal(graph, workload.baseline, planner.gpu):
+            return name
+    return None
+
+
+def stems_from_data(inputs: Sequence[Tensor]) -> bool:
+    """Whether they need gradients for a tensor that is no parameter, as in a loss with derivatives."""
+    waiting, seen = [get_gradient_edge(x).node for x in inputs if x.requires_grad], set[object]()
+    while waiting and len(seen) < _MOST_NODES:
+        if (node := waiting.pop()) not in seen:
+            if hasattr(node, "variable") and not isinstance(node.variable, torch.nn.Parameter):
+                return True
+            seen.add(node)
+            waiting += (target for target, _ in node.next_functions if target)
+    return False
+
+
+def for_unknown_order(decision: Decision, workload: Workload, planner: Planner) -> Decision:
+    """The table's gain is for the first order, and only the backward passes can tell whether that is all."""
+    fuses = not workload.graph.channels_first and _backend_for(workload, planner)
+    higher = "are timed at first use" if fuses else "run in PyTorch"
+    reason = (
+        f"the data needs gradients, and steps with higher derivatives {higher}; without: {decision.reason}"
+    )
+    return Decision(decision.spans, reason)

@@ -49,7 +49,7 @@ def tuning(shrink):
 
 WORKLOADS = {
     "fit": Workload(fit, "fp16"),
-    "eikonal": Workload(eikonal, "fp32"),
+    "eikonal": Workload(eikonal, "fp32", holds_derivatives=True),
     "tuning": Workload(tuning, "fp32"),
     "crash": Workload(lambda shrink: os._exit(1), "fp32"),
 }
@@ -138,7 +138,7 @@ def test_max_autotune_shows_the_better_of_two_modes(small, modes, tmp_path):
 def test_whole_steps(own_steps, modes, tmp_path):
     result = bench(f"{own_steps} --steps fit,eikonal --workers 1")
     assert result.exit_code == 0, result.output
-    assert modes == [None, "reduce-overhead", None] * 2
+    assert modes == [None, "reduce-overhead", None, None, "reduce-overhead", None, None]
     fit, eikonal = lines_in(tmp_path)
     us = {name: one["us"] for name, one in fit["results"].items()}
     assert fit["speedup_best_peer"] == min(us["eager"], us["compile"], us["reduce-overhead"]) / us["mlpfuse"]
@@ -151,7 +151,9 @@ def test_whole_steps(own_steps, modes, tmp_path):
     assert "reduce-overhead is in doubt on fit, whole steps: CUDA graphs were skipped" in result.stdout
     assert "compile failed on eikonal" in result.stdout
     assert "double backward" in eikonal["results"]["compile"]["failure"]
-    assert eikonal["speedup_best_peer"] == eikonal["speedup_eager"] and "speedup_compiled" not in eikonal
+    eager, rewritten, own = (eikonal["results"][name] for name in ("eager", "make_fx", "mlpfuse"))
+    assert eikonal["speedup_best_peer"] == min(eager["us"], rewritten["us"]) / own["us"]
+    assert rewritten["gradient_error"] < 1e-5 and "make_fx" not in us and "speedup_compiled" not in eikonal
 
 
 def test_kernels_are_timed_alone_and_a_crash_costs_one_step(own_steps, tmp_path, monkeypatch):

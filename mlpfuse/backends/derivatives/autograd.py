@@ -6,8 +6,8 @@ A node holds only the workload's tensors and the cotangents that led to it, and 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from itertools import compress, count
+from collections.abc import Iterable, Sequence
+from itertools import compress, count, islice
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -103,7 +103,7 @@ class Differentiable:
             function, self._slots, self._edges, {at: values[at] for at in self._loose}, [], self._watcher
         )
         linked = map(values.__getitem__, self._edges)
-        return _apply((node, values, self._unchecked, self._keeps_output), *linked)
+        return _apply((node, values, self._unchecked, self._keeps_output, ()), *linked)
 
 
 def _compute(derivative: Derivative, values: Sequence[Tensor], watcher: Watcher) -> Sequence[Tensor]:
@@ -112,11 +112,13 @@ def _compute(derivative: Derivative, values: Sequence[Tensor], watcher: Watcher)
 
 
 def _wanted(ctx: Any, node: _Node) -> list[int]:
-    """``needs_input_grad`` says what could have a gradient, not what this pass was asked for."""
+    """The slots that this pass was asked for. ``needs_input_grad`` says only which could be."""
     (first, _), *others = ctx.next_functions
     flags = [private.is_awaited(target) for target, _ in others]
     # A node runs only for some purpose. Asking about the usual one, a leaf input, would raise, which is slow.
-    return [*compress(node.edges, [not any(flags) or private.is_awaited(first), *flags])]
+    return [
+        node.slots[at] for at in compress(node.edges, [not any(flags) or private.is_awaited(first), *flags])
+    ]
 
 
 def _hand_over(node: _Node, works: list[_Work]) -> bool:
@@ -144,17 +146,18 @@ def _hand_over(node: _Node, works: list[_Work]) -> bool:
 
 def _joined(node: _Node, works: Sequence[_Work]) -> tuple[Derivative, list[Tensor], list[int]]:
     """The gradient of them all, its tensors, and the place among the node's of each that it is taken for."""
-    places, values, seeds, parts = dict[int, int](), list[Tensor](), list[Tensor](), list[Part]()
-    for work in works:
-        for slot, value in zip(work.node.slots, work.values, strict=True):
-            if slot not in places:
-                places[slot] = len(values)
+    first, wanted, seeds, parts = works[0], set[int](), list[Tensor](), list[Part]()
+    slots, values, shared = [*first.node.slots], [*first.values], len(node.function.root.dtypes)
+    for other, own_values, grads, own_wanted in works:
+        for slot, value in zip(other.slots[shared:], own_values[shared:], strict=True):
+            if slot not in slots:
+                slots.append(slot)
                 values.append(value)
-        present = tuple(grad is not None for grad in work.grads)
-        parts.append(Part(work.node.function, tuple(map(places.__getitem__, work.node.slots)), present))
-        seeds += (grad for grad in work.grads if grad is not None)
-    wanted = tuple(sorted({places[slot] for work in works for slot in work.wanted}))
-    derivative, slots = node.function.gradient(tuple(parts), wanted), [*places]
+        places = (*other.slots[:shared], *map(slots.index, other.slots[shared:]))
+        parts.append(Part(other.function, places, tuple([grad is not None for grad in grads])))
+        seeds += [grad for grad in grads if grad is not None]
+        wanted.update(own_wanted)
+    derivative = node.function.gradient(tuple(parts), tuple(sorted(map(slots.index, wanted))))
     return derivative, values + seeds, [node.slots.index(slots[at]) for at in derivative.gives]
 
 
@@ -195,25 +198,36 @@ def _through_torch(node: _Node, derivative: Derivative, values: Sequence[Tensor]
 
 def _extend(ctx: Any, node: _Node, derivative: Derivative, values: list[Tensor]) -> Sequence[Tensor]:
     """The gradients, as the outputs of a node of the next order."""
-    linked, seeds = _linked(node, values), range(len(node.slots), len(values))
-    edges = sorted(frozenset().union(*derivative.sources).intersection(linked))
-    slots = (*node.slots, *(next(_fresh_slots) for _ in seeds))
+    linked = _linked(node, values)
+    edges, unchecked, constant = derivative.links(tuple(linked))
+    slots = (*node.slots, *islice(_fresh_slots, len(values) - len(node.slots)))
+    copied = [at for at in unchecked if slots[at] not in node.loose]
+    loose = node.loose | {slots[at]: linked[at] for at in copied if at in linked}
     # Sequence numbers are counted by thread, so left alone the nodes would come in any order.
     private.run_late(ctx, node.rank)
-    # PyTorch would let these change in place: a buffer of cotangents, and a weight that meets only those.
-    unchecked = {at for at in seeds if at not in linked}
-    unchecked.update(at for at, partners in derivative.partners.items() if partners.isdisjoint(edges))
-    loose = node.loose | {slots[at]: linked[at] for at in unchecked if at in linked}
     child = _Node(derivative, slots, edges, loose, node.kin, node.watcher)
-    return _apply((child, values, [*unchecked], False), *map(linked.__getitem__, edges))
+    return _apply((child, values, copied, False, constant), *map(linked.__getitem__, edges))
+
+
+def _at_once(ctx: Any, work: _Work, obstacle: str | None) -> Iterable[tuple[int, Tensor]]:
+    """The gradients of a backward that cannot be shared with others, by their places."""
+    derivative, values, places = _joined(work.node, [work])
+    if not places:
+        return ()
+    if why := obstacle or derivative.refusal:
+        work.node.watcher.on_unfused(why)
+        return zip(places, _through_torch(work.node, derivative, values), strict=True)
+    return zip(places, _extend(ctx, work.node, derivative, values), strict=True)
+
+
+#: The node, its tensors, those to copy, whether PyTorch saves the outputs, and which of those are constant.
+_Call = tuple[_Node, list[Tensor], list[int], bool, Sequence[bool]]
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[_Node, list[Tensor], list[int], bool], *_: Tensor
-    ) -> tuple[Tensor, ...]:
-        node, values, copied, keeps_output = call
+    def forward(ctx: Any, call: _Call, *_: Tensor) -> tuple[Tensor, ...]:
+        node, values, copied, keeps_output, constant = call
         values = values.copy()
         for at, copy in zip(copied, private.copies([values[at] for at in copied]), strict=True):
             values[at] = copy
@@ -225,8 +239,7 @@ class _Function(torch.autograd.Function):
             node.kin.append(weakref.ref(ctx))
         if node.rank:
             private.run_late(ctx, node.rank)
-        if len(outputs) > 1:
-            constant = (one.isdisjoint(node.edges) for one in node.function.sources)
+        if any(constant):
             ctx.mark_non_differentiable(*compress(outputs, constant))
         return tuple(outputs)
 
@@ -236,21 +249,15 @@ class _Function(torch.autograd.Function):
         held, node, create_graph = ctx.saved_tensors, ctx.node, torch.is_grad_enabled()
         if not private.keeps_graph():
             ctx.node = None
-        task, own = private.backward_id(), None
+        task, found = private.backward_id(), dict[int, Tensor]()
         works, node.handed[task] = node.handed.get(task) or [], None
-        found: dict[int, Tensor] = {}
         if any(grad is not None for grad in grads):
             node.watcher.on_backward(higher=create_graph or node.rank > 0, last=not create_graph)
-            own = _Work(node, held[: len(node.slots)], grads, [node.slots[at] for at in _wanted(ctx, node)])
-        if own and (create_graph or _obstacle(own, False)):
-            derivative, values, places = _joined(node, [own])
-            if places and (why := _obstacle(own, create_graph) or derivative.refusal):
-                node.watcher.on_unfused(why)
-                found.update(zip(places, _through_torch(node, derivative, values), strict=True))
-            elif places:
-                found.update(zip(places, _extend(ctx, node, derivative, values), strict=True))
-        elif own:
-            works.append(own)
+            own = _Work(node, held[: len(node.slots)], grads, _wanted(ctx, node))
+            if (why := _obstacle(own, create_graph)) or create_graph:
+                found.update(_at_once(ctx, own, why))
+            else:
+                works.append(own)
         # Compiled autograd gives a stand-in for the context, and takes every gradient to be there.
         if works and not (node.rank and isinstance(ctx, BackwardCFunction) and _hand_over(node, works)):
             derivative, values, places = _joined(node, sorted(works, key=lambda work: work.node.rank))

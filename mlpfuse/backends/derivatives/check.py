@@ -40,9 +40,7 @@ def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _clear_of_kinks(derivative: Derivative, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Without the rows in which rounding may move a value to where some derivative jumps."""
-    workload, root = derivative.workload, derivative
-    while root.parts:
-        root = root.parts[0].function
+    workload, root = derivative.workload, derivative.root
     graph, clear = workload.graph, torch.ones(len(tensors[0]), dtype=torch.bool, device=derivative.device)
 
     def watch(at: int, z: Tensor) -> Tensor:

@@ -35,6 +35,14 @@ class Part(NamedTuple):
     present: tuple[bool, ...]  # Which of its outputs have a cotangent.
 
 
+class Links(NamedTuple):
+    """How a derivative of one function stands in autograd's graph."""
+
+    edges: tuple[int, ...]  # The inputs that it has gradients for.
+    unchecked: tuple[int, ...]  # Weights and constant cotangents that PyTorch would let change in place.
+    constant: tuple[bool, ...]  # For each output, whether it has no gradient.
+
+
 class Derivative:
     """The summed gradients of ``parts``, or with none the workload's own function, of order 0.
 
@@ -50,6 +58,7 @@ class Derivative:
         wanted: tuple[int, ...] = (),
     ) -> None:
         self.workload, self.backend, self.device, self.parts = workload, backend, device, parts
+        self.root: Derivative = parts[0].function.root if parts else self
         self.order: int = max((part.function.order + 1 for part in parts), default=0)
         self.dtypes: tuple[DType | Literal["u8"], ...]
         self.output_dtypes: tuple[DType, ...]
@@ -71,10 +80,8 @@ class Derivative:
         self.tracked: frozenset[int] = frozenset(self.gives).union(
             slots[at] for one, slots, _ in parts for at in one.tracked
         )
-        reached = sources(self.graph)
-        self.sources = [reached[at] for at in self.graph.outputs]
-        #: For each weight, the sources of what it multiplies. PyTorch saves it if one needs a gradient.
-        self.partners = _partners(self.graph, reached)
+        #: From the inputs that need gradients.
+        self.links = functools.cache(functools.partial(_links, self))
         self.torch_dtypes = [DTYPES.get(dtype, torch.bool) for dtype in self.dtypes]
         self._folded, self._reads, self._computed = without_zeros(self.graph)
         self._derived: dict[tuple[object, ...], Derivative] = {}
@@ -163,13 +170,22 @@ class Derivative:
         return last_step(self, range(len(tensors)))
 
 
-def _partners(graph: Graph, reached: Sequence[frozenset[int]]) -> dict[int, frozenset[int]]:
-    shapes = enumerate(graph.shapes[: graph.input_count])
-    found = {at: frozenset[int]() for at, shape in shapes if len(shape) == 2 and ROWS not in shape}
+def _links(derivative: Derivative, live: tuple[int, ...]) -> Links:
+    graph, reached = derivative.graph, sources(derivative.graph)
+    edges = frozenset().union(*(reached[at] for at in graph.outputs)).intersection(live)
+    saved = set[int]()  # A matmul saves each operand where the other needs a gradient.
     for args in (graph.ops[at].args for at in graph.where("matmul", "matmul_t")):
         for operand, window in zip(args[::2], args[1::2], strict=False):
-            found |= {weight: found[weight] | reached[operand] for weight in reached[window] & found.keys()}
-    return found
+            saved |= reached[window] if reached[operand] & edges else set()
+            saved |= {operand} if reached[window] & edges else set()
+    shapes, first_seed = graph.shapes[: graph.input_count], len(derivative.parts[0].slots)
+    weights = [at for at, shape in enumerate(shapes) if len(shape) == 2 and ROWS not in shape]
+    constants = [at for at in range(first_seed, len(shapes)) if at not in live]
+    return Links(
+        tuple(sorted(edges)),
+        tuple(sorted({*weights, *constants} - saved)),
+        tuple(edges.isdisjoint(reached[at]) for at in graph.outputs),
+    )
 
 
 @functools.cache

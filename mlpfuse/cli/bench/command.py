@@ -62,7 +62,11 @@ def bench(
         module = steps_from or workloads.__name__
         known = workloads_of(module)
         chosen = _chosen("steps", None if steps == "all" else steps, known)
-        jobs = [StepJob(name, known[name].precision, module, shrink) for name in chosen]
+        # Unless it is asked for, make_fx runs where it is the only way to compile.
+        rewrites = {
+            name: peers is not None or getattr(known[name], "holds_derivatives", False) for name in chosen
+        }
+        jobs = [StepJob(name, known[name].precision, module, shrink, rewrites[name]) for name in chosen]
     else:
         chains = {name: CASES[name] for name in _chosen("case", case, CASES)} if case or not widths else {}
         for text in widths or ():

@@ -28,6 +28,9 @@ from mlpfuse.ir.workload import Precision, storage
 Job = ChainJob | StepJob
 Trial = ChainTrial | StepTrial
 
+#: mlpfuse compiles higher derivatives at the third, when it has learned which are needed.
+FIRST_STEPS = 3
+
 #: What this process keeps from ``build`` to ``measure``.
 _built: dict[Job, dict[str, Contestant]] = defaultdict(dict)
 _results: dict[Job, Results] = defaultdict(dict)
@@ -88,8 +91,8 @@ def _first_steps(job: Job, setup: Setup, name: str, result: Figures) -> Contesta
         else:
             one = contestant(name, trial.model, setup.options)
         step, timer = trial.step(one), Timer(setup.device)
-        result["first_step_s"] = timer.wall(step, 1) / 1e6
-        timer.wall(step, 3)  # CUDA graphs are recorded in later steps.
+        result["first_step_s"] = FIRST_STEPS * timer.wall(step, FIRST_STEPS) / 1e6
+        timer.wall(step, 1)  # By now CUDA graphs are recorded too.
         result["timed_kernels"] = any(call.args[0] is not timer for call in wait.call_args_list)
     return one
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import mlpfuse
 from mlpfuse import backends
@@ -19,7 +20,7 @@ from mlpfuse.ir.workload import Workload
 Result = TypeVar("Result")
 
 CHAIN_PEERS = ("eager", "compile", "tcnn", "max-autotune")
-STEP_PEERS = ("eager", "compile", "reduce-overhead", "compile+mlpfuse")
+STEP_PEERS = ("eager", "compile", "reduce-overhead", "make_fx", "compile+mlpfuse")
 OWN = ("mlpfuse", "compile+mlpfuse")
 WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
@@ -45,6 +46,7 @@ class Contestant:
     module: nn.Module
     call: Callable[..., Any]
     same_model: bool = True  # tinycudann has weights of its own, no biases, and takes fp32.
+    backward: Callable[[], Tensor] | None = None  # It gives the loss, and leaves the gradients.
 
     def marked(self, step: Callable[[], Result]) -> Callable[[], Result]:
         """CUDA graphs must be told that the last step's outputs may be overwritten."""
@@ -60,7 +62,7 @@ def contestant(name: str, model: nn.Module, options: OwnOptions) -> Contestant:
     model = copy.deepcopy(model)
     if name in OWN:
         mlpfuse.optimize(model, **options)
-    if name in ("eager", "mlpfuse"):
+    if name in ("eager", "mlpfuse", "make_fx"):  # The last is rewritten along with its loss.
         return Contestant(name, model, model)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,6 +72,31 @@ def contestant(name: str, model: nn.Module, options: OwnOptions) -> Contestant:
     call.__code__ = call.__code__.replace(co_name=f"call_{id(model)}")
     mode = None if name.startswith("compile") else name
     return Contestant(name, model, torch.compile(call, mode=mode, dynamic=False))
+
+
+def rewritten(model: nn.Module, loss: Callable[[Callable[..., Any]], Tensor]) -> Callable[[], Tensor]:
+    """The loss and its backward as one graph for Inductor, which is how a double backward can be compiled."""
+    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+
+    def whole(*tensors: Tensor) -> tuple[Tensor, Sequence[Tensor | None]]:
+        value = loss(
+            lambda *args: torch.func.functional_call(model, dict(zip(params, tensors, strict=True)), args)
+        )
+        return value.detach(), torch.autograd.grad(value, tensors, allow_unused=True)
+
+    graph = make_fx(whole)(*(param.detach().requires_grad_() for param in params.values()))
+    compiled = torch.compile(graph, mode=None, dynamic=False)
+
+    @torch.no_grad()
+    def backward() -> Tensor:
+        value, grads = compiled(*params.values())
+        for param, grad in zip(params.values(), grads, strict=True):
+            param.grad = (
+                grad if grad is None else grad.contiguous()
+            )  # Fused Adam wants the parameter's strides.
+        return value
+
+    return backward
 
 
 def tinycudann_variants(workload: Workload, activation: str) -> list[str]:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mlpfuse.cli.bench.peers import Contestant, Setup, contestant
-from mlpfuse.cli.bench.workloads import Workload
+from mlpfuse.cli.bench.peers import Contestant, Setup, contestant, rewritten
+from mlpfuse.cli.bench.workloads import Model, Workload
 from mlpfuse.cli.factory import one_line
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Precision
@@ -45,11 +45,12 @@ class StepJob:
     precision: Precision
     module: str
     shrink: int = 1
+    rewritten: bool = False  # Whether make_fx takes part.
 
     eager_bytes = 4 << 30  # About what the standard steps need on average, with their CUDA graphs.
 
     def contestants(self, setup: Setup) -> list[str]:
-        return ["mlpfuse", *setup.peers]
+        return ["mlpfuse", *(name for name in setup.peers if name != "make_fx" or self.rewritten)]
 
     def trial(self, device: torch.device) -> StepTrial:
         return StepTrial(self, device)
@@ -66,11 +67,17 @@ class StepTrial:
     def step(self, one: Contestant) -> Step:
         optimizer = torch.optim.Adam(one.module.parameters(), fused=True)
 
+        def loss_of(call: Model) -> Tensor:
+            with self.cast:
+                return self.loss(call)
+
         def train() -> list[Tensor]:
             optimizer.zero_grad()
-            with self.cast:
-                loss = self.loss(one.call)
-            loss.backward()
+            if one.name == "make_fx":
+                one.backward = one.backward or rewritten(one.module, loss_of)
+                loss = one.backward()
+            else:
+                (loss := loss_of(one.call)).backward()
             optimizer.step()
             return [loss.detach()]
 

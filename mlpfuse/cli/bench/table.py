@@ -13,7 +13,7 @@ from mlpfuse.cli.terminal import console
 
 #: These share a peer's column, which shows the better time.
 VARIANTS = {"tcnn-jit": "tcnn", "max-autotune-no-cudagraphs": "max-autotune"}
-COLUMNS = ("eager", "compile", "reduce-overhead", "max-autotune", "tcnn", *OWN)
+COLUMNS = ("eager", "compile", "reduce-overhead", "make_fx", "max-autotune", "tcnn", *OWN)
 RATIOS = {
     "speedup_best_peer": "best peer / mlpfuse",
     "speedup_eager": "eager / mlpfuse",

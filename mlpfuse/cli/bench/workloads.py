@@ -26,14 +26,15 @@ Build = Callable[[int], Built]
 class Workload(NamedTuple):
     build: Build
     precision: Precision  # "fp16" and "bf16" mean autocast.
+    holds_derivatives: bool = False
 
 
 WORKLOADS: dict[str, Workload] = {}
 
 
-def workload(precision: Precision) -> Callable[[Build], Build]:
+def workload(precision: Precision, *, holds_derivatives: bool = False) -> Callable[[Build], Build]:
     def register(build: Build) -> Build:
-        WORKLOADS[build.__name__] = Workload(build, precision)
+        WORKLOADS[build.__name__] = Workload(build, precision, holds_derivatives)
         return build
 
     return register
@@ -118,7 +119,7 @@ class Surface(nn.Module):
         return self.layers(octaves(points, 6))
 
 
-@workload("fp32")
+@workload("fp32", holds_derivatives=True)
 def surface(shrink: int = 1) -> Built:
     points, target = torch.rand(2**17 // shrink, 3), torch.rand(2**17 // shrink, 1)
 
@@ -130,7 +131,7 @@ def surface(shrink: int = 1) -> Built:
     return Surface(), loss
 
 
-@workload("fp32")
+@workload("fp32", holds_derivatives=True)
 def burgers(shrink: int = 1) -> Built:
     inside, edge = torch.rand(10_000 // shrink, 2), torch.rand(max(1, 400 // shrink), 2)
 
@@ -145,7 +146,7 @@ def burgers(shrink: int = 1) -> Built:
     return mlp([2, 50, 50, 50, 50, 1], nn.Tanh), loss
 
 
-@workload("fp32")
+@workload("fp32", holds_derivatives=True)
 def cavity_flow(shrink: int = 1) -> Built:
     inside = torch.rand(2**17 // shrink, 2)
 
@@ -189,7 +190,7 @@ def neighbours(nodes: int, degree: int) -> tuple[Tensor, Tensor]:
     return (sink + torch.randint(1, min(nodes, 200), sink.shape)) % nodes, sink
 
 
-@workload("fp32")
+@workload("fp32", holds_derivatives=True)
 def force_field(shrink: int = 1) -> Built:
     atoms = max(4, 8192 // shrink)
     kinds, positions, forces = torch.randint(10, (atoms,)), 3 * torch.rand(atoms, 3), torch.randn(atoms, 3)
