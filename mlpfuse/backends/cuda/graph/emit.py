@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from textwrap import indent
 
 from mlpfuse.backends.cuda.graph.formats import SLICE, Form, Stretch
-from mlpfuse.backends.cuda.graph.sweeps import Registers, Sweep
+from mlpfuse.backends.cuda.graph.registers import Registers
+from mlpfuse.backends.cuda.graph.sweeps import Sweep
 from mlpfuse.backends.cuda.graph.values import Value
 from mlpfuse.backends.cuda.graph.weights import Section
 
@@ -39,16 +40,25 @@ class Emitter:
         self._held, self._schedule = registers.held, registers.schedule
         self._format, self._bits = self._schedule.format, self._schedule.bits
         self._homes, self._spills = dict(memory.read), dict[Value, int]()
-        self._firsts = {value: ats[0] for value, ats in self._schedule.touches().items()}
+        touches = self._schedule.touches()
+        self._firsts = {value: ats[0] for value, ats in touches.items()}
+        slots: list[tuple[int, int, int]] = []  # The first line, the lines, and the last sweep that uses them.
         #: Of each thread.
         self.scratch_lines = 0
-        for value in registers.reloaded:
+        for value in sorted(registers.reloaded, key=self._firsts.__getitem__):
             homes = [at for at in memory.written.get(value, ()) if memory.forms[at].bits == self._bits(value)]
             if homes:
                 self._homes[value] = homes[-1]
+                continue
+            lines = -(-value.width // SLICE) * -(-self._bits(value) // 4)
+            free = [slot for slot in slots if slot[1] == lines and slot[2] < self._firsts[value]]
+            if free:  # The one that was used last is the likeliest to be in L2.
+                slots.remove(slot := max(free, key=lambda slot: slot[2]))
+                self._spills[value] = slot[0]
             else:
                 self._spills[value] = self.scratch_lines
-                self.scratch_lines += -(-value.width // SLICE) * -(-self._bits(value) // 4)
+                self.scratch_lines += lines
+            slots.append((self._spills[value], lines, touches[value][-1]))
 
     def function(self) -> str:
         lines = [f"float r{one.serial}[2] = {{}};" for one in self._schedule.values if not one.width]

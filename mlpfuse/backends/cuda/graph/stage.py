@@ -10,7 +10,8 @@ from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph.emit import Emitter, Memory
 from mlpfuse.backends.cuda.graph.formats import Form
 from mlpfuse.backends.cuda.graph.sums import Gradient, Sums
-from mlpfuse.backends.cuda.graph.sweeps import Schedule, allocate
+from mlpfuse.backends.cuda.graph.registers import allocate
+from mlpfuse.backends.cuda.graph.sweeps import Schedule
 from mlpfuse.backends.cuda.graph.values import Lowering, Value, values_in
 from mlpfuse.backends.cuda.graph.weights import Packed, Section
 from mlpfuse.backends.cuda.source import WARPGROUP_THREADS, Build

@@ -1,22 +1,21 @@
-"""Ordering a kernel's values into sweeps over the columns, and choosing which stay in registers."""
+"""Ordering a kernel's values into sweeps over the columns."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import repeat
+from operator import attrgetter
 
-from mlpfuse.backends.cuda.graph.formats import SLICE, Format
+from mlpfuse.backends.cuda.graph.formats import Format
 from mlpfuse.backends.cuda.graph.values import Value, ancestry
-from mlpfuse.backends.cuda.source import operand_registers
 
-#: Warpgroups on a multiprocessor. More of them fill more of each other's waits, and have fewer registers.
-WARPGROUP_COUNTS = (4, 3, 2)
-#: More warpgroups may cost this much more traffic to L2.
-_MORE_TRAFFIC = 1.15
 #: A map of at most this many tensors is computed again wherever it is needed.
 _MOST_RELOADED = 2
+BFS = False
+
+_serial = attrgetter("serial")
 
 
 @dataclass(eq=False)
@@ -42,6 +41,7 @@ class Schedule:
     def __init__(self, format: Format, given: Mapping[Value, int], stored: Collection[Value]) -> None:
         self.format, self.given, self.sweeps = format, given, list[Sweep]()
         self._places: dict[Value, int] = {}
+        self._late: set[Value] = set()
         self.values = ancestry(stored, given)
         self.users = defaultdict[Value, list[Value]](list)
         self._leaves: dict[Value, frozenset[Value] | None] = {}
@@ -49,14 +49,20 @@ class Schedule:
             for arg in () if value in given else value.args:
                 self.users[arg].append(value)
             self._leaves[value] = self._leaves_of(value)
+        import os
+        depth = {}
         for value in self.values:
+            depth[value] = 0 if value in given else max([depth[a] for a in value.args], default=0) + (value.kind == "matmul")
+        for value in sorted(self.values, key=depth.get) if BFS else self.values:
             if value not in given and (
                 value.kind == "matmul" or (value in stored and not self._is_free(value))
             ):
                 self._place(value)
         for value in stored:
             self._place(value, beside_leaves=True)
+        self._put_off(stored)
         for sweep in self.sweeps:
+            sweep.results = [value for value in sweep.results if value not in self._late]
             sweep.computed, sweep.taken = self._contents(sweep)
 
     def _leaves_of(self, value: Value) -> frozenset[Value] | None:
@@ -105,15 +111,47 @@ class Schedule:
         return at
 
     def _contents(self, sweep: Sweep) -> tuple[list[Value], list[Value]]:
-        here = {*sweep.results, sweep.matmul}
-        outside = [
+        """The maps that it computes, and the rows that they take from earlier sweeps or from memory."""
+        computed = {value for value in sweep.results if value not in self._late}
+        taken, waiting = set[Value](), [*computed]
+        while waiting:
+            for arg in waiting.pop().args:
+                if arg in computed or arg is sweep.matmul or not arg.width:
+                    continue
+                if arg not in self.given and (arg in self._late or self._is_free(arg)):
+                    computed.add(arg)
+                    waiting.append(arg)
+                else:
+                    taken.add(arg)
+        return sorted(computed, key=_serial), sorted(taken, key=_serial)
+
+    def _put_off(self, stored: Collection[Value]) -> None:
+        """Maps have their places as early as can be. Some move less if they are computed where they are used."""
+        maps = [
             value
-            for value in self.values
-            if value in self.given or value is sweep.matmul or not (value in here or self._is_free(value))
+            for sweep in self.sweeps
+            for value in sweep.results
+            if value.width and not (value.worth_saving or value in stored)
+            if all(user.kind != "matmul" for user in self.users[value])
         ]
-        needed, others = ancestry(sweep.results, outside), set(outside)
-        taken = [one for one in needed if one in others and one.width and one is not sweep.matmul]
-        return [one for one in needed if one not in others], taken
+        contents = {sweep: self._contents(sweep) for sweep in self.sweeps}
+
+        def traffic(found: Mapping[Sweep, tuple[list[Value], list[Value]]]) -> int:
+            loads = [value for _, taken in found.values() for value in taken]
+            spills = {value for value in loads if value not in self.given and value not in stored}
+            return sum(value.width * self.bits(value) for value in (*loads, *spills))
+
+        least = traffic(contents)
+        # A step that changes nothing may open the way for one that gains, and is taken back if it did not.
+        for value, putting_off in [*zip(reversed(maps), repeat(True)), *zip(maps, repeat(False))]:
+            if putting_off or value in self._late:
+                self._late ^= {value}
+                changed = [one for one, both in contents.items() if value in both[0] or value in both[1]]
+                tried = contents | {one: self._contents(one) for one in [*changed, self.sweeps[self._places[value]]]}
+                if (moved := traffic(tried)) <= least:
+                    contents, least = tried, moved
+                else:
+                    self._late ^= {value}
 
     def bits(self, value: Value) -> int:
         """In which it passes from one sweep to another."""
@@ -128,81 +166,3 @@ class Schedule:
             for value in dict.fromkeys([*operands, *sweep.taken, *sweep.made]):
                 found[value].append(at)
         return found
-
-
-class Registers:
-    """Which values a thread holds on entering each sweep. The others come from memory."""
-
-    def __init__(self, schedule: Schedule, warpgroups: int) -> None:
-        self.schedule, self.warpgroups, sweeps = schedule, warpgroups, schedule.sweeps
-        self.held: list[set[Value]] = [set() for _ in range(len(sweeps) + 1)]
-        touches = schedule.touches()
-        gaps = [(value, *gap) for value, ats in touches.items() for gap in pairwise(ats)]
-        gaps.sort(key=lambda gap: (gap[2] - gap[1], self._size(gap[0])))
-        room = operand_registers(warpgroups)
-        for value, start, stop in gaps * 2:  # One that is held up to a matmul may then be held beyond it.
-            there = value in (*sweeps[start].made, *sweeps[start].taken) or value in self.held[start]
-            if there and value.width <= schedule.format.block and value not in self.held[stop]:
-                for held in self.held[start + 1 : stop + 1]:
-                    held.add(value)
-                if max(map(self._pressure, range(start, stop + 1))) > room:
-                    for held in self.held[start + 1 : stop + 1]:
-                        held.remove(value)
-        self.fits = all(self._pressure(at) <= room for at in range(len(sweeps)))
-        #: For each sweep, the values that it loads a slice ahead, the first of them during its matmul.
-        self.early = [self._early(at, room - self._pressure(at)) for at in range(len(sweeps))]
-        reloads = [
-            value
-            for value, ats in touches.items()
-            for at in ats
-            if value not in self.held[at] and value not in sweeps[at].made
-        ]
-        #: The computed values that must be in memory.
-        self.reloaded = [value for value in dict.fromkeys(reloads) if value not in schedule.given]
-        self.traffic = sum(map(self._size, (*reloads, *self.reloaded)))
-
-    def _early(self, at: int, free: int) -> set[Value]:
-        sweep, held, found = self.schedule.sweeps[at], self.held[at], set()
-        if sweep.matmul and sum(one.width for one in sweep.matmul.args) > SLICE:  # No operand is on its way by then.
-            free += max(self._size(one, SLICE) * (one not in held) for one in sweep.matmul.args)
-        for value in sorted(sweep.taken, key=self._size):
-            size = self._size(value, SLICE)
-            if value not in held and size <= max(free, 1):
-                found.add(value)
-                free -= size
-        return found
-
-    def _size(self, value: Value, columns: int = 2**31) -> int:
-        return -(-min(columns, self.schedule.format.padded(value.width)) * self.schedule.bits(value) // 64)
-
-    def _pressure(self, at: int) -> int:
-        """About how many registers hold values at the fullest point of a sweep."""
-        sweep, format = self.schedule.sweeps[at], self.schedule.format
-        before, after, columns = (
-            self.held[at],
-            self.held[at + 1],
-            min(format.padded(sweep.width), format.block),
-        )
-        looped = sweep.width > format.block
-        lasting = sum(self._size(one) for one in before if one in after or looped or one in sweep.taken)
-        loaded = sum(self._size(one, SLICE) for one in sweep.taken if one not in before)
-        sums = columns // 2 if sweep.matmul else 0
-        # Results take the place of the sums, and of the values that end here, a slice at a time.
-        fullest = max(lasting + sums, sum(map(self._size, after))) + loaded + SLICE // 4
-        if sweep.matmul:
-            operands = sweep.matmul.args
-            single = len(operands) == 1 and operands[0].width <= SLICE
-            partial = min(columns * format.planes, 128) // 2 if format.scaled else 0
-            # The slice that is being multiplied, and the one that is on its way.
-            arriving = max((self._size(one, SLICE) for one in operands if one not in before), default=0)
-            split = max(self._size(one, SLICE) for one in operands) * format.scaled * bool(lasting)
-            in_flight = max(arriving * (1 if single else 2), split)
-            accumulators = max(partial, sums) if single else partial + sums
-            fullest = max(fullest, sum(map(self._size, before)) + in_flight + accumulators)
-        return fullest
-
-
-def allocate(schedule: Schedule) -> Registers:
-    """As many warpgroups as leave about the same values in registers as the fewest do."""
-    *many, fewest = (Registers(schedule, count) for count in WARPGROUP_COUNTS)
-    return next((one for one in many if one.fits and one.traffic <= _MORE_TRAFFIC * fewest.traffic), fewest)
