@@ -37,6 +37,19 @@ backward_id = _find("_C._current_graph_task_id")
 _will_execute = _find("_C._will_engine_execute_node")
 _set_sequence_number = _find("_C._FunctionBase._set_sequence_nr")
 _multiply_each = _find("_foreach_mul")
+_without_batch, _with_batch = _find("_remove_batch_dim"), _find("_add_batch_dim")
+_functorch = _find("_C._functorch")
+for _name in (
+    *(
+        "is_legacy_batchedtensor",
+        "peek_interpreter_stack",
+        "TransformType.Vmap",
+        "_add_batch_dim",
+        "get_unwrapped",
+    ),
+    *("maybe_get_level", "maybe_get_bdim", "pop_dynamic_layer_stack", "push_dynamic_layer_stack"),
+):
+    _find(f"_C._functorch.{_name}")
 #: A view that keeps its place in autograd's graph when its base is changed in place.
 untracked_view = _find("ops.aten._unsafe_view.default")
 _set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
@@ -101,6 +114,42 @@ def is_awaited(node: object) -> bool:
 def run_late(node: object, rank: int) -> None:
     """Have autograd run a Function's node only when no ordinary one is ready, and the higher ranks first."""
     _set_sequence_number(node, rank)
+
+
+def unbatched(grad: Tensor) -> Tensor | None:
+    """What ``is_grads_batched`` has wrapped, with the batch first. None for any other tensor."""
+    if not _functorch.is_legacy_batchedtensor(grad):
+        return None
+    whole = _without_batch(grad, 1, 0, 0)  # A nested batch stays wrapped.
+    return whole if has_storage(whole) and whole.numel() else None
+
+
+def batched(grad: Tensor) -> Tensor:
+    """The inverse of ``unbatched``."""
+    return _with_batch(grad, 0, 1)
+
+
+def beneath_vmap(
+    run: Callable[..., Sequence[Tensor] | None], inputs: Sequence[Tensor], params: Sequence[Tensor]
+) -> Sequence[Tensor] | None:
+    """Call ``run`` on the whole batch, where the innermost transform maps all inputs and no parameter."""
+    layer = _functorch.peek_interpreter_stack()
+    if layer is None or layer.key() != _functorch.TransformType.Vmap:
+        return None
+    level = layer.level()
+
+    def is_mapped(tensor: object) -> bool:
+        return isinstance(tensor, Tensor) and _functorch.maybe_get_level(tensor) == level
+
+    if not all(is_mapped(x) and x.dim() for x in inputs) or any(map(is_mapped, params)):
+        return None
+    wholes = [(_functorch.get_unwrapped(x), _functorch.maybe_get_bdim(x)) for x in inputs]
+    layer = _functorch.pop_dynamic_layer_stack()
+    try:
+        outputs = run(*(x.movedim(dim, 0) if dim else x for x, dim in wholes), *params)
+    finally:
+        _functorch.push_dynamic_layer_stack(layer)
+    return outputs and [_functorch._add_batch_dim(y, 0, level) for y in outputs]
 
 
 def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,12 +93,14 @@ def measure(derivative: Derivative) -> None:
             store.write_text(path, json.dumps([(one.rows, one.device_us, one.host_us) for one in timing]))
 
 
-def prices(uses: Mapping[Derivative, float], rows: int) -> tuple[Price, Price] | None:
-    """PyTorch's and ours, for a call that leads to so many uses of each. None unless all have been timed."""
+def prices(uses: Iterable[tuple[Derivative, float, int]], rows: int) -> tuple[Price, Price] | None:
+    """PyTorch's and ours, for so many uses of each, with so large a batch. None unless all are timed."""
     totals = Price(), Price()
-    for derivative, count in uses.items():
+    for derivative, count, batch in uses:
         if (timing := known(derivative)) is None:
             return None
-        theirs, ours = (Price(count * one.host_us, count * one.at(rows)) for one in timing)
+        theirs, ours = (Price(count * one.host_us, count * one.at(rows * batch)) for one in timing)
+        # PyTorch does up to half of its work on values that the whole batch shares.
+        theirs = theirs.scaled(1, (1 + 1 / batch) / 2)
         totals = totals[0].plus(theirs), totals[1].plus(ours)
     return totals

@@ -20,6 +20,7 @@ from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.search_space import may_gain_alone
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.reference import tf32_enabled
 from mlpfuse.options import Options
 from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
@@ -128,7 +129,7 @@ class Dispatcher(Site):
                 replay = turn.route
                 reason = None if replay else "the checkpoint's forward was not fused"
         if reason:
-            return self._decline(reason)
+            return self._transformed(tensors, reason)
 
         try:
             if ready := self._plain and x.is_contiguous() and not x.data_ptr() % 16 and not x.is_neg():
@@ -168,6 +169,16 @@ class Dispatcher(Site):
             self._again = (private.likeness_test(tensors), _mode(x), routes, route) if as_they_lie else None
         self._previous = route, rows
         return route.run(tensors) if ready else self._run_arranged(route, routes, tensors)
+
+    def _transformed(self, tensors: tuple[Tensor, ...], reason: str) -> Sequence[Tensor] | None:
+        """A vmap over the inputs alone only adds rows. Dropout under it follows rules of its own."""
+        graph, calls = self.graph, self.calls.total()
+        by_rows = not (private.MISSING or self.ranks or graph.channels_first or graph.where(*DROPOUTS))
+        if by_rows and private.transforms_active() and not hooks_on_saved_tensors():
+            outputs = private.beneath_vmap(self, tensors[: self._count], tensors[self._count :])
+            if outputs or self.calls.total() > calls:
+                return outputs
+        return self._decline(reason)
 
     def _arranged(self, tensors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Any, ...], int]:
         """Views for the kernels, all that a job and a layout depend on in the inputs, and the rows."""

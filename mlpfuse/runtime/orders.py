@@ -62,8 +62,8 @@ class TrainingRoutes(Routes):
         if self._learned:  # It is of an earlier call.
             return
         self._on_unfused_step(HIGHER_ORDER, at_once=False)
-        # One that is to be differentiated is believed the first time. After a false alarm it takes a habit.
-        if torch.is_grad_enabled() and (not self._programs or self._score > UNFUSED_LIMIT):
+        # One that is to be differentiated is believed the first time. Otherwise it takes a habit.
+        if self._score > UNFUSED_LIMIT or (torch.is_grad_enabled() and not self._programs):
             self._programs = self._programs or self._new_programs()
             if self._programs:
                 self._programs.begin()

@@ -92,7 +92,9 @@ class Programs:
         self._watched = Route(watching, run=self._run)
         self._uses = Counter[Derivative]()
         self._priced: dict[Derivative, float] = {}  # Their uses for each call, when they were last counted.
+        self._batches: dict[Derivative, int] = {}
         self._routes: dict[tuple[int, bool], Route] = {}  # By size, and whether for a CUDA graph.
+        self._patience = WATCHED_CALLS
         self.begin()
 
     def begin(self) -> None:
@@ -115,8 +117,9 @@ class Programs:
             route = declined(f"{_NEED}, which are not fused in a checkpoint or under hooks on saved tensors")
         elif len(self._uses) > len(self._priced) and not capturing:
             self._watched_calls += 1
-            if (self._ended and not self._plain_steps) or self._watched_calls > WATCHED_CALLS:
+            if (self._ended and not self._plain_steps) or self._watched_calls > self._patience:
                 if not (self._higher or self._priced):
+                    self._patience *= 4  # A step may make more calls than that before its first backward.
                     return None
                 calls = self._uses[self._function] or 1
                 self._priced = {one: count / calls for one, count in self._uses.copy().items()}
@@ -149,7 +152,8 @@ class Programs:
         spans = (Span(0, len(self._function.workload.graph.layers), self._function.backend.name, CONFIG),)
         if self._options.force:
             return Route(Decision(spans, f"forced, with {order}"), self._segments, self._run)
-        if (prices := timings.prices(self._priced, rows)) is None:
+        uses = [(one, count, self._batches[one]) for one, count in self._priced.items()]
+        if (prices := timings.prices(uses, rows)) is None:
             return None
         eager, fused = (Plan((), price) for price in prices)
         torch_us, fused_us = (price.wall(device_only) for price in prices)
@@ -161,7 +165,8 @@ class Programs:
 
     # What the autograd nodes call.
 
-    def program_for(self, derivative: Derivative) -> Program | None:
+    def program_for(self, derivative: Derivative, batch: int) -> Program | None:
+        self._batches[derivative] = batch
         if derivative.refusal:
             self.on_unfused(derivative.refusal)
         elif derivative in self._priced:

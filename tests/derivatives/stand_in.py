@@ -1,7 +1,6 @@
 """A backend of torch ops that stands in for the CUDA kernels, and a spy on the programs of either."""
 
 import contextlib
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -76,12 +75,12 @@ class StandIn:
 @contextlib.contextmanager
 def programs():
     """Lists the derivatives that run meanwhile as compiled programs, with None for each run by torch ops."""
-    seen, compute, through_torch = [], autograd._compute, autograd._through_torch
+    seen, through_torch = [], autograd._through_torch
 
-    def spied_compute(derivative, values, watcher):
-        program = watcher.program_for(derivative)
+    def spied_compute(derivative, values, node):
+        program = node.watcher.program_for(derivative, node.batch)
         seen.append(program and derivative)
-        return compute(derivative, values, SimpleNamespace(program_for=lambda _: program))
+        return program(values) if program else derivative.in_torch(values)
 
     def spied_through_torch(*args):
         seen.append(None)

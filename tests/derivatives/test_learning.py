@@ -20,7 +20,7 @@ from mlpfuse.runtime.dispatcher import Dispatcher
 from mlpfuse.runtime.programs import BLIND_CALLS, PLAIN_STEPS, WATCHED_CALLS
 from tests.chains import ON_GPU
 from tests.derivatives.stand_in import programs
-from tests.derivatives.test_steps import agree, batched, learned, pinn, residual, stepping
+from tests.derivatives.test_steps import agree, batched, learned, pinn, residual, slope, stepping
 from tests.hazards.twins import Twins, infer, step
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these set the stand-in's faults and prices")
@@ -60,6 +60,16 @@ def test_one_such_step_compiles_nothing(device, backend, run, calls):
     assert entry(twins).setting == "graph" and not backend.compiled
 
 
+def test_a_step_may_make_many_calls_before_its_first_backward(device):
+    def loss(model, x):
+        return slope(sum(model(x * scale) for scale in range(WATCHED_CALLS + 3)), x).square().sum()
+
+    twins = Twins(device, run=stepping(loss), fused=None, tolerance=1e-4, backends=["cuda"])
+    for _ in range(2):
+        agree(twins, stepping(loss), fused=False)
+    agree(twins, stepping(loss))
+
+
 def test_steps_of_both_kinds_may_alternate(device):
     twins = learned(device)
     for _ in range(2):
@@ -68,8 +78,8 @@ def test_steps_of_both_kinds_may_alternate(device):
     agree(twins, step)
 
 
-def test_a_habit_of_batched_gradients_is_declined_until_it_ends(device, backend):
-    run = stepping(lambda model, x: batched(model(x), x).square().sum())
+def test_a_habit_that_cannot_be_fused_is_declined_until_it_ends(device, backend):
+    run = stepping(lambda model, x: batched(model(x), model[0].weight).square().sum())
     twins = Twins(device, run=run, fused=None, tolerance=1e-4, backends=["cuda"])
     for _ in range(2):
         agree(twins, run, fused=False)

@@ -27,7 +27,7 @@ ROWS = 700 if ON_GPU else 40
 class AtOnce:
     """Compiles and checks each derivative when it is first needed."""
 
-    def program_for(self, derivative):
+    def program_for(self, derivative, batch):
         if not (derivative.program or derivative.refusal):
             program = derivative.compile()
             aside(lambda: verify(derivative, program), derivative.device)

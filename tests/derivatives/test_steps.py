@@ -17,7 +17,19 @@ from mlpfuse.cli.bench.workloads import WORKLOADS
 from tests.derivatives.stand_in import programs
 from tests.hazards import test_steps as whole
 from tests.hazards.test_blocks import Gated
-from tests.hazards.twins import N_IN, WIDTH, Twins, assert_same, cotangent, fuse, gradients, net, sequential
+from tests.hazards.twins import (
+    N_IN,
+    WIDTH,
+    Twins,
+    assert_same,
+    cotangent,
+    fuse,
+    gradients,
+    infer,
+    net,
+    sequential,
+    through,
+)
 
 #: The first step shows that there is a higher order, and the second shows what is needed.
 LEARNING_STEPS = 2
@@ -285,6 +297,10 @@ def one_row(model, x):
 OTHERWISE = {
     "batched": lambda model, x: batched(model(x), x),
     "batched second": lambda model, x: batched(slope(model(x), x), x),
+    "batched twice": lambda model, x: batched(batched(model(x).square(), x), x),
+    "batched by a weight": lambda model, x: batched(model(x), model[0].weight),
+    "vmap": lambda model, x: slope(func.vmap(model, 1)(x.T), x),
+    "nested vmap": lambda model, x: slope(func.vmap(func.vmap(model))(x.view(3, 4, -1)), x),
     "vmap of grad": lambda model, x: mapped(slope(model(x), x), x) * model(x).sum(),
     "dispatch mode": watched,
     "hooks in the backward": on_cpu,
@@ -302,12 +318,42 @@ OTHERWISE = {
 }
 
 
+FUSED = {
+    "batched",
+    "batched second",
+    "batched twice",
+    "jacobian",
+    "hessian",
+    "vectorized",
+    "jvp",
+    "hvp",
+    "vmap",
+    "nested vmap",
+}
+
+
 @pytest.mark.parametrize("name", OTHERWISE)
 def test_other_ways_to_differentiate(device, name):
     twins, run = learned(device), stepping(lambda model, x: OTHERWISE[name](model, x).square().sum())
     agree(twins, run, fused=None)
-    if name in ("jacobian", "hessian", "jvp", "hvp"):
-        agree(twins, run)
+    agree(twins, run, fused=name in FUSED)
+
+
+def test_a_habit_of_vectorized_jacobians_is_fused(device):
+    def run(model, x):
+        return functional.jacobian(model, x[:2], vectorize=True)
+
+    twins = Twins(device, run=run, fused=None, backends=["cuda"])
+    for _ in range(LEARNING_STEPS):
+        agree(twins, run, fused=False)
+    agree(twins, run)
+
+
+def test_vmap_over_the_inputs_takes_the_first_orders_kernels(device):
+    twins = Twins(device, run=through(lambda model, x: func.vmap(model)(x)), fused=None, backends=["cuda"])
+    twins.agree(lambda model, x: infer(func.vmap(model, 1, 1), x.view(3, 4, -1)), fused=None)
+    twins.agree(lambda model, x: func.grad(lambda x: func.vmap(model)(x).sum())(x), fused=None)
+    assert [entry.calls for entry in mlpfuse.activity(twins.model).chains] == [{"cuda": 2, "torch": 1}]
 
 
 def test_a_derivative_inside_forward(device):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from itertools import compress, count, islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -27,14 +27,15 @@ MAX_PASSES, MAX_LAYERS_PASSED = 11, 64
 #: Of the nodes that stem from one call, only the first so many take on the work of later ones.
 MAX_KIN = 16
 
+_BATCHED = "its gradients are batched"
 _fresh_slots = count(2**16)
 
 
 class Watcher(Protocol):
     """Hears what the steps need."""
 
-    def program_for(self, derivative: Derivative) -> Program | None:
-        """None where torch ops are to stand in."""
+    def program_for(self, derivative: Derivative, batch: int) -> Program | None:
+        """None where torch ops are to stand in. It is to run on ``batch`` times the rows of the call."""
 
     def on_backward(self, *, higher: bool, last: bool) -> None:
         """It is the ``last`` unless it will itself be differentiated."""
@@ -46,7 +47,7 @@ class Watcher(Protocol):
 class _Node:
     """What the Function knows of one application."""
 
-    __slots__ = "edges", "function", "handed", "kin", "loose", "rank", "reach", "slots", "watcher"
+    __slots__ = "batch", "edges", "function", "handed", "kin", "loose", "rank", "reach", "slots", "watcher"
 
     def __init__(
         self,
@@ -56,8 +57,10 @@ class _Node:
         loose: dict[int, Tensor],
         kin: list[weakref.ref[Any]],
         watcher: Watcher,
+        batch: int = 1,
     ) -> None:
         self.function, self.watcher = function, watcher
+        self.batch = batch  # How many times its tensors hold the rows of the call.
         self.slots = slots  # Names for its tensors, which are the same among its kin.
         self.edges = edges  # The places of those that autograd links it to.
         self.reach = frozenset(map(slots.__getitem__, edges))
@@ -106,8 +109,8 @@ class Differentiable:
         return _apply((node, values, self._unchecked, self._keeps_output, ()), *linked)
 
 
-def _compute(derivative: Derivative, values: Sequence[Tensor], watcher: Watcher) -> Sequence[Tensor]:
-    program = watcher.program_for(derivative)
+def _compute(derivative: Derivative, values: Sequence[Tensor], node: _Node) -> Sequence[Tensor]:
+    program = node.watcher.program_for(derivative, node.batch)
     return program(values) if program else derivative.in_torch(values)
 
 
@@ -164,7 +167,7 @@ def _joined(node: _Node, works: Sequence[_Work]) -> tuple[Derivative, list[Tenso
 def _obstacle(work: _Work, create_graph: bool) -> str | None:
     """Why autograd must see the ops of this backward."""
     if not all(grad is None or private.has_storage(grad) for grad in work.grads):
-        return "its gradients are batched"
+        return _BATCHED
     if [one.dtype for one in work.values] != work.node.function.torch_dtypes:
         return "a tensor has changed dtype since the forward"
     if create_graph and private.hooks_on_saved_tensors():
@@ -196,28 +199,54 @@ def _through_torch(node: _Node, derivative: Derivative, values: Sequence[Tensor]
     return derivative.recorded(tensors)(create_graph)
 
 
-def _extend(ctx: Any, node: _Node, derivative: Derivative, values: list[Tensor]) -> Sequence[Tensor]:
+def _extend(node: _Node, derivative: Derivative, values: list[Tensor]) -> Sequence[Tensor]:
     """The gradients, as the outputs of a node of the next order."""
     linked = _linked(node, values)
     edges, unchecked, constant = derivative.links(tuple(linked))
     slots = (*node.slots, *islice(_fresh_slots, len(values) - len(node.slots)))
     copied = [at for at in unchecked if slots[at] not in node.loose]
     loose = node.loose | {slots[at]: linked[at] for at in copied if at in linked}
-    # Sequence numbers are counted by thread, so left alone the nodes would come in any order.
-    private.run_late(ctx, node.rank)
-    child = _Node(derivative, slots, edges, loose, node.kin, node.watcher)
+    child = _Node(derivative, slots, edges, loose, node.kin, node.watcher, node.batch)
     return _apply((child, values, copied, False, constant), *map(linked.__getitem__, edges))
 
 
-def _at_once(ctx: Any, work: _Work, obstacle: str | None) -> Iterable[tuple[int, Tensor]]:
+def _in_rows(work: _Work) -> _Work | None:
+    """Batched cotangents as further rows, for a node like this one with its own rows repeated.
+
+    A parameter's gradient would be summed over the batch, so there must be none.
+    """
+    node, function = work.node, work.node.function
+    grads = [grad if grad is None else private.unbatched(grad) for grad in work.grads]
+    given = [new for new, old in zip(grads, work.grads, strict=True) if old is not None]
+    repeated = {*compress(node.slots, function.by_row)}
+    by_row = repeated.issuperset([*work.wanted, *map(node.slots.__getitem__, function.gives)])
+    if not by_row or any(one is None for one in given):
+        return None
+    batch = len(cast(Tensor, given[0]))
+
+    def repeat(slot: int, tensor: Tensor) -> Tensor:
+        return tensor.expand(batch, *tensor.shape) if slot in repeated else tensor
+
+    loose = {slot: repeat(slot, tensor) for slot, tensor in node.loose.items()}
+    taller = _Node(function, node.slots, node.edges, loose, [], node.watcher, node.batch * batch)
+    return _Work(taller, [*map(repeat, node.slots, work.values)], grads, work.wanted)
+
+
+def _at_once(work: _Work, obstacle: str | None) -> Iterable[tuple[int, Tensor]]:
     """The gradients of a backward that cannot be shared with others, by their places."""
-    derivative, values, places = _joined(work.node, [work])
+    create_graph = torch.is_grad_enabled()
+    if obstacle is _BATCHED and (whole := _in_rows(work)):
+        return [(at, private.batched(grad)) for at, grad in _at_once(whole, _obstacle(whole, create_graph))]
+    node = work.node
+    derivative, values, places = _joined(node, [work])
     if not places:
         return ()
     if why := obstacle or derivative.refusal:
-        work.node.watcher.on_unfused(why)
-        return zip(places, _through_torch(work.node, derivative, values), strict=True)
-    return zip(places, _extend(ctx, work.node, derivative, values), strict=True)
+        node.watcher.on_unfused(why)
+        found = _through_torch(node, derivative, values)
+    else:
+        found = _extend(node, derivative, values) if create_graph else _compute(derivative, values, node)
+    return zip(places, found, strict=True)
 
 
 #: The node, its tensors, those to copy, whether PyTorch saves the outputs, and which of those are constant.
@@ -231,14 +260,16 @@ class _Function(torch.autograd.Function):
         values = values.copy()
         for at, copy in zip(copied, private.copies([values[at] for at in copied]), strict=True):
             values[at] = copy
-        outputs = _compute(node.function, values, node.watcher)
+        outputs = _compute(node.function, values, node)
         ctx.node = node
         ctx.save_for_backward(*values, *outputs if keeps_output else ())
         ctx.set_materialize_grads(False)
         if len(node.kin) < MAX_KIN:
             node.kin.append(weakref.ref(ctx))
-        if node.rank:
+        if node.rank:  # Sequence numbers are counted by thread, so left alone the kin would run in any order.
             private.run_late(ctx, node.rank)
+            if root := node.kin[0]():
+                private.run_late(root, 0)
         if any(constant):
             ctx.mark_non_differentiable(*compress(outputs, constant))
         return tuple(outputs)
@@ -252,18 +283,18 @@ class _Function(torch.autograd.Function):
         task, found = private.backward_id(), dict[int, Tensor]()
         works, node.handed[task] = node.handed.get(task) or [], None
         if any(grad is not None for grad in grads):
-            node.watcher.on_backward(higher=create_graph or node.rank > 0, last=not create_graph)
             own = _Work(node, held[: len(node.slots)], grads, _wanted(ctx, node))
-            if (why := _obstacle(own, create_graph)) or create_graph:
-                found.update(_at_once(ctx, own, why))
+            why = _obstacle(own, create_graph)
+            higher = create_graph or why is _BATCHED or node.function.order > 0
+            node.watcher.on_backward(higher=higher, last=not create_graph)
+            if why or create_graph:
+                found.update(_at_once(own, why))
             else:
                 works.append(own)
         # Compiled autograd gives a stand-in for the context, and takes every gradient to be there.
         if works and not (node.rank and isinstance(ctx, BackwardCFunction) and _hand_over(node, works)):
             derivative, values, places = _joined(node, sorted(works, key=lambda work: work.node.rank))
-            for at, grad in zip(
-                places, _compute(derivative, values, node.watcher) if places else (), strict=True
-            ):
+            for at, grad in zip(places, _compute(derivative, values, node) if places else (), strict=True):
                 found[at] = found[at] + grad if at in found else grad
         return None, *map(found.get, node.edges)
 

@@ -53,10 +53,7 @@ def _clear_of_kinks(derivative: Derivative, tensors: Sequence[Tensor]) -> Sequen
     evaluate(graph, _widened(tensors[: len(root.dtypes)]), [torch.float64] * len(graph.ops), watch=watch)
     if clear.float().mean() <= 0.1:  # With so many kinks, errors average out.
         return tensors
-    return [
-        one[clear] if ROWS in shape else one
-        for one, shape in zip(tensors, derivative.graph.shapes, strict=False)
-    ]
+    return [one[clear] if by_row else one for one, by_row in zip(tensors, derivative.by_row, strict=True)]
 
 
 def _squared_errors(derivative: Derivative, program: Program, tensors: Sequence[Tensor]) -> Tensor:

@@ -82,6 +82,7 @@ class Derivative:
         )
         #: From the inputs that need gradients.
         self.links = functools.cache(functools.partial(_links, self))
+        self.by_row = [ROWS in shape for shape in self.graph.shapes[: self.graph.input_count]]
         self.torch_dtypes = [DTYPES.get(dtype, torch.bool) for dtype in self.dtypes]
         self._folded, self._reads, self._computed = without_zeros(self.graph)
         self._derived: dict[tuple[object, ...], Derivative] = {}
