@@ -18,11 +18,13 @@ from mlpfuse.ir.expression import (
     differentiate,
     exp2,
     fold,
-    log,
     polynomial,
     reciprocal,
     where,
 )
+
+#: A minimax fit to (log(1 + x) - x) / x^2 up to 1, at a third of the cost of the library's logarithm.
+_LOG1P = (-0.499999328, 0.333305113, -0.249585867, 0.196953967, -0.15355385, 0.106805358, -0.0576642454, 0.0202044769, -0.00331844812)
 
 
 def _exp(x: Expr, fast: bool = False) -> Expr:
@@ -47,11 +49,10 @@ def _tanh(x: Expr, fast: bool) -> Expr:
 
 def _softplus(x: Expr, fast: bool) -> Expr:
     small = _exp(-abs(x))
-    total = 1 + small
     if fast:
-        rest = where(small < 2.0**-6, small - 0.5 * small * small, apply("quick_log2", total) / LOG2E)
-    else:  # The quotient makes up for what rounding took from the sum.
-        rest = where(total <= 1, small, log(total) * small * reciprocal(total - 1))
+        rest = where(small < 2.0**-6, small - 0.5 * small * small, apply("quick_log2", 1 + small) / LOG2E)
+    else:
+        rest = small + small * small * polynomial(small, *_LOG1P)
     return apply("max", x, 0) + rest
 
 

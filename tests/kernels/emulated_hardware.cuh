@@ -9,6 +9,7 @@
 #include <ucontext.h>
 
 #define INLINE inline
+#define OUT_OF_LINE
 #define KERNEL(NAME) void kernel
 #define UNROLLED
 #define ROLLED

@@ -30,6 +30,10 @@ def function(signature: str, expression: Expr) -> str:
     return f"INLINE {signature} {{ {''.join(f'auto {line}; ' for line in lines)}return {result}; }}\n"
 
 
+def length(expression: Expr) -> int:
+    return len(statements(expression, _TEMPLATES)[0])
+
+
 def _on_pairs(activation: Activation) -> str | None:
     """The derivative from ``y``, a pair of rounded outputs, where that takes at most one instruction."""
     from_output = activation.definition.from_output

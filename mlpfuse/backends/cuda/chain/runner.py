@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.buffers import Gradients, summing_count
+from mlpfuse.backends.buffers import Gradients, Matrices, summing_count
 from mlpfuse.backends.cuda.chain.configs import Plan
 from mlpfuse.backends.cuda.chain.forward import PACK_BLOCKS
 from mlpfuse.backends.cuda.chain.unpack import unpack
@@ -45,6 +45,7 @@ class ChainRunner(Runner):
         self._dense = layout.input == "dense"
         self._n_in, *_, self._n_out = workload.chain.widths
         self._empty, self._gradients = allocator(device), Gradients(workload, layout, device)
+        self._like = Matrices(device).like
         if workload.training:
             self.saves = (Saved(8 * packed.lines, DTYPES[workload.precision]),)
 
@@ -59,7 +60,7 @@ class ChainRunner(Runner):
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         x = tensors[0]
         rows, addresses = x.numel() // self._n_in, tuple(map(_address, tensors[1:]))
-        packed = y = x.new_empty((*x.shape[:-1], self._n_out), dtype=self._output_dtype)
+        packed = y = self._like(x, rows, self._n_out, self._output_dtype)
         if self._passes or self._pack:
             packed = self._empty(*self._packed_form)
         if self._pack:

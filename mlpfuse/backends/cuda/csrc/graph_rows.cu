@@ -226,6 +226,13 @@ INLINE float half_turns(float x) {
 
 #include "forms.h"
 
+// A function of its own, so that it takes none of the usual way's registers.
+template <bool CAREFUL> OUT_OF_LINE void run_again(const Arguments& call, Line* scratch, i64 index) {
+    Ring unused{};
+    Tile<CAREFUL> tile(call, unused, scratch, index, 0, false);
+    run(tile);
+}
+
 KERNEL(hopper_graph_rows)(const __grid_constant__ Arguments call) {
     constexpr int WARPGROUPS = THREADS / WARPGROUP_THREADS;
     const i64 tiles = (call.rows + TILE - 1) / TILE, stride = i64(block_count()) * WARPGROUPS;
@@ -252,9 +259,7 @@ KERNEL(hopper_graph_rows)(const __grid_constant__ Arguments call) {
         run(tile);
         if constexpr (SCALED) {
             if (in_any_lane(infinite || tile.margins[0] < 0 && tile.real[0] || tile.margins[1] < 0 && tile.real[1])) {
-                // The index is made anew, or the first run would keep all its addresses for this one.
-                Tile<true> again(call, ring, scratch, slot + uniform(round) * stride, stride, checks);
-                run(again);
+                run_again<SCALED>(call, scratch, index);
             }
         }
     }

@@ -2,6 +2,7 @@
 // Shared memory is addressed in lines of 16 bytes.
 
 #define INLINE __device__ __forceinline__
+#define OUT_OF_LINE __device__ __noinline__
 #define KERNEL(NAME) extern "C" __global__ __launch_bounds__(THREADS, 1) void NAME
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")

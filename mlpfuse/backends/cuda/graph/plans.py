@@ -25,6 +25,8 @@ Arguments = ParamSpec("Arguments")
 MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 12, 2**22
 #: Each is written out, so compiling takes time in proportion.
 MAX_MATMULS = 96
+MAX_NARROW_PIECES = 4
+_SHREDDED = f"the CUDA kernels join at most {MAX_NARROW_PIECES} pieces of under 16 features"
 _BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "u8": 8}
 
 
@@ -62,6 +64,11 @@ def _obstacle(precision: str, dtypes: Iterable[str], widths: Iterable[int], gpu:
     return f"too wide: the CUDA kernels take widths up to {MAX_WIDTH}" if max(widths) > MAX_WIDTH else None
 
 
+def _is_shredded(widths: Iterable[int]) -> bool:
+    """Each piece of a concatenation costs as much as 16 columns or more, so PyTorch joins these faster."""
+    return sum(width < 16 for width in widths) > MAX_NARROW_PIECES
+
+
 def refusal(workload: Workload, gpu: Gpu) -> str | None:
     """Without the work of a plan, since the planner asks this of every span."""
     graph = workload.graph
@@ -69,6 +76,8 @@ def refusal(workload: Workload, gpu: Gpu) -> str | None:
     widths = (size for size, op in zip(graph.sizes, graph.ops, strict=True) if op.kind != "concat")
     if why := _obstacle(workload.precision, dtypes, widths, gpu):
         return why
+    if any(_is_shredded(graph.sizes[arg] for arg in graph.ops[at].args) for at in graph.where("concat")):
+        return _SHREDDED
     if graph.channels_first:
         return "the CUDA kernels take no convolutions"
     if len(graph.layers) > MAX_LAYERS or sum(one.n_in * one.n_out for one in graph.layers) > MAX_WEIGHTS:
@@ -217,6 +226,8 @@ def of_primitives(
         precision, (*dtypes, *results), (one[-1] for one in graph.shapes if ROWS in one), gpu
     ):
         raise Unsupported(why)
+    if any(_is_shredded(graph.sizes[arg] for arg in graph.ops[at].args[1::2]) for at in graph.where("matmul")):
+        raise Unsupported(_SHREDDED)
     format = _format(graph, precision, dtypes, results)
     outputs = _Outputs(Lowering(format, [_BITS[one] for one in dtypes]), graph, results)
     used = {one.tensor for value in ancestry(outputs.roots) for one in (*value.windows, value.bias) if one}

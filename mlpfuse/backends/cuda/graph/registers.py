@@ -13,6 +13,8 @@ from mlpfuse.backends.cuda.source import operand_registers
 WARPGROUP_COUNTS = (4, 3, 2)
 #: More warpgroups may cost this much more traffic to L2.
 _MORE_TRAFFIC = 1.15
+#: Scales and addresses take the rest. With more, ptxas spills or runs matmuls one by one.
+_MOST_SCALED = 208
 
 
 class Registers:
@@ -24,7 +26,7 @@ class Registers:
         touches = schedule.touches()
         gaps = [(value, *gap) for value, ats in touches.items() for gap in pairwise(ats)]
         gaps.sort(key=lambda gap: (gap[2] - gap[1], self._size(gap[0])))
-        room = operand_registers(warpgroups)
+        room = min(operand_registers(warpgroups), _MOST_SCALED if schedule.format.scaled else 256)
         for value, start, stop in gaps * 2:  # One that is held up to a matmul may then be held beyond it.
             there = value in (*sweeps[start].made, *sweeps[start].taken) or value in self.held[start]
             if there and value.width <= schedule.format.block and value not in self.held[stop]:
@@ -73,7 +75,7 @@ class Registers:
         loaded = sum(self._size(one, SLICE) for one in sweep.taken if one not in before)
         sums = columns // 2 if sweep.matmul else 0
         # Results take the place of the sums, and of the values that end here, a slice at a time.
-        fullest = max(lasting + sums, sum(map(self._size, after))) + loaded + SLICE // 4
+        fullest = max(lasting + sums, sum(map(self._size, after))) + loaded + SLICE // 4 * max(1, len(sweep.made) - 1)
         if sweep.matmul:
             operands = sweep.matmul.args
             single = len(operands) == 1 and operands[0].width <= SLICE

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.autograd import dense
+from mlpfuse.backends.buffers import Matrices
 from mlpfuse.backends.cuda.graph.plans import Pass, Plan
 from mlpfuse.backends.cuda.source import LINE_BYTES, TILE, WARPGROUP_THREADS, Build
 from mlpfuse.backends.device import gpu_of
@@ -25,8 +26,8 @@ from mlpfuse.private import allocator
 #: Turns a build into something with ``launch(blocks, *fields)``.
 Load = Callable[[Build], Any]
 
-#: What passes to the sums may fill this many of the widest value. PyTorch's backward holds two such.
-_BACKWARD_ROOM = 1.25
+#: What passes between kernels may fill this many of the widest value. PyTorch's backward holds two such.
+_WORKLOAD_ROOM = 1.25
 #: A derivative of a derivative holds many in PyTorch, and here nothing else is held.
 _PROGRAM_ROOM = 8
 
@@ -37,7 +38,8 @@ class _Sizes(NamedTuple):
     piece: int  # Rows that are taken at once.
     blocks: int
     shares: int
-    partial: int  # The first byte of the partial sums in the workspace, which starts with the row kernel's scratch.
+    #: The workspace holds the row kernels' scratch, then from these bytes on the partial sums and what passes.
+    partial: int
     passing: int
     total: int
 
@@ -52,13 +54,10 @@ class _Launcher:
             allocator(device),
             gpu_of(device).sm_count,
         )
-        self._rows, self._sums, self._reduce = map(kernels.get, ("rows", "sums", "reduce"))
-        self._room = (
-            room
-            * stage.widest
-            * min((place.form.bits for place in stage.places if place.buffer < 0), default=0)
-            / 8
-        )
+        self._like = Matrices(device).like
+        self._rows = [kernels[f"rows {at}"] for at in range(len(stage.kernels))]
+        self._sums, self._reduce = kernels.get("sums"), kernels.get("reduce")
+        self._room = room * max((place.form.row_bytes for place in stage.places if place.buffer < 0), default=0)
         self._places = [(place.buffer, place.before, place.form.row_bytes) for place in stage.places]
         self._by_row = [(shape[-1], DTYPES[dtype]) for shape, dtype in planned.outputs if ROWS in shape]
         self._summed = [
@@ -72,20 +71,21 @@ class _Launcher:
 
     def _sizes_for(self, rows: int, multiprocessors: int) -> _Sizes:
         stage = self._stage
-        wave = multiprocessors * stage.warpgroups * TILE
+        wave = multiprocessors * max((one.warpgroups for one in stage.kernels), default=1) * TILE
         most = max(1, int(rows * self._room / stage.passing_bytes) // wave) if stage.passing_bytes else rows
         waves = -(-rows // wave)
         piece = min(rows, -(-waves // -(-waves // most)) * wave)
         blocks = min(multiprocessors, -(-piece // TILE))
         shares = stage.sums.shares(rows, piece, multiprocessors) if stage.sums else 0
-        partial = blocks * stage.warpgroups * WARPGROUP_THREADS * stage.scratch_lines * LINE_BYTES
+        lines = max((one.warpgroups * one.scratch_lines for one in stage.kernels), default=0)
+        partial = blocks * lines * WARPGROUP_THREADS * LINE_BYTES
         passing = partial + (shares * stage.sums.pitch * LINE_BYTES if stage.sums else 0)
         return _Sizes(piece, blocks, shares, partial, passing, passing + piece * stage.passing_bytes)
 
     def __call__(self, like: Tensor, rows: int, packed: int, buffers: list[int]) -> list[Tensor]:
         """``buffers`` are the addresses of the tensors that it reads and of the saved ones."""
-        empty, leading = self._empty, like.shape[:-1]
-        outputs = [like.new_empty((*leading, width), dtype=dtype) for width, dtype in self._by_row]
+        empty = self._empty
+        outputs = [self._like(like, rows, width, dtype) for width, dtype in self._by_row]
         buffers += map(_address, outputs)
         piece, blocks, shares, partial, passing, total = self._sizes(rows, self.multiprocessors)
         workspace = empty((total,), (1,), torch.uint8) if total else like
@@ -96,8 +96,8 @@ class _Launcher:
                 buffers[at] + before * rows + first * size if at >= 0 else start + passing + before * piece
                 for at, before, size in self._places
             ]
-            if self._rows:
-                self._rows.launch(min(blocks, -(-count // TILE)), packed, start, count, *tensors)
+            for kernel in self._rows:
+                kernel.launch(min(blocks, -(-count // TILE)), packed, start, count, *tensors)
             if self._sums:
                 self._sums.launch(shares * jobs, start + partial, count, first, *tensors)
         summed = [empty(*form) for form in self._summed]
@@ -150,21 +150,21 @@ class Program:
 
 
 class GraphRunner(Runner):
-    """It saves the packed parameters, and a buffer for the values of each size. Each lies whole in its buffer."""
+    """It saves the packed parameters, and a buffer for the values of each size, one after another."""
 
     def __init__(
         self, plan: Plan, workload: Workload, device: torch.device, layout: Layout, load: Load
     ) -> None:
         super().__init__(workload, layout)
         self._plan, self._kernels, self._empty = plan, _Kernels(plan, device, load), allocator(device)
-        self._forward = self._kernels.launcher("forward", plan.forward, 0)
+        self._forward = self._kernels.launcher("forward", plan.forward, _WORKLOAD_ROOM)
         # Flags go as bytes, which any dtype that a hook may compress them to holds exactly.
         dtypes = {1: torch.uint8, 16: DTYPES.get(workload.precision), 32: torch.float32}
         self._by_row = [
             Saved(size // dtype.itemsize, dtype, True) for bits, size in plan.saves if (dtype := dtypes[bits])
         ]
         if plan.backward:
-            self._backward = self._kernels.launcher("backward", plan.backward, _BACKWARD_ROOM)
+            self._backward = self._kernels.launcher("backward", plan.backward, _WORKLOAD_ROOM)
             self.reads, first = plan.needed, len(self.needs) + len(workload.graph.where(*DROPOUTS))
             # Among the tensors that are read and then the gradients.
             self._taken = [

@@ -1,21 +1,25 @@
-"""One pass over the rows: its row kernel, the kernels that sum its gradients, and the tensors that they take."""
+"""One pass over the rows: its row kernels, the kernels that sum its gradients, and the tensors of both."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph.emit import Emitter, Memory
-from mlpfuse.backends.cuda.graph.formats import Form
+from mlpfuse.backends.cuda.graph.formats import SLICE, Form
+from mlpfuse.backends.cuda.graph.registers import Registers, allocate
 from mlpfuse.backends.cuda.graph.sums import Gradient, Sums
-from mlpfuse.backends.cuda.graph.registers import allocate
-from mlpfuse.backends.cuda.graph.sweeps import Schedule
-from mlpfuse.backends.cuda.graph.values import Lowering, Value, values_in
+from mlpfuse.backends.cuda.graph.sweeps import Schedule, Sweep
+from mlpfuse.backends.cuda.graph.values import Lowering, Value, ancestry, values_in
 from mlpfuse.backends.cuda.graph.weights import Packed, Section
 from mlpfuse.backends.cuda.source import WARPGROUP_THREADS, Build
 from mlpfuse.backends.device import Gpu
+
+#: The time to compile a kernel grows with the square of its length, and one this long takes about five seconds.
+MOST_INSTRUCTIONS = 24_000
 
 
 class Place(NamedTuple):
@@ -26,8 +30,14 @@ class Place(NamedTuple):
     before: int = 0  # The matrices before it in the buffer take this many bytes for each row.
 
 
+class RowKernel(NamedTuple):
+    build: Build
+    warpgroups: int
+    scratch_lines: int  # Of each thread.
+
+
 class Stage:
-    """What only the sums need goes to one more buffer, after the given ones. It holds a piece of the rows."""
+    """What passes only between its kernels goes to one more buffer, numbered -1, for a piece of the rows."""
 
     def __init__(
         self,
@@ -38,48 +48,89 @@ class Stage:
         written: Sequence[tuple[Value, Place]],
         gradients: Sequence[Gradient] = (),
     ) -> None:
-        format = lowering.format
-        self.gradients, self.passing_bytes = gradients, 0
+        self._lowering, self._format = lowering, lowering.format
+        self._read = {value: at for at, value in enumerate(read)}
+        self._written = defaultdict[Value, list[int]](list)
+        self.places, self.passing_bytes = [*read.values()], 0
+        for value, place in written:
+            self._write(value, place)
         summed = list(dict.fromkeys(values_in(gradient.terms for gradient in gradients)))
         operands = {one for gradient in gradients for term in gradient.terms if term.in_ for one in term[:2]}
-        written = list(written)
         for value in summed:
-            if value not in read and value not in dict(written):
-                form = Form.private(format.bits if value in operands else 32, value.width, format)
-                written.append((value, Place(form, -1, self.passing_bytes)))
-                self.passing_bytes += form.row_bytes
-        self.places = [*read.values(), *(place for _, place in written)]
-        targets = defaultdict[Value, list[int]](list)
-        for at, (value, _) in enumerate(written, len(read)):
-            targets[value].append(at)
-        memory = Memory(
-            [place.form for place in self.places], {one: at for at, one in enumerate(read)}, dict(targets)
-        )
-        self.widest = max((value.width for value in summed), default=0)
-        self.builds: dict[str, Build] = {}
-        self.warpgroups, self.scratch_lines, self.sums, self.reduce_blocks = 1, 0, None, 0
-        if targets:
-            schedule = Schedule(
-                format, {value: place.form.bits for value, place in read.items()}, memory.written
-            )
-            self._plan_rows(lowering, schedule, Section(packed, schedule, gpu.shared_memory), memory)
+            if value not in read and value not in self._written:
+                self._pass_on(value, self._format.bits if value in operands else 32)
+        parts = self._parts() if self._written else []
+        self._forms = [place.form for place in self.places]
+        self.kernels = [self._kernel(read, stored, packed, gpu) for read, stored in parts]
+        self.builds = {f"rows {at}": kernel.build for at, kernel in enumerate(self.kernels)}
+        self.sums, self.reduce_blocks = None, 0
         if summed:
-            homes = {**memory.read, **{value: ats[0] for value, ats in targets.items()}}
-            self.sums = Sums(format, gradients, memory.forms, homes)
+            homes = self._read | {value: ats[0] for value, ats in self._written.items()}
+            self.sums = Sums(self._format, gradients, self._forms, homes)
             self.builds["sums"], self.builds["reduce"], self.reduce_blocks = self.sums.builds()
 
-    def _plan_rows(self, lowering: Lowering, schedule: Schedule, section: Section, memory: Memory) -> None:
-        registers = allocate(schedule)
-        emitter = Emitter(registers, memory, section)
-        self.warpgroups, self.scratch_lines = registers.warpgroups, emitter.scratch_lines
-        text = emitter.function()
-        used = [(name, one) for one, name in lowering.functions.items() if f"{name}(" in text]
-        text = "".join(forms.function(f"float {name}(float z)", one) for name, one in used) + text
-        own = {
-            "FORMS": tuple(memory.forms),
-            "TENSOR_COUNT": len(memory.forms),
-            "SCRATCH_LINES": self.scratch_lines,
+    def _write(self, value: Value, place: Place) -> int:
+        self._written[value].append(len(self.places))
+        self.places.append(place)
+        return len(self.places) - 1
+
+    def _pass_on(self, value: Value, bits: int) -> int:
+        place = Place(Form.private(bits, value.width, self._format), -1, self.passing_bytes)
+        self.passing_bytes += place.form.row_bytes
+        return self._write(value, place)
+
+    def _registers(self, read: Mapping[Value, int], stored: Sequence[Value]) -> Registers:
+        """With the matmuls in the order that moves less."""
+        given = {value: self.places[at].form.bits for value, at in read.items()}
+        orders = (allocate(Schedule(self._format, given, stored, by_depth=flag)) for flag in ORDERS)
+        return min(orders, key=lambda registers: registers.traffic)
+
+    def _parts(self) -> list[tuple[dict[Value, int], list[Value]]]:
+        """What each row kernel reads, and what it stores. They are of about equal length."""
+        whole = self._registers(self._read, [*self._written]).schedule
+        ends = [*accumulate(map(self._instructions, whole.sweeps))]
+        count = -(-ends[-1] // MOST_INSTRUCTIONS)
+        part_of = {
+            value: (end - 1) * count // ends[-1]
+            for sweep, end in zip(whole.sweeps, ends, strict=True)
+            for value in sweep.made
         }
-        constants = lowering.format.constants | section.constants | own
-        threads = self.warpgroups * WARPGROUP_THREADS
-        self.builds["rows"] = Build.of("graph_rows", constants, threads, section.shared_bytes, text)
+        parts = []
+        for part in reversed(range(count)):
+            stored = [value for value in self._written if part_of[value] == part]
+            earlier = {value for value, made in part_of.items() if made < part}
+            read = dict(self._read)
+            for value in ancestry(stored, earlier | read.keys()):
+                if value in earlier:
+                    bits = whole.bits(value)
+                    homes = [at for at in self._written[value] if self.places[at].form.bits == bits]
+                    read[value] = homes[-1] if homes else self._pass_on(value, bits)
+            parts += [(read, stored)] * bool(stored)
+        return parts[::-1]
+
+    def _instructions(self, sweep: Sweep) -> int:
+        """Roughly. Scaled values have a second, careful way through the sweep."""
+        format, blocks = self._format, [*self._format.stretches(sweep.width, self._format.block)]
+        each = sum(self._lowering.operations(value) for value in sweep.computed) + len(sweep.taken)
+        count = sum(block.columns for block in blocks) // 2 * (each + (8 if format.scaled else 1))
+        for operand in sweep.matmul.args if sweep.matmul else ():
+            steps = min(2, -(-operand.width // SLICE)) + (operand.width > 2 * SLICE and operand.width % SLICE > 0)
+            count += steps * sum(300 + 2 * block.columns if format.scaled else 100 for block in blocks)
+        return count * 3 // 2 if format.scaled else count
+
+    def _kernel(self, read: Mapping[Value, int], stored: Sequence[Value], packed: Packed, gpu: Gpu) -> RowKernel:
+        registers = self._registers(read, stored)
+        section = Section(packed, registers.schedule, gpu.shared_memory)
+        memory = Memory(self._forms, read, {value: self._written[value] for value in stored})
+        emitter = Emitter(registers, memory, section)
+        text = emitter.function()
+        used = [(name, one) for one, name in self._lowering.functions.items() if f"{name}(" in text]
+        text = "".join(forms.function(f"float {name}(float z)", one) for name, one in used) + text
+        constants = self._format.constants | section.constants | {"FORMS": tuple(self._forms)}
+        constants |= {"TENSOR_COUNT": len(self._forms), "SCRATCH_LINES": emitter.scratch_lines}
+        threads = registers.warpgroups * WARPGROUP_THREADS
+        build = Build.of("graph_rows", constants, threads, section.shared_bytes, text)
+        return RowKernel(build, registers.warpgroups, emitter.scratch_lines)
+
+
+ORDERS = (False, True)

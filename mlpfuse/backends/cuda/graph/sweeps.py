@@ -13,7 +13,6 @@ from mlpfuse.backends.cuda.graph.values import Value, ancestry
 
 #: A map of at most this many tensors is computed again wherever it is needed.
 _MOST_RELOADED = 2
-BFS = False
 
 _serial = attrgetter("serial")
 
@@ -36,9 +35,12 @@ class Sweep:
 
 
 class Schedule:
-    """``given`` are in memory at the start, and ``stored`` must be at the end, each in these many bits."""
+    """``given`` are in memory at the start in these many bits, and ``stored`` must be there at the end.
 
-    def __init__(self, format: Format, given: Mapping[Value, int], stored: Collection[Value]) -> None:
+    Matmuls come in the graph's order or ``by_depth``, which takes several passes through a layer together.
+    """
+
+    def __init__(self, format: Format, given: Mapping[Value, int], stored: Collection[Value], *, by_depth: bool) -> None:
         self.format, self.given, self.sweeps = format, given, list[Sweep]()
         self._places: dict[Value, int] = {}
         self._late: set[Value] = set()
@@ -49,11 +51,11 @@ class Schedule:
             for arg in () if value in given else value.args:
                 self.users[arg].append(value)
             self._leaves[value] = self._leaves_of(value)
-        import os
-        depth = {}
+        depths: dict[Value, int] = {}
         for value in self.values:
-            depth[value] = 0 if value in given else max([depth[a] for a in value.args], default=0) + (value.kind == "matmul")
-        for value in sorted(self.values, key=depth.get) if BFS else self.values:
+            before = max(map(depths.__getitem__, () if value in given else value.args), default=0)
+            depths[value] = before + (value.kind == "matmul")
+        for value in sorted(self.values, key=depths.__getitem__) if by_depth else self.values:
             if value not in given and (
                 value.kind == "matmul" or (value in stored and not self._is_free(value))
             ):

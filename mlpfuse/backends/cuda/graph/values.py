@@ -106,6 +106,11 @@ class Lowering:
             return self._computed(self.row(result), shape[-1])
         return _terms(result)
 
+    def operations(self, value: Value) -> int:
+        """About how many instructions a map takes for each element."""
+        called = (one for one, name in self.functions.items() if f"{name}(" in value.code)
+        return 1 + sum(forms.length(one) for one in called)
+
     def row(self, result: Lowered) -> Value:
         if isinstance(result, Window) and len(result.shape) == 1:
             return self._value("vector", *result.shape, windows=(result,))
