@@ -1,6 +1,7 @@
-"""The CUDA backend against float64: emulated without a GPU, and compiled on a Hopper GPU."""
+"""The CUDA chain kernels against float64: emulated without a GPU, and compiled on a Hopper GPU."""
 
 import math
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -64,7 +65,7 @@ def workloads(draw, mode, training):
     if workload.param_dtype == "fp32":
         ends = st.sampled_from([workload.precision, "fp32"])
         workload = workload.on(workload.chain, draw(ends), draw(ends))
-    assume(not CUDA.refusal(workload, INTERPRETER))
+    assume(not isinstance(plan(workload, INTERPRETER, PLAIN), str))
     return workload
 
 
@@ -207,6 +208,8 @@ def test_the_backward_uses_the_weights_that_the_forward_saw(device):
 )
 def test_refusals_name_their_cause(workload, capability, words):
     gpu = replace(INTERPRETER, capability=capability)
-    assert words in CUDA.refusal(workload, gpu) and not CUDA.configs(workload, gpu)
-    with pytest.raises(ValueError, match=words):
+    assert words in plan(workload, gpu, PLAIN)
+    refusal = CUDA.refusal(workload, gpu)  # That of the generated kernels, which take most of these.
+    assert CUDA.configs(workload, gpu) == (() if refusal else ("graph",))
+    with pytest.raises(ValueError, match=re.escape(refusal or "no config")):
         CUDA.precompile(workload, gpu, "resident")
