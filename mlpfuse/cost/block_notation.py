@@ -23,9 +23,16 @@ def _op_text(op: Op) -> str:
     activation = activation_text(op.activation) if op.activation != IDENTITY else ""
     fields = {"width": op.width, "params": ",".join(op.params), "by": activation}
     fields |= {"number": op.number and repr(float(op.number)), "gives": op.gives}
+    fields["waves"] = ",".join(name if name == "x" else f"{name}:{float(w)!r}" for name, w in op.waves)
+    fields["spelling"] = ",".join(op.spelling)
     return " ".join(
         [op.kind, *map(str, op.args), *(f"{name}={value}" for name, value in fields.items() if value)]
     )
+
+
+def _parse_wave(text: str) -> tuple[str, float]:
+    name, _, frequency = text.partition(":")
+    return name, float(frequency or 1)
 
 
 def _parse_op(text: str) -> Op:
@@ -41,8 +48,12 @@ def _parse_op(text: str) -> Op:
         parse_activation(fields.pop("by", "none")),
         float(fields.pop("number", 0)),
         fields.pop("gives", ""),
+        waves=tuple(map(_parse_wave, filter(None, fields.pop("waves", "").split(",")))),
+        spelling=tuple(filter(None, fields.pop("spelling", "").split(","))),
     )
-    if fields or op.gives not in ("", *_GIVES) or op.width > MAX_WIDTH or not 0 <= op.number <= MAX_WIDTH:
+    stray = kind != "encode" and (op.waves or op.spelling)
+    known = not (fields or stray) and op.gives in ("", *_GIVES)
+    if not known or op.width > MAX_WIDTH or not 0 <= op.number <= MAX_WIDTH:
         raise ValueError(f"cannot read the op {text.strip()[:60]!r}")
     return op
 

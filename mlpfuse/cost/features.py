@@ -7,8 +7,9 @@ from itertools import pairwise
 from math import log2
 from typing import NamedTuple
 
-from mlpfuse.ir.activations import Activation
+from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.ops import DROPOUTS, KINDS, ROW_NORMS
+from mlpfuse.ir.ops.encodings import launches
 from mlpfuse.ir.workload import BYTES, Workload, storage
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, round_up
 
@@ -132,6 +133,8 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
     effort = sum(
         block.ops[at].activation.definition.effort * block.sizes[at] for at in block.where("activate")
     )
+    encodings, encoded = block.where("encode"), traffic("encoding")
+    effort += ACTIVATIONS["sin"].effort * sum(block.sizes[at] for at in encodings)
     norms, outputs = len(block.where(*ROW_NORMS)), traffic("matmul")
     work: list[float] = [flops, outputs, ends_bytes, traffic("row_norm"), traffic("dropout"), effort]
     if fused:
@@ -141,11 +144,13 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
         work += [odd, sum(a * b for a, b in shapes if min(a, b) > 128)]
     else:
         odd = sum(_misalignment(a, size) * a + _misalignment(b, size) * b for a, b in shapes)
-        work += [odd, norms, traffic("elementwise"), traffic("concat")]
+        work += [odd, norms, traffic("elementwise") + 2 * encoded, traffic("concat") + encoded]
         work += [traffic("batch_norm"), block.channels_first * outputs]
     count, casts = len(block.param_shapes), workload.param_dtype != storage(workload.precision)
     steps = len(block.where(*DROPOUTS)) if fused else len(block.ops) - block.input_count
+    steps += 0 if fused else sum(launches(block.ops[at]) - 1 for at in encodings)
     place = [log2(flops) / 6, log2(depth) / 4, log2(max(map(min, shapes))) / 3, min(norms, 1) / 3]
     place += [block.channels_first / 2, bool(block.where(*DROPOUTS)) / 4, odd / outputs / 2, casts / 6]
+    place.append(2 * bool(encodings))  # The errors on blocks without one say little here.
     host = [1, count, steps, casts, casts * count, block.channels_first * depth]
     return Features([1, steps, flops, depth, *work[1:]], work, [*map(float, host)], place)

@@ -22,6 +22,8 @@ MIXED_HOST = 1.15
 LIKELY_TAIL, FAR_TAIL = 1.6, 2.0
 #: Tables hold far fewer blocks than chains, and blocks differ more.
 FAR_TAIL_OF_BLOCKS = 3.5
+#: No profile times an encoding, so its guess rests on other ops.
+FAR_TAIL_OF_ENCODINGS = 10.0
 #: A model does other work as well, so the side that does not set the pace is not free.
 _HIDDEN_SHARE = 0.1
 #: Part-plans kept at each layer, which trade host time against device time.
@@ -78,7 +80,8 @@ class Prices:
             for candidate in space.candidates(start, stop)
         ]
         self._bounds = sorted({(span.start, span.stop) for span, _ in ways})
-        self.far_tail = FAR_TAIL if workload.is_chain else FAR_TAIL_OF_BLOCKS
+        of_block = FAR_TAIL_OF_ENCODINGS if workload.graph.where("encode") else FAR_TAIL_OF_BLOCKS
+        self.far_tail = FAR_TAIL if workload.is_chain else of_block
         self.failures = list(filter(None, (estimator.table.failures.get(way) for _, way in ways)))
         self.all_failed = len(self.failures) == len(ways)
         self.fused: dict[int, list[tuple[Span, Estimate]]] = {}

@@ -163,5 +163,5 @@ def _folded(value: Value) -> Value:
         case "activate_vjp" | "standardise_vjp":
             vanishes = zero[0]
         case kind:
-            vanishes = kind in ("mul", "outer", "sum_rows", "row_mean", "window", "pad")
+            vanishes = kind in ("mul", "outer", "sum_rows", "row_mean", "window", "pad", "repeat", "fold")
     return apply("zeros", value) if vanishes else value

@@ -56,7 +56,8 @@ def test_every_op_compiles_and_gives_eagers_numbers(device, way, monkeypatch):
             found.append(run(*pair))
         assert_same(*found, tolerance=1e-4)
     assert ops.calls["triton backward"] == 4
-    assert {op.kind for one in ops._segments.values() for op in one.workload.graph.ops} == set(KINDS)
+    kinds = {op.kind for one in ops._segments.values() for op in one.workload.graph.ops}
+    assert kinds == set(KINDS) - {"encode"}  # Triton has no form of it.
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from torch import nn
 
 from mlpfuse.autotune.block_shapes import Sketch, message
 from mlpfuse.backends import check
+from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir import reference
 from mlpfuse.ir.activations import IDENTITY, activate
 from mlpfuse.ir.differentiate import decompose, vjp
@@ -22,6 +23,7 @@ from tests.blocks import blocks, needs_of
 from tests.chains import ON_GPU, activations
 
 WIDTH = 17
+WAVES = (("sin", 2.0), ("x", 1.0), ("cos", 1.0), ("cos", 2.0), ("sin", -0.7))
 _MODULE_NAMES = {"mean": "running_mean", "var": "running_var"}
 
 
@@ -49,6 +51,7 @@ PYTORCH = {
     "dropout_": _module(lambda op: nn.Dropout(op.number, inplace=True)),
     "concat": lambda op, *pieces: torch.cat(pieces, -1),
     "part": lambda op, x: x[:, int(op.number) :][:, : op.width],
+    "encode": lambda op, x: torch.cat([(2 * x).sin(), x, x.cos(), (2 * x).cos(), (-0.7 * x).sin()], -1),
 }
 MATCHED = [kind for kind in KINDS if kind != "input"]
 
@@ -59,9 +62,12 @@ def block_around(kind, activation=IDENTITY, left_out=(), channels_first=False):
     params = tuple(role for at, role in enumerate(rules.roles) if at < rules.required or role not in left_out)
     for number in (0.25, 0.0):
         sketch = Sketch(8, 5)
-        operands = [sketch.layer(at % 2, WIDTH) for at in range(OPS[kind].operands or 3)]
+        operands = [
+            sketch.layer(at % 2, 3 if kind == "encode" else WIDTH) for at in range(OPS[kind].operands or 3)
+        ]
         at = sketch.op(kind, *operands, width=WIDTH * (rules.width == "given"), params=params, number=number)
         sketch.ops[at] = replace(sketch.ops[at], activation=activation if kind == "activate" else IDENTITY)
+        sketch.ops[at] = replace(sketch.ops[at], waves=WAVES * (kind == "encode"))
         sketch.op("mul", sketch.layer(at, 7, "tanh"), sketch.layer(1, 7))
         block = sketch.block(channels_first=channels_first and bool(rules.on_channels))
         if not block.flaw():
@@ -127,6 +133,9 @@ def test_an_op_has_a_reference_derivatives_and_a_lowering(
     assert_reference(block, at)
     assert_derivatives(block, needs)
     workload = Workload.of(block, "fp32", training=True)
+    if kind == "encode":  # Only the CUDA kernels lower it, and their own tests cover that.
+        assert "encoding" in TRITON.refusal(workload, INTERPRETER)
+        return
     runner = prepare(workload, device, Layout(needs_grad=needs))
     check.enforce(TRITON, workload, check.errors(runner, device, 2048 if ON_GPU else 48))
 

@@ -1,6 +1,6 @@
 """Each kind of op, defined once."""
 
-from mlpfuse.ir.ops import composites, primitives  # noqa: F401 (they fill OPS)
+from mlpfuse.ir.ops import composites, encodings, primitives  # noqa: F401 (they fill OPS)
 from mlpfuse.ir.ops.definition import OPS, ROWS, Op
 
 #: The kinds that models are matched to and that tables store. The rest arise from their rules.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import count
 from typing import Any, Literal
 
@@ -30,6 +30,15 @@ class Op:
     shape: Shape = ()  # Of a parameter as an input, a window into one, or the padding around a window.
     start: Shape = ()  # Of a window.
     centred: bool = False  # Standardising subtracts the mean.
+    waves: tuple[tuple[str, float], ...] = ()  # Of an encoding: "x", "sin" or "cos", each with its frequency.
+    #: How the model wrote an encoding. "shared": waves of one frequency take one product. "bare": those of
+    #: frequency 1 take the operand itself.
+    spelling: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        """It is part of the keys of caches, so only encodings show the fields that they alone have."""
+        names = [one.name for one in fields(self) if self.waves or one.name not in ("waves", "spelling")]
+        return f"Op({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
     @property
     def definition(self) -> Definition:
@@ -41,7 +50,7 @@ class InBlocks:
     """What PyTorch does for an op that models hold, and how a block accounts for it."""
 
     word: str  # In reports, where it makes a block more than a chain.
-    cost: Literal["free", "matmul", "elementwise", "row_norm", "batch_norm", "dropout", "concat"]
+    cost: Literal["free", "matmul", "elementwise", "row_norm", "batch_norm", "dropout", "concat", "encoding"]
     #: From whether each operand and parameter needs a gradient, to whether PyTorch saves each.
     saves: Callable[..., Iterable[bool]]
     on_channels: Callable[..., Tensor] | None  # The reference with channels first, if there is such a form.
@@ -67,7 +76,7 @@ class Definition:
     in_blocks: InBlocks | None = None
     decomposition: Callable[..., Value] | None = None  # Into primitives, which are the ops that have a vjp.
     vjp: Callable[..., Iterable[Value]] | None = None  # The gradient and the result precede the operands.
-    instruction: str | None = None  # Of the kernel. Empty where only higher derivatives need the op.
+    instruction: str | None = None  # Of the Triton kernel. Empty where that never meets the op.
 
     def __post_init__(self) -> None:
         if (self.vjp is None) != (self.instruction is None) or not (self.vjp or self.decomposition):
@@ -102,5 +111,5 @@ class Value:
         return apply("activate", self, activation=Activation(gain=other))
 
 
-def apply(kind: str, *args: Value, **fields: Any) -> Value:
-    return Value.of(Op(kind, **fields), *args)
+def apply(kind: str, *args: Value, **given: Any) -> Value:
+    return Value.of(Op(kind, **given), *args)

@@ -1,0 +1,98 @@
+"""The encoding of a few coordinates by sines and cosines, and the primitives that it decomposes into."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mlpfuse.ir.ops.definition import OPS, ROWS, Definition, InBlocks, Op, Shape, Value, apply
+
+MAX_COORDINATES = 16
+WAVES = {"sin": torch.sin, "cos": torch.cos}
+
+
+def _takes_operand(op: Op, w: float) -> bool:
+    return w == 1 and "bare" in op.spelling
+
+
+def launches(op: Op) -> int:
+    """The kernels that PyTorch runs for an encoding."""
+    factors = [w for name, w in op.waves if name in WAVES]
+    products = [w for w in factors if not _takes_operand(op, w)]
+    return len(set(products) if "shared" in op.spelling else products) + len(factors) + 1
+
+
+def _encode(op: Op, x: Tensor) -> Tensor:
+    pieces, products = [], dict[float, Tensor]()
+    for name, w in op.waves:
+        if name in WAVES and not (w in products and "shared" in op.spelling):
+            products[w] = x if _takes_operand(op, w) else x * w
+        pieces.append(WAVES[name](products[w]) if name in WAVES else x)
+    return torch.cat(pieces, -1)
+
+
+def _flaw(op: Op, x: Shape) -> str | None:
+    known = all(math.isfinite(w) if name in WAVES else (name, w) == ("x", 1) for name, w in op.waves)
+    if not op.waves or not known or op.number or not {*op.spelling} <= {"bare", "shared"}:
+        return "needs waves of constant frequencies"
+    return f"encodes more than {MAX_COORDINATES} features" if x[-1] > MAX_COORDINATES else None
+
+
+OPS["encode"] = Definition(
+    operands=1,
+    reference=_encode,
+    shape=lambda op, x: (ROWS, x[-1] * len(op.waves)),
+    flaw=_flaw,
+    in_blocks=InBlocks(
+        word="encoding",
+        cost="encoding",
+        # A wave saves its argument, which is mostly a product of its own.
+        saves=lambda op, x: [x and any(name in WAVES and _takes_operand(op, w) for name, w in op.waves)],
+        on_channels=None,
+    ),
+    decomposition=lambda op, x: apply(
+        "waves", apply("repeat", x, width=x.shape[-1] * len(op.waves)), waves=op.waves
+    ),
+)
+
+# Column c is column c % d of the operand.
+OPS["repeat"] = Definition(
+    operands=1,
+    reference=lambda op, x: x.tile(op.width // x.shape[-1]),
+    shape=lambda op, x: (ROWS, op.width),
+    vjp=lambda op, g, y, x: [apply("fold", g, width=x.shape[-1])],
+    instruction="",
+)
+
+# The sum of the operand's pieces.
+OPS["fold"] = Definition(
+    operands=1,
+    reference=lambda op, x: x.unflatten(-1, (-1, op.width)).sum(-2),
+    shape=lambda op, x: (ROWS, op.width),
+    vjp=lambda op, g, y, x: [apply("repeat", g, width=x.shape[-1])],
+    instruction="",
+)
+
+
+def _derivative(name: str, w: float, order: int, x: Tensor) -> Tensor:
+    if name not in WAVES:
+        return torch.full_like(x, order == 1) if order else x
+    quarters = order + (name == "cos")  # Each derivative is a quarter of a turn ahead.
+    return WAVES["cos" if quarters % 2 else "sin"](x * w) * ((-1) ** (quarters // 2) * w**order)
+
+
+def _waves(op: Op, x: Tensor) -> Tensor:
+    pieces = zip(op.waves, x.chunk(len(op.waves), -1), strict=True)
+    return torch.cat([_derivative(name, w, int(op.number), piece) for (name, w), piece in pieces], -1)
+
+
+# Piece j is the derivative of order ``number`` of wave j, at piece j of the operand.
+OPS["waves"] = Definition(
+    operands=1,
+    reference=_waves,
+    vjp=lambda op, g, y, x: [g * Value.of(replace(op, number=op.number + 1), x)],
+    instruction="",
+)
