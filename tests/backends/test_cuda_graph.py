@@ -108,7 +108,7 @@ def test_values_that_do_not_fit_in_registers(device, name):
 
 
 def test_a_pass_in_several_kernels_and_pieces_repeats_bit_for_bit(device, monkeypatch):
-    monkeypatch.setattr(stage, "MOST_INSTRUCTIONS", 2000)
+    monkeypatch.setattr(stage, "MOST_INSTRUCTIONS", 700)
     workload = trained(Chain.of([17, 30, 30, 30, 2], "tanh"))
     assert len(plans.of_workload(workload, INTERPRETER, PLAIN).backward.stage.kernels) > 1
     runner = prepare(workload, device)
@@ -117,7 +117,9 @@ def test_a_pass_in_several_kernels_and_pieces_repeats_bit_for_bit(device, monkey
     with runner.crowded():
         first, second = (gradients(runner, grad, x, params) for _ in range(2))
     assert all(map(torch.equal, first, second))
-    plain, exact = (by_torch(workload.chain, x, params, grad, one)[1:] for one in (torch.float32, torch.float64))
+    plain, exact = (
+        by_torch(workload.chain, x, params, grad, one)[1:] for one in (torch.float32, torch.float64)
+    )
     for found in zip(first, plain, exact, strict=True):
         assert_within_contract(*found)
 
@@ -132,7 +134,10 @@ def test_activations_near_zero_and_in_their_tails(device, kind):
 
 def test_a_sine_of_any_size_is_accurate_or_at_least_a_sine(device):
     runner = prepare(Workload.of(Chain((Layer(16, 16, False, Activation.of("sin")),)), "fp32"), device)
-    x = torch.randint(1, 2**11, (40, 16), device=device) * 2.0 ** torch.arange(-20, 100, 3, device=device)[:, None]
+    x = (
+        torch.randint(1, 2**11, (40, 16), device=device)
+        * 2.0 ** torch.arange(-20, 100, 3, device=device)[:, None]
+    )
     y = output(runner, x, [torch.eye(16, device=device)])
     assert (y.double() - x.double().sin())[x < 1e7].abs().max() < 4e-7 and y.abs().max() <= 1 + 1e-6
 
@@ -228,7 +233,9 @@ def test_it_saves_what_pytorch_does_and_a_bit_for_each_relu(kind, size):
 
 @pytest.mark.parametrize("name", ["chain", "block"])
 def test_a_third_derivative_by_inputs_and_parameters(device, name):
-    graph = Chain.of([2, 20, 20, 1], "tanh") if name == "chain" else normalised([5, 24, 2], "silu", "rms_norm")
+    graph = (
+        Chain.of([2, 20, 20, 1], "tanh") if name == "chain" else normalised([5, 24, 2], "silu", "rms_norm")
+    )
     function = Derivative(trained(graph), CUDA, device)
     count = len(function.dtypes)
     for wanted in ((0,), (0,), tuple(range(count))):
@@ -240,7 +247,9 @@ def test_a_third_derivative_by_inputs_and_parameters(device, name):
 
 @pytest.mark.gpu
 def test_sums_over_very_many_rows(device):
-    assert_right_over_very_many_rows(prepare(trained(Chain.of([16, 128, 128, 8]), "fp16-autocast"), device), device)
+    assert_right_over_very_many_rows(
+        prepare(trained(Chain.of([16, 128, 128, 8]), "fp16-autocast"), device), device
+    )
 
 
 @pytest.mark.gpu
@@ -249,7 +258,9 @@ def test_over_two_to_the_31_elements(device):
     runner, (x, *params) = prepare(workload, device), check.sample(workload, 2**10, device)
     y, many = output(runner, x, params), x.repeat(2**14 + 1, 1)
     assert torch.equal(output(runner, many, params)[-len(x) :], y)
-    assert torch.equal(gradients(runner, many, many, params)[0][-len(x) :], gradients(runner, x, x, params)[0])
+    assert torch.equal(
+        gradients(runner, many, many, params)[0][-len(x) :], gradients(runner, x, x, params)[0]
+    )
 
 
 def _joined(*widths):

@@ -12,11 +12,11 @@
 struct Arguments {
     const Line* packed;
     Line* scratch;
-    i64 rows;
+    i64 rows, careful_rows;  // The first so many are run again whatever their values, so that a check covers that.
     char* tensors[TENSOR_COUNT];
 };
 
-#define ELEMENTS(COUNT) UNROLLED for (int i = 0; i < COUNT; ++i)
+#define ELEMENTS(COUNT) UNROLLED for (int i = 0; i < (COUNT); ++i)
 
 // N columns of a matmul, and what tells how far they can be trusted.
 template <int N> struct Sums {
@@ -55,17 +55,15 @@ template <bool CAREFUL> struct Tile {
     template <int AT, int COLUMNS> INLINE auto load(int column, int valid) const {
         return tensor<AT>().template load<COLUMNS>(rows, column, valid);
     }
-    template <int AT, bool RELOADED, class Values> INLINE void store(const Values& slice, int column, int valid) const {
-        tensor<AT>().template store<RELOADED>(slice, rows, real, column, valid);
+    template <int AT, class Values> INLINE void store(const Values& slice, int column, int valid) const {
+        tensor<AT>().store(slice, rows, real, column, valid);
     }
     template <int AT> INLINE void expect(int later) const {
         if (!CAREFUL && thread_index() % WARPGROUP_THREADS == 0) tensor<AT>().expect(index + later * stride, call.rows);
     }
 
     template <int AT> INLINE void expect(int column, int valid) const {
-#ifndef ROWS_NOBLOCK
         if (!CAREFUL && own_pair() < 2) tensor<AT>().expect(own_pair() ? rows[1] : rows[0], column, valid);
-#endif
     }
 
     // Each warpgroup has scratch of its own, which it uses for tile after tile, so that it stays in L2.
@@ -117,7 +115,7 @@ template <bool CAREFUL> struct Tile {
             factors[row] = scale.to_halves, a.scales[row] = scale.from_halves;
             sums.scales[row] = fmaxf(sums.scales[row], scale.from_halves);
         }
-        if (checks) {
+        if (__builtin_expect(checks, false)) {
             u32 lowest[2] = {~0u, ~0u};
             UNROLLED for (int i = 0; i < K / 2; ++i) lowest[row_of(i)] = least(lowest[row_of(i)], rank(slice[i]));
             UNROLLED for (int row = 0; row < 2; ++row) {
@@ -206,7 +204,7 @@ template <bool CAREFUL> struct Tile {
             const float scale = SCALED && !CAREFUL ? scales[i] : 1;
             z[i] = BIAS < 0 ? z[i] * scale : fmaf(z[i], scale, bias[i]);
         }
-        if (SCALED && !CAREFUL && checks) {
+        if (SCALED && !CAREFUL && __builtin_expect(checks, false)) {
             const bool lost = max_across<2>(sums.lost) != 0;
             const Vector<COLUMNS> floors(call.packed + OWN.floors + (lost * OWN.columns + block + AT) / 4);
             UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
@@ -258,7 +256,8 @@ KERNEL(hopper_graph_rows)(const __grid_constant__ Arguments call) {
         Tile<false> tile(call, ring, scratch, index, stride, checks);
         run(tile);
         if constexpr (SCALED) {
-            if (in_any_lane(infinite || tile.margins[0] < 0 && tile.real[0] || tile.margins[1] < 0 && tile.real[1])) {
+            const bool doubts = tile.margins[0] < 0 && tile.real[0] || tile.margins[1] < 0 && tile.real[1];
+            if (in_any_lane(doubts || infinite || tile.rows[0] < call.careful_rows)) {
                 run_again<SCALED>(call, scratch, index);
             }
         }

@@ -53,8 +53,8 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
     const int tall_first = job.tall_first + member * TILE, flat_first = job.flat_first + member * SHARE;
     const int tall_valid = OWN.tall_pitch % (TEAM * TILE) ? OWN.tall_pitch - tall_first : TILE;
     const int flat_valid = OWN.flat_pitch % (TEAM * SHARE) ? OWN.flat_pitch - flat_first : SHARE;
-    const int stride = block_count() / JOB_COUNT * (2 / TEAM);
-    i64 tile = block_index() / JOB_COUNT * (2 / TEAM) + team;
+    const int stride = block_count() / JOB_COUNT * job.turns * (2 / TEAM);
+    i64 tile = (block_index() / JOB_COUNT * job.turns + job.turn) * (2 / TEAM) + team;
 
     float sums[N ? N / 2 : 4] = {}, column_sums[TILE / 4] = {};
     const int weight_line = warpgroup ? job.second_weight : job.first_weight;
@@ -69,19 +69,30 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
         }
     };
 
+    // Where shared memory has room, aligned rows queue there, QUEUED tiles ahead. Others wait in registers.
     // Rows past the end repeat the last one, and count for nothing since their tall side is cleared.
+    constexpr bool TALL_QUEUES = QUEUED && OWN.tall_bits == 16 && decltype(tall)::ACCESS == 8;
+    constexpr bool FLAT_QUEUES = QUEUED && OWN.flat_bits == 16 && decltype(flat)::ACCESS == 8 && N;
+    constexpr int QUEUE = 4 / TEAM * BUFFER, FLAT_QUEUE = TILE / 16 * THREADS, SLOT = (TILE + SHARE) / 16 * THREADS;
     Slice<OWN.tall_bits, TILE> tall_next;
     Slice<OWN.flat_bits, SHARE> flat_next;
-    auto expect = [&](i64 next) __attribute__((always_inline)) {
-        if (AHEAD && thread == 0 && member == 0 && job.leads & 1) tall.expect(next, call.rows);
-        if (AHEAD && thread == 0 && member == 0 && job.leads & 2) flat.expect(next, call.rows);
-    };
-    auto load = [&](i64 next) __attribute__((always_inline)) {
+    int slot = 0;
+    auto load = [&](i64 next, auto queueing) __attribute__((always_inline)) {
         const i64 row = next * TILE + own_row(), rows[2] = {least(row, call.rows - 1), least(row + 8, call.rows - 1)};
-        tall_next = tall.template load<TILE>(rows, tall_first, tall_valid);
-        if constexpr (N) flat_next = flat.template load<SHARE>(rows, flat_first, flat_valid);
+        if constexpr (decltype(queueing)::value) {
+            if constexpr (TALL_QUEUES) tall.template fetch<TILE>(QUEUE + slot * SLOT, rows, tall_first, tall_valid);
+            if constexpr (FLAT_QUEUES) flat.template fetch<SHARE>(QUEUE + slot * SLOT + FLAT_QUEUE, rows, flat_first, flat_valid);
+            commit_copies();
+            slot = slot + 1 == QUEUED ? 0 : slot + 1;
+        } else {
+            if constexpr (!TALL_QUEUES) tall_next = tall.template load<TILE>(rows, tall_first, tall_valid);
+            if constexpr (!FLAT_QUEUES && N) flat_next = flat.template load<SHARE>(rows, flat_first, flat_valid);
+        }
     };
     auto take = [&](i64 next, int buffer) __attribute__((always_inline)) {
+        if constexpr (QUEUED) await_copies<QUEUED - 1>();
+        if constexpr (TALL_QUEUES) tall_next = tall.template fetched<TILE>(QUEUE + slot * SLOT);
+        if constexpr (FLAT_QUEUES) flat_next = flat.template fetched<SHARE>(QUEUE + slot * SLOT + FLAT_QUEUE);
         UNROLLED for (int row = 0; row < 2; ++row) {
             const bool real = next * TILE + own_row() + 8 * row < call.rows;
             UNROLLED for (u32& word : tall_next.words[row]) word = real ? word : 0;
@@ -92,19 +103,23 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
         if constexpr (N) {
             stage(tall_next, buffer + 8 * member * TILE, PLANE);
             stage(flat_next, buffer + 8 * (TEAM * TILE + member * SHARE), PLANE);
+            fence_shared();  // Before the loads, which it would wait for.
         }
+        if constexpr (QUEUED) load(next + QUEUED * stride, Index<1>());
+        load(next + stride, Index<0>());
+#ifdef SUMS_AHEAD
+        if (thread == 0 && member == 0 && !job.flat_first && !job.tall_first) { tall.expect(next + 2 * stride, call.rows); flat.expect(next + 2 * stride, call.rows); }
+#endif
     };
 
     int buffer = 2 * team * BUFFER, other = buffer + BUFFER;
-    for (int later = 1; later < AHEAD; ++later) expect(tile + later * stride);
-    load(tile);
+    UNROLLED for (int later = 0; later < QUEUED; ++later) load(tile + later * stride, Index<1>());
+    load(tile, Index<0>());
     if (call.adds) move(Index<0>());
-    take(tile, buffer), load(tile + stride);
+    take(tile, buffer);
     ROLLED for (; tile * TILE < call.rows; tile += stride) {
-        expect(tile + AHEAD * stride);
         float step[N ? N / 2 : 4];
         if constexpr (N) {
-            fence_shared();
             sync_team<TEAM * WARPGROUP_THREADS>(team);
             if constexpr (PARTS == 1) pin_all<N / 2>(sums);
             begin_matmuls();
@@ -118,7 +133,7 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
             END
             commit_matmuls();
         }
-        take(tile + stride, other), load(tile + 2 * stride);
+        take(tile + stride, other);
         if constexpr (N) {
             await_matmuls();
             pin_all<N / 2>(PARTS == 1 ? sums : step);
@@ -128,6 +143,7 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
         buffer = other, other = used;
     }
 
+    if constexpr (QUEUED) await_copies<0>();
     if constexpr (OWN.sums_columns) UNROLLED for (float& sum : column_sums) sum = sum_across<4, 16>(sum);
     move(Index<1>());
 }

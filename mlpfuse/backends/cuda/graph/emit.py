@@ -42,7 +42,9 @@ class Emitter:
         self._homes, self._spills = dict(memory.read), dict[Value, int]()
         touches = self._schedule.touches()
         self._firsts = {value: ats[0] for value, ats in touches.items()}
-        slots: list[tuple[int, int, int]] = []  # The first line, the lines, and the last sweep that uses them.
+        slots: list[
+            tuple[int, int, int]
+        ] = []  # The first line, the lines, and the last sweep that uses them.
         #: Of each thread.
         self.scratch_lines = 0
         for value in sorted(registers.reloaded, key=self._firsts.__getitem__):
@@ -118,23 +120,31 @@ class Emitter:
                         name = f"{'auto ' * (value not in self._held[at + 1])}v{value.serial}_{part.first}"
                         yield f"{name} = {self._load(value, part, f'block + {within}')};"
 
+        for tensor, value in self._arriving(at).items():
+            if sweep.matmul and value in sweep.taken and not self._fetched_whole(at):
+                yield f"tile.template expect<{tensor}>(block, {self._valid(tensor, block)});"
+        first_loads = [*loads(0, ahead=True)]
+        if not sweep.matmul or all(self._bits(value) == 1 for value in early):  # Flags take next to no room.
+            yield from first_loads
+            first_loads = []
         if sweep.matmul:
-            for tensor, value in self._arriving(at).items():
-                if value in sweep.taken and not self._fetched_whole(at):
-                    yield f"tile.template expect<{tensor}>(block, {self._valid(tensor, block)});"
-            yield from self._matmul(at, sweep.matmul, block.columns, loads(0, ahead=True))
-        else:
-            yield from loads(0, ahead=True)
+            yield from self._matmul(at, sweep.matmul, block.columns, first_loads)
         for index, part in enumerate(parts):
             yield from (*loads(index, ahead=False), *loads(index + 1, ahead=True))
-            yield _braced("", self._slice(at, sweep, part.first, part._replace(first=block.first + part.first)))
+            yield _braced(
+                "", self._slice(at, sweep, part.first, part._replace(first=block.first + part.first))
+            )
 
-    def _matmul(self, at: int, matmul: Value, columns: int, last_loads: Iterable[str]) -> Iterator[str]:
+    def _matmul(self, at: int, matmul: Value, columns: int, last_loads: list[str]) -> Iterator[str]:
         """While a slice is multiplied the next is on its way, and after the last what the maps take."""
         steps: list[tuple[int, Value, Stretch]] = []
         for term, operand in enumerate(matmul.args):
             parts = [*self._format.parts(operand.width, SLICE)]
-            if operand not in self._held[at] and (looped := operand.width // SLICE - 1) >= _LEAST_LOOPED:
+            followed = bool(last_loads or operand.width % SLICE or term + 1 < len(matmul.args))
+            looped = (
+                operand.width // SLICE - followed
+            )  # A step that loads something else stays out of the loop.
+            if operand not in self._held[at] and looped >= _LEAST_LOOPED:
                 parts[:looped] = [parts[0]._replace(times=looped)]
             steps += [(self._section.term(matmul, term), operand, part) for part in parts]
 
@@ -157,9 +167,12 @@ class Emitter:
                 continue
             if not index:
                 yield f"ELEMENTS({columns // 2}) sums.values[i] = 0;"
-            body = prepare, f"next{index} = {self._load(operand, part, 'k + SLICE')};", multiply.format(1, "k")
-            yield _braced(f"ROLLED for (int k = 0; k < {part.times * SLICE}; k += SLICE)", body)
-            yield f"auto next{index + 1} = next{index};"
+            stop, peeled = part.times * SLICE, index + 1 < len(steps)
+            ahead = f"next{index} = {self._load(operand, part, 'k + SLICE')};"
+            body = prepare, ahead if peeled else f"if (k + SLICE < {stop}) {ahead}", multiply.format(1, "k")
+            yield _braced(f"ROLLED for (int k = 0; k < {stop}; k += SLICE)", body)
+            if peeled:
+                yield f"auto next{index + 1} = next{index};"
 
     def _slice(self, at: int, sweep: Sweep, within: int, part: Stretch) -> Iterator[str]:
         column, count, kept = f"block + {within}", part.columns // 2, self._held[at + 1]
@@ -196,8 +209,7 @@ class Emitter:
                 yield f"tile.spill({rounded.format(self._bits(value))}, {self._spills[value]}, {column});"
             for to in self._memory.written.get(value, ()):
                 values = rounded.format(self._memory.forms[to].bits)
-                reloaded = int(self._homes.get(value) == to)
-                yield f"tile.template store<{to}, {reloaded}>({values}, {column}, {self._valid(to, part)});"
+                yield f"tile.template store<{to}>({values}, {column}, {self._valid(to, part)});"
 
     def _element(self, value: Value, code: str) -> str:
         """A mean must be that of the values as later sweeps see them, or equal ones would seem to vary."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ParamSpec
 
 from mlpfuse.backends.cuda import forms
@@ -18,7 +18,7 @@ from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.differentiate import decompose, vjp
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import ROWS
-from mlpfuse.ir.workload import Layout, Workload
+from mlpfuse.ir.workload import BYTES, Layout, Workload
 
 Arguments = ParamSpec("Arguments")
 
@@ -27,6 +27,10 @@ MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 12, 2**22
 MAX_MATMULS = 96
 MAX_NARROW_PIECES = 4
 _SHREDDED = f"the CUDA kernels join at most {MAX_NARROW_PIECES} pieces of under 16 features"
+#: In widest values that pass. PyTorch's backward holds two such, and its forward two besides its output.
+_USUAL_ROOM = 1.25
+#: For a derivative of a derivative PyTorch holds several times all that passes, and here nothing else is held.
+_DERIVED_ROOM, _DERIVED_SHARE = 6, 0.4
 _BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "u8": 8}
 
 
@@ -37,6 +41,7 @@ class Pass:
     stage: Stage
     reads: tuple[int, ...]
     outputs: tuple[tuple[tuple[int, ...], str], ...]  # The shape and dtype of each.
+    room: float  # For each row of the batch, the bytes that what passes between its kernels may fill.
 
 
 @dataclass(frozen=True)
@@ -139,7 +144,8 @@ class _Outputs:
         else:
             read |= kept
         stage = Stage(self._lowering, packed, gpu, read, written, self.gradients)
-        return Pass(stage, tuple(one.tensor for one in tensors), self.forms)
+        widest = max((place.form.row_bytes for place in stage.places if place.buffer < 0), default=0)
+        return Pass(stage, tuple(one.tensor for one in tensors), self.forms, _USUAL_ROOM * widest)
 
 
 def _worth_saving(forward: _Outputs, backward: _Outputs) -> set[Value]:
@@ -172,6 +178,18 @@ def _saved(
         places[value] = Place(form, [*sizes].index(bits), before)
         sizes[bits] += form.row_bytes
     return places, sizes
+
+
+def _left_by_torch(workload: Workload, saved: dict[int, int], needs_input: bool) -> float:
+    """How far under PyTorch's peak a chain's backward starts, in bytes for each row.
+
+    PyTorch holds two gradients at each layer, but by then has let go of the values after it.
+    """
+    (first, *hidden, _), size = workload.chain.widths, BYTES[workload.precision]
+    flags = saved.get(1, 0)
+    each_column = (sum(saved.values()) - flags) / max(1, sum(hidden))
+    peaks = (2 * size * width - each_column * sum(hidden[at:]) for at, width in enumerate(hidden, 1))
+    return max(peaks, default=0) - flags - needs_input * size * first
 
 
 def _is_copy(value: Value) -> bool:
@@ -213,6 +231,9 @@ def of_workload(workload: Workload, gpu: Gpu, layout: Layout) -> Plan:
     saved, sizes = _saved(forward, backward, format)
     copies = tuple((value.args[0].tensor, place) for value, place in saved.items() if _is_copy(value))
     passes = forward.planned(packed, gpu, saved), backward.planned(packed, gpu, saved, saves=False)
+    if workload.is_chain:
+        room = _left_by_torch(workload, sizes, needs[0])
+        passes = passes[0], replace(passes[1], room=max(room, passes[1].room / 5))
     tensors = {value.tensor for value in ancestry(backward.roots) if 0 <= value.tensor < len(dtypes)}
     needed = sorted(tensors.difference(dict(copies)) | tensors.intersection(passes[1].reads))
     return Plan(packed, *passes, tuple(sizes.items()), copies, tuple(needed))
@@ -226,11 +247,15 @@ def of_primitives(
         precision, (*dtypes, *results), (one[-1] for one in graph.shapes if ROWS in one), gpu
     ):
         raise Unsupported(why)
-    if any(_is_shredded(graph.sizes[arg] for arg in graph.ops[at].args[1::2]) for at in graph.where("matmul")):
+    if any(
+        _is_shredded(graph.sizes[arg] for arg in graph.ops[at].args[1::2]) for at in graph.where("matmul")
+    ):
         raise Unsupported(_SHREDDED)
     format = _format(graph, precision, dtypes, results)
     outputs = _Outputs(Lowering(format, [_BITS[one] for one in dtypes]), graph, results)
     used = {one.tensor for value in ancestry(outputs.roots) for one in (*value.windows, value.bias) if one}
     packed = Packed(format, {at: one for at, one in _parameters(graph, dtypes).items() if at in used})
     by_row = (at for at in range(graph.input_count) if ROWS in graph.shapes[at])
-    return Plan(packed, outputs.planned(packed, gpu, {}), needed=tuple(by_row))
+    planned = outputs.planned(packed, gpu, {})
+    room = max(_DERIVED_ROOM * planned.room, _DERIVED_SHARE * planned.stage.passing_bytes)
+    return Plan(packed, replace(planned, room=room), needed=tuple(by_row))

@@ -50,7 +50,9 @@ class Registers:
 
     def _early(self, at: int, free: int) -> set[Value]:
         sweep, held, found = self.schedule.sweeps[at], self.held[at], set()
-        if sweep.matmul and sum(one.width for one in sweep.matmul.args) > SLICE:  # No operand is on its way by then.
+        if (
+            sweep.matmul and sum(one.width for one in sweep.matmul.args) > SLICE
+        ):  # No operand is on its way by then.
             free += max(self._size(one, SLICE) * (one not in held) for one in sweep.matmul.args)
         for value in sorted(sweep.taken, key=self._size):
             size = self._size(value, SLICE)
@@ -75,7 +77,11 @@ class Registers:
         loaded = sum(self._size(one, SLICE) for one in sweep.taken if one not in before)
         sums = columns // 2 if sweep.matmul else 0
         # Results take the place of the sums, and of the values that end here, a slice at a time.
-        fullest = max(lasting + sums, sum(map(self._size, after))) + loaded + SLICE // 4 * max(1, len(sweep.made) - 1)
+        fullest = (
+            max(lasting + sums, sum(map(self._size, after)))
+            + loaded
+            + SLICE // 4 * max(1, len(sweep.made) - 1)
+        )
         if sweep.matmul:
             operands = sweep.matmul.args
             single = len(operands) == 1 and operands[0].width <= SLICE

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +27,8 @@ from mlpfuse.private import allocator
 #: Turns a build into something with ``launch(blocks, *fields)``.
 Load = Callable[[Build], Any]
 
-#: What passes between kernels may fill this many of the widest value. PyTorch's backward holds two such.
-_WORKLOAD_ROOM = 1.25
-#: A derivative of a derivative holds many in PyTorch, and here nothing else is held.
-_PROGRAM_ROOM = 8
+#: Where a runner is crowded, these first rows take the careful way as well.
+_CAREFUL_ROWS = 24
 
 _address = Tensor.data_ptr
 
@@ -47,17 +46,14 @@ class _Sizes(NamedTuple):
 class _Launcher:
     """Runs one pass."""
 
-    def __init__(self, planned: Pass, kernels: dict[str, Any], device: torch.device, room: float) -> None:
+    def __init__(self, planned: Pass, kernels: dict[str, Any], device: torch.device) -> None:
         self._stage = stage = planned.stage
-        self.reads, self._empty, self.multiprocessors = (
-            planned.reads,
-            allocator(device),
-            gpu_of(device).sm_count,
-        )
+        self.reads, self._empty, self.crowded = planned.reads, allocator(device), False
+        self._multiprocessors = gpu_of(device).sm_count
         self._like = Matrices(device).like
         self._rows = [kernels[f"rows {at}"] for at in range(len(stage.kernels))]
         self._sums, self._reduce = kernels.get("sums"), kernels.get("reduce")
-        self._room = room * max((place.form.row_bytes for place in stage.places if place.buffer < 0), default=0)
+        self._room = planned.room
         self._places = [(place.buffer, place.before, place.form.row_bytes) for place in stage.places]
         self._by_row = [(shape[-1], DTYPES[dtype]) for shape, dtype in planned.outputs if ROWS in shape]
         self._summed = [
@@ -69,12 +65,20 @@ class _Launcher:
         self._order = None if order == sorted(order) else [order.index(at) for at in range(len(order))]
         self._sizes = functools.lru_cache(64)(self._sizes_for)
 
+    def _piece(self, rows: int, one_tile_each: int) -> int:
+        """Equal pieces that fit the room, of whole waves if it holds any. No multiprocessor is left idle for it."""
+        stage = self._stage
+        most = int(rows * self._room / stage.passing_bytes) if stage.passing_bytes else rows
+        if rows <= most:
+            return rows
+        wave = one_tile_each * max(one.warpgroups for one in stage.kernels)
+        unit = wave if most >= wave else TILE
+        units, most = -(-rows // unit), max(most, one_tile_each) // unit
+        return min(rows, -(-units // -(-units // most)) * unit)
+
     def _sizes_for(self, rows: int, multiprocessors: int) -> _Sizes:
         stage = self._stage
-        wave = multiprocessors * max((one.warpgroups for one in stage.kernels), default=1) * TILE
-        most = max(1, int(rows * self._room / stage.passing_bytes) // wave) if stage.passing_bytes else rows
-        waves = -(-rows // wave)
-        piece = min(rows, -(-waves // -(-waves // most)) * wave)
+        piece = self._piece(rows, multiprocessors * TILE)
         blocks = min(multiprocessors, -(-piece // TILE))
         shares = stage.sums.shares(rows, piece, multiprocessors) if stage.sums else 0
         lines = max((one.warpgroups * one.scratch_lines for one in stage.kernels), default=0)
@@ -87,7 +91,9 @@ class _Launcher:
         empty = self._empty
         outputs = [self._like(like, rows, width, dtype) for width, dtype in self._by_row]
         buffers += map(_address, outputs)
-        piece, blocks, shares, partial, passing, total = self._sizes(rows, self.multiprocessors)
+        piece, blocks, shares, partial, passing, total = self._sizes(
+            rows, 2 if self.crowded else self._multiprocessors
+        )
         workspace = empty((total,), (1,), torch.uint8) if total else like
         start, jobs = _address(workspace), self._stage.sums.job_count if self._stage.sums else 0
         for first in range(0, rows, piece):
@@ -96,8 +102,9 @@ class _Launcher:
                 buffers[at] + before * rows + first * size if at >= 0 else start + passing + before * piece
                 for at, before, size in self._places
             ]
+            careful = _CAREFUL_ROWS if self.crowded and not first else 0
             for kernel in self._rows:
-                kernel.launch(min(blocks, -(-count // TILE)), packed, start, count, *tensors)
+                kernel.launch(min(blocks, -(-count // TILE)), packed, start, count, careful, *tensors)
             if self._sums:
                 self._sums.launch(shares * jobs, start + partial, count, first, *tensors)
         summed = [empty(*form) for form in self._summed]
@@ -121,11 +128,23 @@ class _Kernels:
             tuple(plan.packed.params),
             plan.packed.build()[1],
         )
+        self._launchers: list[_Launcher] = []
         self.packed_size, self._empty = max(1, plan.packed.lines) * LINE_BYTES // 4, allocator(device)
 
-    def launcher(self, name: str, planned: Pass, room: float) -> _Launcher:
+    def launcher(self, name: str, planned: Pass) -> _Launcher:
         own = {role: self._kernels[f"{name} {role}"] for role in planned.stage.builds}
-        return _Launcher(planned, own, self._device, room)
+        self._launchers.append(_Launcher(planned, own, self._device))
+        return self._launchers[-1]
+
+    @contextlib.contextmanager
+    def crowded(self) -> Iterator[None]:
+        for launcher in self._launchers:
+            launcher.crowded = True
+        try:
+            yield
+        finally:
+            for launcher in self._launchers:
+                launcher.crowded = False
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         packed = self._empty((self.packed_size,), (1,), torch.float32)
@@ -140,7 +159,7 @@ class Program:
 
     def __init__(self, plan: Plan, device: torch.device, load: Load) -> None:
         self._kernels = _Kernels(plan, device, load)
-        self._run = self._kernels.launcher("forward", plan.forward, _PROGRAM_ROOM)
+        self._run = self._kernels.launcher("forward", plan.forward)
         self._by_row = (*self._run.reads, *plan.needed)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -157,14 +176,14 @@ class GraphRunner(Runner):
     ) -> None:
         super().__init__(workload, layout)
         self._plan, self._kernels, self._empty = plan, _Kernels(plan, device, load), allocator(device)
-        self._forward = self._kernels.launcher("forward", plan.forward, _WORKLOAD_ROOM)
+        self._forward = self._kernels.launcher("forward", plan.forward)
         # Flags go as bytes, which any dtype that a hook may compress them to holds exactly.
         dtypes = {1: torch.uint8, 16: DTYPES.get(workload.precision), 32: torch.float32}
         self._by_row = [
             Saved(size // dtype.itemsize, dtype, True) for bits, size in plan.saves if (dtype := dtypes[bits])
         ]
         if plan.backward:
-            self._backward = self._kernels.launcher("backward", plan.backward, _WORKLOAD_ROOM)
+            self._backward = self._kernels.launcher("backward", plan.backward)
             self.reads, first = plan.needed, len(self.needs) + len(workload.graph.where(*DROPOUTS))
             # Among the tensors that are read and then the gradients.
             self._taken = [
@@ -173,17 +192,8 @@ class GraphRunner(Runner):
             ]
             self.saves = (Saved(self._kernels.packed_size, torch.float32), *self._by_row)
 
-    @contextlib.contextmanager
-    def crowded(self) -> Iterator[None]:
-        launchers = [self._forward, *([self._backward] if self.saves else [])]
-        most = self._forward.multiprocessors
-        for launcher in launchers:
-            launcher.multiprocessors = 2
-        try:
-            yield
-        finally:
-            for launcher in launchers:
-                launcher.multiprocessors = most
+    def crowded(self) -> AbstractContextManager[None]:
+        return self._kernels.crowded()
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         x = tensors[0]

@@ -18,8 +18,9 @@ from mlpfuse.backends.cuda.graph.weights import Packed, Section
 from mlpfuse.backends.cuda.source import WARPGROUP_THREADS, Build
 from mlpfuse.backends.device import Gpu
 
-#: The time to compile a kernel grows with the square of its length, and one this long takes about five seconds.
-MOST_INSTRUCTIONS = 24_000
+#: A kernel's usual way must fit the instruction cache: eight 256-wide layers in one took 30% longer than in two.
+#: The time to compile grows with the square of the length too.
+MOST_INSTRUCTIONS = 8200
 
 
 class Place(NamedTuple):
@@ -82,7 +83,7 @@ class Stage:
     def _registers(self, read: Mapping[Value, int], stored: Sequence[Value]) -> Registers:
         """With the matmuls in the order that moves less."""
         given = {value: self.places[at].form.bits for value, at in read.items()}
-        orders = (allocate(Schedule(self._format, given, stored, by_depth=flag)) for flag in ORDERS)
+        orders = (allocate(Schedule(self._format, given, stored, by_depth=flag)) for flag in (False, True))
         return min(orders, key=lambda registers: registers.traffic)
 
     def _parts(self) -> list[tuple[dict[Value, int], list[Value]]]:
@@ -109,16 +110,21 @@ class Stage:
         return parts[::-1]
 
     def _instructions(self, sweep: Sweep) -> int:
-        """Roughly. Scaled values have a second, careful way through the sweep."""
+        """Roughly, without the checks and the careful way."""
         format, blocks = self._format, [*self._format.stretches(sweep.width, self._format.block)]
-        each = sum(self._lowering.operations(value) for value in sweep.computed) + len(sweep.taken)
-        count = sum(block.columns for block in blocks) // 2 * (each + (8 if format.scaled else 1))
+        each = sum(map(self._lowering.operations, sweep.computed)) + bool(sweep.matmul)
+        count = sum(block.columns for block in blocks) // 2 * each + 40 * len(sweep.taken + sweep.made)
         for operand in sweep.matmul.args if sweep.matmul else ():
-            steps = min(2, -(-operand.width // SLICE)) + (operand.width > 2 * SLICE and operand.width % SLICE > 0)
-            count += steps * sum(300 + 2 * block.columns if format.scaled else 100 for block in blocks)
-        return count * 3 // 2 if format.scaled else count
+            steps = (
+                min(2, -(-operand.width // SLICE)) if operand.width <= format.block else 1 + bool(sweep.taken)
+            )
+            depth = min(format.padded(operand.width), SLICE)
+            count += steps * sum(40 + (5 * depth + block.columns) * format.scaled for block in blocks)
+        return count
 
-    def _kernel(self, read: Mapping[Value, int], stored: Sequence[Value], packed: Packed, gpu: Gpu) -> RowKernel:
+    def _kernel(
+        self, read: Mapping[Value, int], stored: Sequence[Value], packed: Packed, gpu: Gpu
+    ) -> RowKernel:
         registers = self._registers(read, stored)
         section = Section(packed, registers.schedule, gpu.shared_memory)
         memory = Memory(self._forms, read, {value: self._written[value] for value in stored})
@@ -131,6 +137,3 @@ class Stage:
         threads = registers.warpgroups * WARPGROUP_THREADS
         build = Build.of("graph_rows", constants, threads, section.shared_bytes, text)
         return RowKernel(build, registers.warpgroups, emitter.scratch_lines)
-
-
-ORDERS = (False, True)

@@ -1,4 +1,4 @@
-"""Cutting parameter gradients into jobs for graph_sums.cu, and into the patches that graph_reduce.cu adds up."""
+"""Cutting gradients into jobs for graph_sums.cu, and into the patches that graph_reduce.cu adds up."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 from typing import NamedTuple
 
 from mlpfuse.backends.buffers import MOST_ROWS_SUMMED
@@ -19,10 +19,15 @@ from mlpfuse.schedule.tiling import round_up
 _PARTS = {"fp32": 3, "tf32": 2}
 _THREADS = 2 * WARPGROUP_THREADS
 _WARPS = WARPGROUP_THREADS // 32
-_AHEAD = 3  # Tiles.
-#: Jobs differ in length, which several blocks for each multiprocessor even out. Each must repay its start.
-_WAVES, _GOOD_STEPS = (4, 2, 1), 24
+_QUEUED = 2  # Tiles. Only 16-bit operands leave shared memory for them.
+#: Blocks that start together share their rows through L2. So one wave is best, if it fills this share of the GPU.
+_WAVES, _FULL_ENOUGH = (1, 2, 3, 4), 0.85
+#: A job that takes more than this share of the longest one's time gets twice the blocks of the others.
+_LONG = 0.7
 _MOST_JOBS = 640  # Their tables must fit in constant memory.
+
+#: A term, and the number of its gradient.
+Part = tuple[int, Term]
 
 
 class Gradient(NamedTuple):
@@ -45,6 +50,11 @@ class Kind:
     shares: bool  # Both warpgroups work on the same rows.
     sums_columns: bool
 
+    @property
+    def loaded(self) -> int:
+        """The columns that it loads of each row."""
+        return TILE * (1 + self.shares) + self.columns
+
 
 @dataclass(frozen=True)
 class Job:
@@ -53,9 +63,8 @@ class Job:
     flat: int
     tall_first: int
     flat_first: int
-    leads: (
-        int  # Bits for the tall side and the flat one: it fetches those rows ahead, for the other jobs too.
-    )
+    turn: int  # It takes this one of every ``turns`` tiles.
+    turns: int
     #: Each warpgroup's lines in a share's partial sums, or -1.
     first_weight: int
     second_weight: int
@@ -87,18 +96,25 @@ class Sums:
         self, format: Format, gradients: Sequence[Gradient], forms: Sequence[Form], homes: Mapping[Value, int]
     ) -> None:
         self._format, self._gradients, self._forms, self._homes = format, gradients, forms, homes
-        self._kinds, self._jobs = dict[Kind, int](), list[tuple[Job, list[tuple[Patch, int] | None]]]()
-        self._copies = Counter[Patch]()
+        self._parts = _PARTS.get(format.precision, 1)
+        self._jobs, self._copies = list[tuple[Job, list[tuple[Patch, int] | None]]](), Counter[Patch]()
         terms = [(at, term) for at, gradient in enumerate(gradients) for term in gradient.terms]
         vectors = [(at, term) for at, term in terms if not term.in_]
+        tasks: list[tuple[Part | None, Part | None]] = []
         for at, term in terms:
-            if term.in_:
-                turned = term.out.width <= TILE < term.in_.width
-                rider = next((one for one in vectors if one[1].out is term.out and not turned), None)
+            if term.in_:  # The sums of a tall side's columns come with it.
+                rider = next(
+                    (one for one in vectors if one[1].out is term.out and not _is_turned(term)), None
+                )
                 vectors = [one for one in vectors if one is not rider]
-                self._add((at, term), rider, turned=turned)
-        for vector in vectors:
-            self._add(None, vector)
+                tasks.append(((at, term), rider))
+        tasks += ((None, vector) for vector in vectors)
+        kinds = [self._kind(*task) for task in tasks]
+        self._kinds = [*dict.fromkeys(kinds)]
+        times = [max(kind.loaded, kind.columns * (1 + kind.shares) * self._parts // 2) for kind in kinds]
+        long = [time > _LONG * max(times) for time in times]
+        for task, kind, is_long in zip(tasks, kinds, long, strict=True):
+            self._add(*task, kind, 2 if is_long and not all(long) else 1)
         if len(self._jobs) > _MOST_JOBS:
             raise Unsupported("too large: the CUDA kernels sum the gradients of about ten million weights")
         #: For each gradient, whether all of it is written.
@@ -106,38 +122,28 @@ class Sums:
         self.job_count = len(self._jobs)
         self.pitch = sum(patch.lines * copies for patch, copies in self._copies.items())
 
-    def _add(
-        self, weight: tuple[int, Term] | None, vector: tuple[int, Term] | None, *, turned: bool = False
-    ) -> None:
-        _, term = weight or vector or (0, None)
-        assert term
-        sides = term.out, term.in_ or term.out
-        tall, flat = sides[::-1] if turned else sides
+    def _kind(self, weight: Part | None, vector: Part | None) -> Kind:
+        tall, flat = _sides(weight, vector)
         shares = max(tall.width, flat.width) > TILE
+        tall_form, flat_form = (self._forms[self._homes[one]] for one in (tall, flat))
         # Each warpgroup loads half of the flat side, in whole runs.
-        tiles = -(-flat.width // self._format.block) if weight else 1
-        unit = 4 * max(self._format.run, self._forms[self._homes[flat]].run) * (1 + shares)
+        tiles, unit = -(-flat.width // self._format.block), 4 * flat_form.run * (1 + shares)
         columns = round_up(-(-flat.width // tiles), unit) if weight else 0
-        forms = (*astuple(self._forms[self._homes[tall]]), *astuple(self._forms[self._homes[flat]]))
-        kind = Kind(*forms, columns, shares, bool(vector))  # type: ignore[call-arg]
-        number = self._kinds.setdefault(kind, len(self._kinds))
-        for tall_first in range(0, tall.width, TILE * (1 + shares)):
-            for flat_first in range(0, flat.width, columns) if weight else [0]:
-                firsts = tall_first, tall_first + TILE * shares
-                places = [self._place(weight, first, flat_first, columns, turned=turned) for first in firsts]
-                places += [self._place(None if flat_first else vector, first) for first in firsts]
-                leads = 0 if tall_first or flat_first else 3 if weight else 1
-                homes = self._homes[tall], self._homes[flat]
-                self._jobs.append((Job(number, *homes, tall_first, flat_first, leads, *[-1] * 4), places))
+        return Kind(*astuple(tall_form), *astuple(flat_form), columns, shares, bool(vector))  # type: ignore[call-arg]
+
+    def _add(self, weight: Part | None, vector: Part | None, kind: Kind, turns: int) -> None:
+        tall, flat = _sides(weight, vector)
+        tall_firsts = range(0, tall.width, TILE * (1 + kind.shares))
+        flat_firsts = range(0, flat.width, kind.columns) if weight else range(1)
+        common = self._kinds.index(kind), self._homes[tall], self._homes[flat]
+        for turn, tall_first, flat_first in product(range(turns), tall_firsts, flat_firsts):
+            firsts = tall_first, tall_first + TILE * kind.shares
+            places = [self._place(weight, first, flat_first, kind.columns) for first in firsts]
+            places += [self._place(None if flat_first else vector, first) for first in firsts]
+            self._jobs.append((Job(*common, tall_first, flat_first, turn, turns, *[-1] * 4), places))
 
     def _place(
-        self,
-        part: tuple[int, Term] | None,
-        tall: int,
-        flat: int = 0,
-        columns: int = 0,
-        *,
-        turned: bool = False,
+        self, part: Part | None, tall: int, flat: int = 0, columns: int = 0
     ) -> tuple[Patch, int] | None:
         """The patch that a warpgroup leaves, and which copy of it."""
         if not part:
@@ -146,9 +152,8 @@ class Sums:
         shape, wide, _ = self._gradients[at]
         widths, strides = (term.out.width, term.in_.width if term.in_ else 1), (math.prod(shape[1:]), 1)
         offset = sum(start * stride for start, stride in zip(term.start, strides, strict=True))
-        (talls, tall_stride), (flats, flat_stride) = [*zip(widths, strides, strict=True)][
-            :: -1 if turned else 1
-        ]
+        sides = [*zip(widths, strides, strict=True)]
+        (talls, tall_stride), (flats, flat_stride) = sides[::-1] if _is_turned(term) else sides
         if tall >= talls:
             return None
         offset += tall * tall_stride + flat * flat_stride
@@ -162,7 +167,7 @@ class Sums:
 
     def builds(self) -> tuple[Build, Build, int]:
         """The two kernels, and the blocks of the second."""
-        lines, patches, format = dict[Patch, int](), [], self._format
+        lines, patches, format = dict[Patch, int](), list[Patch](), self._format
         for patch, copies in self._copies.items():
             lines[patch] = patches[-1].line + patches[-1].lines * patches[-1].copies if patches else 0
             patches.append(replace(patch, line=lines[patch], copies=copies))
@@ -170,14 +175,13 @@ class Sums:
             Job(*astuple(job)[:-4], *(lines[one[0]] + one[0].lines * one[1] if one else -1 for one in places))
             for job, places in self._jobs
         )
-        parts = _PARTS.get(format.precision, 1)
         common = {"BFLOAT": format.precision != "fp16", "RUN": format.run, "PITCH": self.pitch}
         tables = {"KINDS": tuple(self._kinds), "JOBS": jobs, "TENSOR_COUNT": len(self._forms)}
-        staged = max(2 * TILE + kind.columns * (1 if kind.shares else 2) for kind in self._kinds)
-        shared = 2 * parts * 8 * staged * LINE_BYTES
-        summing = Build.of(
-            "graph_sums", common | tables | {"PARTS": parts, "AHEAD": _AHEAD}, _THREADS, shared
-        )
+        queued = _QUEUED * (self._parts == 1)
+        # Two buffers of each part and the queue, in columns of a tile. Warpgroups that do not share each load all.
+        columns = (2 * self._parts + queued) * max(kind.loaded * (2 - kind.shares) for kind in self._kinds)
+        constants = common | tables | {"PARTS": self._parts, "QUEUED": queued}
+        summing = Build.of("graph_sums", constants, _THREADS, 8 * columns * LINE_BYTES)
         split = 4 if len(jobs) > 16 else 16  # Few jobs have many shares each.
         blocks = -(-max(patch.lines for patch in patches) * split // _THREADS)
         tables = {"PATCHES": tuple(patches), "GRADIENT_COUNT": len(self._gradients), "PATCH_BLOCKS": blocks}
@@ -189,9 +193,24 @@ class Sums:
     def shares(self, rows: int, piece: int, multiprocessors: int) -> int:
         """Among how many blocks each job's rows are shared."""
         tiles = -(-piece // TILE)
-        counts = [max(1, waves * multiprocessors // self.job_count) for waves in _WAVES]
-        count = next((count for count in counts if tiles >= _GOOD_STEPS * count), counts[-1])
-        return max(min(count, -(-tiles // 2)), -(-rows // MOST_ROWS_SUMMED))
+        fills = {
+            waves: waves * multiprocessors // self.job_count * self.job_count / waves for waves in _WAVES
+        }
+        waves = max(fills, key=lambda waves: min(fills[waves], _FULL_ENOUGH * multiprocessors))
+        count = min(waves * multiprocessors // self.job_count, -(-tiles // 2))
+        return max(count, -(-rows // MOST_ROWS_SUMMED))
+
+
+def _is_turned(term: Term) -> bool:
+    """Whether the tall side is that of the inputs, since the outputs would not fill it."""
+    return term.in_ is not None and term.out.width <= TILE < term.in_.width
+
+
+def _sides(weight: Part | None, vector: Part | None) -> tuple[Value, Value]:
+    """The tall one and the flat one. A vector has only the first."""
+    ((_, term), *_) = filter(None, (weight, vector))
+    sides = term.out, term.in_ or term.out
+    return sides[::-1] if _is_turned(term) else sides
 
 
 def _windows(gradient: Gradient) -> Iterator[tuple[range, range]]:

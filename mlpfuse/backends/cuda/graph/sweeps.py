@@ -40,7 +40,9 @@ class Schedule:
     Matmuls come in the graph's order or ``by_depth``, which takes several passes through a layer together.
     """
 
-    def __init__(self, format: Format, given: Mapping[Value, int], stored: Collection[Value], *, by_depth: bool) -> None:
+    def __init__(
+        self, format: Format, given: Mapping[Value, int], stored: Collection[Value], *, by_depth: bool
+    ) -> None:
         self.format, self.given, self.sweeps = format, given, list[Sweep]()
         self._places: dict[Value, int] = {}
         self._late: set[Value] = set()
@@ -149,7 +151,9 @@ class Schedule:
             if putting_off or value in self._late:
                 self._late ^= {value}
                 changed = [one for one, both in contents.items() if value in both[0] or value in both[1]]
-                tried = contents | {one: self._contents(one) for one in [*changed, self.sweeps[self._places[value]]]}
+                tried = contents | {
+                    one: self._contents(one) for one in [*changed, self.sweeps[self._places[value]]]
+                }
                 if (moved := traffic(tried)) <= least:
                     contents, least = tried, moved
                 else:

@@ -109,7 +109,7 @@ class Lowering:
     def operations(self, value: Value) -> int:
         """About how many instructions a map takes for each element."""
         called = (one for one, name in self.functions.items() if f"{name}(" in value.code)
-        return 1 + sum(forms.length(one) for one in called)
+        return max(1, sum(forms.length(one) for one in called) * 3 // 4)  # Some pairs become one FMA.
 
     def row(self, result: Lowered) -> Value:
         if isinstance(result, Window) and len(result.shape) == 1:
