@@ -66,7 +66,7 @@ def _softplus(x: Expr, fast: bool) -> Expr:
     return apply("max", x, 0) + rest
 
 
-def _sin_pi(t: Expr) -> Expr:
+def sin_pi(t: Expr) -> Expr:
     """``sin(pi t)`` for ``|t| <= 1/2``, within 1e-8. The library's sine is slow to compile."""
     fit = 3.1415926475012887, -5.167710625605775, 2.55008645168264, -0.5983426541417315, 0.07775357931186999
     return t * polynomial(t * t, *fit)
@@ -76,7 +76,7 @@ def _sin(x: Expr, fast: bool) -> Expr:
     if fast:
         return where(abs(x) < 2.0**-6, x, apply("quick_sin", x))
     turns = apply("half_turns", x)  # x / pi, reduced to [-1, 1] in float64.
-    size = _sin_pi(where(abs(turns) > 0.5, 1 - abs(turns), abs(turns)))
+    size = sin_pi(where(abs(turns) > 0.5, 1 - abs(turns), abs(turns)))
     return where(turns < 0, -size, size)
 
 
@@ -87,7 +87,7 @@ _LOWERINGS: dict[str, Callable[[Expr, bool], Expr]] = {
     "sigmoid": lambda x, fast: reciprocal(1 + _exp(-x)),
     "softplus": _softplus,
     "sin": _sin,
-    "cos": lambda x, fast: apply("quick_cos", x) if fast else _sin_pi(0.5 - abs(apply("half_turns", x))),
+    "cos": lambda x, fast: apply("quick_cos", x) if fast else sin_pi(0.5 - abs(apply("half_turns", x))),
 }
 
 

@@ -231,12 +231,33 @@ def test_it_saves_what_pytorch_does_and_a_bit_for_each_relu(kind, size):
     assert sum(size for _, size in plan.saves) == size
 
 
-@pytest.mark.parametrize("name", ["chain", "block"])
-def test_a_third_derivative_by_inputs_and_parameters(device, name):
-    graph = (
-        Chain.of([2, 20, 20, 1], "tanh") if name == "chain" else normalised([5, 24, 2], "silu", "rms_norm")
+def encoded(coordinates, octaves, activation):
+    """The encoding feeds the first layer, and joins again after it."""
+    waves = (("x", 1.0), *((name, 2.0**k) for k in range(octaves) for name in ("sin", "cos")))
+    sketch = Sketch(coordinates)
+    code = sketch.op("encode", 0, waves=waves)
+    hidden = sketch.op("activate", sketch.layer(code, 24), activation=Activation.of(activation))
+    sketch.layer(sketch.op("concat", code, hidden), 3)
+    return sketch.block()
+
+
+@pytest.mark.parametrize(("coordinates", "mode"), [(3, "fp32"), (7, "fp16-autocast")])
+def test_an_encoding(device, coordinates, mode):
+    meets_the_contract(
+        replace(trained(encoded(coordinates, 10, "relu"), mode), input_dtypes=("fp32",)), device
     )
-    function = Derivative(trained(graph), CUDA, device)
+
+
+THRICE = {
+    "chain": Chain.of([2, 20, 20, 1], "tanh"),
+    "norm": normalised([5, 24, 2], "silu", "rms_norm"),
+    "encoding": encoded(2, 3, "softplus"),
+}
+
+
+@pytest.mark.parametrize("name", THRICE)
+def test_a_third_derivative_by_inputs_and_parameters(device, name):
+    function = Derivative(trained(THRICE[name]), CUDA, device)
     count = len(function.dtypes)
     for wanted in ((0,), (0,), tuple(range(count))):
         slots, present = tuple(range(len(function.dtypes))), (True,) * len(function.output_dtypes)

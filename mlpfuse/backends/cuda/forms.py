@@ -9,7 +9,7 @@ from mlpfuse.ir.workload import Workload
 from mlpfuse.schedule.tiling import kept_dtype
 
 NOT_FINITE = "an activation has a constant that is not finite in fp32"
-_LARGEST_FLOAT = 3e38
+LARGEST_FLOAT = 3e38
 _TEMPLATES = {
     "constant": "float({!r})",
     "where": "{} ? {} : {}",
@@ -31,7 +31,9 @@ def function(signature: str, expression: Expr) -> str:
 
 
 def length(expression: Expr) -> int:
-    return len(statements(expression, _TEMPLATES)[0])
+    """In operations. A call of the library's counts for several."""
+    lines = statements(expression, _TEMPLATES)[0]
+    return len(lines) + 12 * sum(name in line for line in lines for name in ("erff", "logf", "half_turns"))
 
 
 def _on_pairs(activation: Activation) -> str | None:
@@ -62,7 +64,7 @@ def source(workload: Workload) -> str:
 
 
 def is_finite(expression: Expr) -> bool:
-    return fold(expression, lambda node, *inner: abs(node.number) < _LARGEST_FLOAT and all(inner))
+    return fold(expression, lambda node, *inner: abs(node.number) < LARGEST_FLOAT and all(inner))
 
 
 def has_finite_constants(workload: Workload) -> bool:

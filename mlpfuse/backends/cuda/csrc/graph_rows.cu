@@ -215,13 +215,13 @@ template <bool CAREFUL> struct Tile {
     }
 };
 
-// x / pi, less an even number that leaves it within [-1, 1]. The constant has two parts, and products are exact.
-INLINE float half_turns(float x) {
-    const float whole = fmaf(x, 0x1.45f306p-2f, 0x1.8p24f) - 0x1.8p24f;
-    const float rest = fmaf(x, 0x1.b9391p-27f, fmaf(x, 0x1.45f306p-2f, -whole));
-    return rest - 2 * rintf(0.5f * rest);
+// What follows from this is worked out for each tile, and not kept in registers from one to the next.
+INLINE u32 unhoisted(u32 value) {
+    pin(value);
+    return value;
 }
 
+#include "waves.cuh"
 #include "forms.h"
 
 // A function of its own, so that it takes none of the usual way's registers.

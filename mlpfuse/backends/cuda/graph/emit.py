@@ -177,6 +177,9 @@ class Emitter:
     def _slice(self, at: int, sweep: Sweep, within: int, part: Stretch) -> Iterator[str]:
         column, count, kept = f"block + {within}", part.columns // 2, self._held[at + 1]
         body = [f"const float v{one.serial} = v{one.serial}_{part.first}[i];" for one in sweep.taken]
+        if any("column" in value.code for value in sweep.computed):
+            yield "const u32 pair = unhoisted(own_pair());"
+            body.append(f"const u32 column = {column} + feature_of(place_of(i), pair);")
         if matmul := sweep.matmul:
             bias = self._section.vectors[matmul.bias] if matmul.bias else -1
             known = f"{self._section.term(matmul, 0)}, {bias}, {within}, {part.columns}"

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph.emit import Emitter, Memory
 from mlpfuse.backends.cuda.graph.formats import SLICE, Form
 from mlpfuse.backends.cuda.graph.registers import Registers, allocate
@@ -89,11 +88,11 @@ class Stage:
     def _parts(self) -> list[tuple[dict[Value, int], list[Value]]]:
         """What each row kernel reads, and what it stores. They are of about equal length."""
         whole = self._registers(self._read, [*self._written]).schedule
-        ends = [*accumulate(map(self._instructions, whole.sweeps))]
+        ends = [*accumulate(map(self._instructions, whole.sweeps), initial=0)]
         count = -(-ends[-1] // MOST_INSTRUCTIONS)
         part_of = {
-            value: (end - 1) * count // ends[-1]
-            for sweep, end in zip(whole.sweeps, ends, strict=True)
+            value: (start + end - 1) * count // (2 * ends[-1])
+            for sweep, (start, end) in zip(whole.sweeps, pairwise(ends), strict=True)
             for value in sweep.made
         }
         parts = []
@@ -130,8 +129,7 @@ class Stage:
         memory = Memory(self._forms, read, {value: self._written[value] for value in stored})
         emitter = Emitter(registers, memory, section)
         text = emitter.function()
-        used = [(name, one) for one, name in self._lowering.functions.items() if f"{name}(" in text]
-        text = "".join(forms.function(f"float {name}(float z)", one) for name, one in used) + text
+        text = self._lowering.definitions(text) + text
         constants = self._format.constants | section.constants | {"FORMS": tuple(self._forms)}
         constants |= {"TENSOR_COUNT": len(self._forms), "SCRATCH_LINES": emitter.scratch_lines}
         threads = registers.warpgroups * WARPGROUP_THREADS

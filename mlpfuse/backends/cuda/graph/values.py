@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph.formats import Format, Unsupported
-from mlpfuse.backends.scalar import derivative_of, lower, value_of
+from mlpfuse.backends.scalar import derivative_of, lower, sin_pi, value_of
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.expression import ZERO, Expr, Z, differentiate, where
 from mlpfuse.ir.graph import Graph
@@ -31,7 +31,7 @@ class Value:
     kind: Literal["tensor", "vector", "matmul", "map", "row_sum"]
     width: int
     args: tuple[Value, ...] = ()
-    code: str = ""  # Of a map: C++ with a place for each argument.
+    code: str = ""  # Of a map: C++ with a place for each argument. It may use the element's ``column``.
     tensor: int = -1
     windows: tuple[Window, ...] = ()  # A vector's, or one for each argument of a matmul.
     bias: Window | None = None
@@ -80,6 +80,7 @@ class Lowering:
     tensor_bits: Sequence[int]
     saves: bool = False  # What a forward may save for a backward is made a value of its own.
     functions: dict[Expr, str] = field(default_factory=dict)
+    tables: dict[tuple[tuple[float, float, int], ...], str] = field(default_factory=dict)
     _made: dict[tuple[object, ...], Value] = field(default_factory=dict)
 
     def lower(self, graph: Graph) -> list[Lowered]:
@@ -109,7 +110,8 @@ class Lowering:
     def operations(self, value: Value) -> int:
         """About how many instructions a map takes for each element."""
         called = (one for one, name in self.functions.items() if f"{name}(" in value.code)
-        return max(1, sum(forms.length(one) for one in called) * 3 // 4)  # Some pairs become one FMA.
+        own = 1 + value.code.count("?") + 12 * ("WAVES" in value.code)
+        return max(own, sum(forms.length(one) for one in called) * 3 // 4)  # Some pairs become one FMA.
 
     def row(self, result: Lowered) -> Value:
         if isinstance(result, Window) and len(result.shape) == 1:
@@ -179,6 +181,12 @@ class Lowering:
                 return self._activate(op.activation, z)
             case "activate_vjp", (grad, z):
                 return self._activate_vjp(op.activation, int(op.number), grad, z)
+            case "repeat", (x,):
+                return self._gathered(x, self.row(x).width, width)
+            case "fold", (x,):
+                return self._gathered(x, width, width)
+            case "waves", (x,):
+                return self._waves(op, x, width)
             case "row_mean", (x,):
                 return self._mean(x, width)
             case "standardise", (x,):
@@ -206,6 +214,42 @@ class Lowering:
         value = self._value("matmul", width, *operands, windows=weights, bias=bias)
         value.bits, value.worth_saving = self.format.bits, True
         return value
+
+    def _gathered(self, x: Lowered, period: int, width: int) -> Value:
+        """Each column is the sum of those of ``x`` that are a multiple of ``period`` away."""
+        picks = (self._map(f"column % {period} == {at} ? {{0}} : 0", x) for at in range(period))
+        sums = [self._value("row_sum", 0, pick) for pick in picks]
+        choices = "".join(f"column % {period} == {at} ? {{{at}}} : " for at in range(1, period))
+        return self._map(choices + "{0}", *sums, width=width)
+
+    def _waves(self, op: Op, x: Lowered, width: int) -> Value:
+        order, rows = int(op.number), []
+        for name, w in op.waves:
+            quarters = order + (name == "cos")  # Each derivative is a quarter of a turn ahead.
+            size = (-1) ** (quarters // 2) * w**order
+            rows.append(
+                (w, size, quarters % 2) if name != "x" else (0.0, float(order == 1), 3 if order else 2)
+            )
+        if not all(abs(number) < forms.LARGEST_FLOAT for row in rows for number in row):
+            raise Unsupported(forms.NOT_FINITE)
+        table = self.tables.setdefault(tuple(rows), f"WAVES{len(self.tables)}")
+        wave = f"{table}[least(column / {width // len(rows)}, {len(rows) - 1}u)]"
+        sine = self._map(self._function(sin_pi(Z)), self._map(f"{wave}.phase({{0}})", x))
+        return self._map(f"{wave}.value({{0}}, {{1}})", x, sine)
+
+    def definitions(self, text: str) -> str:
+        """Of the functions and tables that this code uses."""
+        found = [
+            forms.function(f"float {name}(float z)", one)
+            for one, name in self.functions.items()
+            if f"{name}(" in text
+        ]
+        for rows, name in self.tables.items():
+            entries = ", ".join(
+                f"{{float({w!r}), float({size!r}), Wave::Kind({kind})}}" for w, size, kind in rows
+            )
+            found += [f"TABLE Wave {name}[] = {{{entries}}};\n"] * (f"{name}[" in text)
+        return "".join(found)
 
     def _inverse_root(self, op: Op, x: Lowered) -> Value:
         return self._map(f"1 / sqrtf({{0}} + float({float(op.number)!r}))", x)
