@@ -10,6 +10,7 @@ from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.chain import Layer
+from mlpfuse.ir.ops.encodings import is_power_of_two
 from mlpfuse.ir.workload import Workload
 
 #: Parts of a chain are tried up to this many layers, which keeps the search linear in depth.
@@ -24,6 +25,14 @@ _FP32_FLOPS, _BYTES = 50e6, 2e6
 
 def may_gain_alone(layer: Layer) -> bool:
     return max(layer.n_in, layer.n_out) in LONE_WIDTHS
+
+
+def _obstacle(workload: Workload) -> str | None:
+    """What no backend may fuse. A wave of a product that PyTorch rounds to 16 bits is another function."""
+    for op, dtype in zip(workload.graph.ops, workload.dtypes, strict=True):
+        if dtype != "fp32" and not all(is_power_of_two(w) for _, w in op.waves):
+            return "an encoding of 16-bit values is fused only where each frequency is a power of two"
+    return None
 
 
 class SearchSpace:
@@ -50,10 +59,13 @@ class SearchSpace:
             self._candidates[start, stop] = tuple(
                 Candidate(span, name, config)
                 for name, backend in self.backends.items()
-                if backend.refusal(span, self.gpu) is None
+                if self._refusal(backend, span) is None
                 for config in backend.configs(span, self.gpu)
             )
         return self._candidates[start, stop]
+
+    def _refusal(self, backend: Backend, span: Workload) -> str | None:
+        return backend.refusal(span, self.gpu) or (None if span.is_chain else _obstacle(span))
 
     def is_worth_trying(self, start: int, stop: int, rows: float = math.inf) -> bool:
         """A lone layer gains only on long calls in strict fp32, where cuBLAS has no tensor cores."""
@@ -71,7 +83,7 @@ class SearchSpace:
 
     def refusals(self) -> dict[str, str]:
         """Why backends cannot run the chain whole."""
-        answers = {name: backend.refusal(self.workload, self.gpu) for name, backend in self.backends.items()}
+        answers = {name: self._refusal(backend, self.workload) for name, backend in self.backends.items()}
         return {name: why for name, why in answers.items() if why}
 
 

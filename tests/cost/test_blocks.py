@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from mlpfuse import backends
 from mlpfuse.autotune import benchmarker
-from mlpfuse.autotune.block_shapes import gated, message, radiance
+from mlpfuse.autotune.block_shapes import Sketch, gated, message, radiance
 from mlpfuse.autotune.local import worth_timing
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.cost import schema
+from mlpfuse.cost.block_notation import block_text, parse_block
+from mlpfuse.cost.features import of_block
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Series
 from mlpfuse.ir.chain import Chain
@@ -36,6 +38,45 @@ def test_a_block_reads_back_as_it_was_written(block, mode, training, mixed):
     table = toy.small_table()
     table.series[Candidate(workload, "triton", "block")] = flat(5.0)
     assert schema.read_table(schema.document(schema.dumps(table).encode(), "file")).series == table.series
+
+
+def encoded(octaves, spelling=()):
+    sketch = Sketch(3)
+    waves = (("x", 1.0), *((name, 0.1 * 2**k) for k in range(octaves) for name in ("sin", "cos")))
+    at = sketch.op("encode", 0)
+    sketch.ops[at] = replace(sketch.ops[at], waves=waves, spelling=spelling)
+    sketch.layers(at, (32, 4), "relu")
+    return sketch.block()
+
+
+def test_an_encoding_reads_back_and_is_part_of_a_blocks_identity():
+    blocks = [encoded(2), encoded(3), encoded(2, ("shared",))]
+    assert [parse_block(block_text(one)) for one in blocks] == blocks
+    assert len({*map(repr, blocks)}) == 3 and "waves" not in repr(MESSAGE)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        "encode 0",
+        "encode 0 waves=tan:2",
+        "encode 0 waves=sin:inf",
+        "encode 0 waves=x:2",
+        "activate 0 waves=x",
+    ],
+)
+def test_a_broken_encoding_is_not_read(op):
+    with pytest.raises(ValueError, match=r"waves"):
+        parse_block(f"input width=3; {op}; linear 1 width=8 params=weight")
+
+
+def test_pytorchs_host_time_counts_the_kernels_of_an_encoding():
+    def steps(block, fused=False):
+        return of_block(Workload.of(block), fused=fused).host[2]
+
+    assert steps(encoded(6)) - steps(encoded(1)) == 5 * 4
+    assert steps(encoded(6)) - steps(encoded(6, ("shared",))) == 6
+    assert steps(encoded(6), fused=True) == steps(encoded(1), fused=True)
 
 
 def test_the_chains_inside_end_at_joins_and_heads():

@@ -14,6 +14,11 @@ MAX_COORDINATES = 16
 WAVES = {"sin": torch.sin, "cos": torch.cos}
 
 
+def is_power_of_two(factor: float) -> bool:
+    """A product with one is exact in every dtype."""
+    return abs(math.frexp(factor)[0]) == 0.5
+
+
 def _takes_operand(op: Op, w: float) -> bool:
     return w == 1 and "bare" in op.spelling
 

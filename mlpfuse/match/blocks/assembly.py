@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from torch.fx import Node
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, Op
+from mlpfuse.ir.ops.encodings import MAX_COORDINATES
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.units import Unit
 
@@ -83,6 +85,21 @@ def _ranks(units: Sequence[Unit], channels_first: bool) -> tuple[int, ...] | Non
     return (tuple(sorted(set.intersection(*allowed))) or None) if allowed else ()
 
 
+def _coordinates(steps: Sequence[Op], pieces: Sequence[int], room: int) -> dict[int, int]:
+    """Widths for what is encoded, at which these pieces of a concatenation can fill ``room`` columns."""
+    copies = Counter(steps[at].args[0] for at in pieces for _ in steps[at].waves)
+    others = [at for at in pieces if not steps[at].waves and at not in copies]
+    copies.update(at for at in pieces if at in copies)
+    ways: dict[int, dict[int, int]] = {0: {}}  # By the columns that they fill.
+    for x, count in copies.items():
+        ways = {
+            filled + count * width: {**way, x: width}
+            for filled, way in ways.items()
+            for width in range(1, MAX_COORDINATES + 1)
+        }
+    return ways.get(min(ways) if others else room, {})
+
+
 def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
     """What the layers imply. Several unknown inputs of one concatenation are taken to be equal."""
     widths = [op.width for op in steps]
@@ -92,8 +109,15 @@ def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
             unknown = [arg for arg in op.args if not widths[arg]]
             if op.kind == "linear":
                 widths[op.args[0]] = widths[op.args[0]] or n_ins[at]
+            elif op.kind == "encode":
+                widths[op.args[0]] = widths[op.args[0]] or widths[at] // len(op.waves)
+                widths[at] = widths[at] or widths[op.args[0]] * len(op.waves)
             elif op.kind == "concat" and not unknown:
                 widths[at] = widths[at] or sum(widths[arg] for arg in op.args)
+            elif op.kind == "concat" and widths[at] and any(steps[arg].waves for arg in unknown):
+                room = widths[at] - sum(widths[arg] for arg in op.args)
+                for x, width in _coordinates(steps, unknown, room).items() if guess else ():
+                    widths[x] = widths[x] or width
             elif op.kind == "concat" and widths[at] and (guess or len(set(unknown)) == 1):
                 widths[unknown[0]] = max(
                     1, (widths[at] - sum(widths[arg] for arg in op.args)) // len(unknown)

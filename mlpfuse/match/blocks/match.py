@@ -10,14 +10,14 @@ from torch import fx
 from torch.fx import Node
 
 from mlpfuse import backends
-from mlpfuse.backends.device import INTERPRETER
+from mlpfuse.backends.device import INTERPRETER, gpu_of
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.workload import Workload
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
 from mlpfuse.match.blocks.units import Unit, Units
-from mlpfuse.match.dense import as_convolution, as_dense
+from mlpfuse.match.dense import as_convolution, as_dense, example, origins
 from mlpfuse.match.match import Match
 from mlpfuse.options import Options
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
@@ -68,6 +68,13 @@ def _runs(backend: str, block: Graph) -> bool:
     return not backends.get(backend).refusal(Workload.of(block.without_expected_widths()), INTERPRETER)
 
 
+def _runs_here(backend: str, match: Match) -> bool:
+    """At best, on the GPU that holds its weights now. Off a GPU, any may be meant."""
+    device, found = example(origins(match.denses[0].weight)[0]).device, backends.get(backend)
+    workload = Workload.of(match.graph.without_expected_widths())
+    return not ((device.type == "cuda" and found.missing()) or found.refusal(workload, gpu_of(device)))
+
+
 def _may_broadcast(members: frozenset[Unit]) -> bool:
     """Whether a mask, a gain, or a sum's operand of unknown shape comes from outside."""
     joins = {unit for unit in members if unit.op.kind in ("add", "mul")}
@@ -100,7 +107,9 @@ class _Grower:
         free: set[Unit],
         accepts: _Accepts,
     ) -> None:
-        self.chains, self.backends, self.free, self.accepts = chains, backends, free, accepts
+        # Blocks grow without encodings, so that where one is declined the same block runs after it.
+        self.encodings = {unit for unit in free if unit.op.kind == "encode"}
+        self.chains, self.backends, self.free, self.accepts = chains, backends, free - self.encodings, accepts
         self.units, self.place, self.compiling = units, units.place, compiling
         self.chain_of = {node: chain.nodes for chain in chains for node in chain.nodes}
         self.pinned = set(self.chain_of)  # Nodes that another match holds or moves.
@@ -112,11 +121,43 @@ class _Grower:
                 options = (members for prologue in (True, False) for members in self._growth(seed, prologue))
                 for members in sorted(dict.fromkeys(options), key=len, reverse=True):
                     if match := self._match(members):
-                        self.free -= members
-                        self.pinned.update(match.nodes, match.waiting)
-                        self.free.difference_update(map(self.units.holding.get, match.waiting))
-                        yield replace(match, inner=self._inner(match, members))
+                        yield self._take(self._family(match, members))
                         break
+        for chain in self.chains if self.encodings else ():
+            held = cast(frozenset[Unit], frozenset(map(self.units.holding.get, chain.nodes)))
+            if held <= self.free and (match := self._encoded(held)):
+                yield self._take(match)
+
+    def _take(self, match: Match) -> Match:
+        self.pinned.update(match.nodes, match.waiting)
+        self.free.difference_update(map(self.units.holding.get, (*match.nodes, *match.waiting)))
+        return match
+
+    def _family(self, match: Match, members: frozenset[Unit]) -> Match:
+        """The block with those inside it, and around it the one that has its encodings too."""
+        outer = self._encoded(members)
+        if (
+            outer and len(match.graph.outputs) > 1
+        ):  # Training declines heads, and need not lose the encodings.
+            inner = self._inner(outer, members | self._encodings_of(members))
+            if any(one.graph.where("encode") for one in inner):
+                return replace(outer, inner=inner)
+        match = replace(match, inner=self._inner(match, members))
+        return replace(outer, inner=(_within(match, set(outer.nodes)),)) if outer else match
+
+    def _encodings_of(self, members: frozenset[Unit]) -> set[Unit]:
+        """Those that only the members use."""
+        return {
+            unit
+            for unit in self.encodings.intersection(arg for member in members for arg in member.args)
+            if self.pinned.isdisjoint(unit.nodes)
+            and members.issuperset(map(self.units.holding.get, unit.nodes[-1].users))
+        }
+
+    def _encoded(self, members: frozenset[Unit]) -> Match | None:
+        encodings = self._encodings_of(members)
+        match = self._match(members | encodings) if encodings else None
+        return match if match and any(_runs_here(name, match) for name in self.backends) else None
 
     def _inner(self, match: Match, members: frozenset[Unit]) -> tuple[Match, ...]:
         """Those without its likeliest cause to be declined: heads, a broadcast, another GPU, or size."""

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.ops import Op
 from mlpfuse.match import formula, ops
-from mlpfuse.match.blocks import norms, parts
+from mlpfuse.match.blocks import encodings, norms, parts
 from mlpfuse.match.dense import Dense, as_convolution, as_dense, fixed_shape
 from mlpfuse.match.readings import Reading, Readings
 
@@ -44,9 +44,11 @@ class Units:
         self.made_by: dict[Node, Unit] = {}
         self.holding: dict[Node, Unit] = {}
         self.all: list[Unit] = []
+        # An encoding shows only at its last node, by when its sines would have been read as activations.
+        encoded = {unit.nodes[0]: unit for unit in filter(None, map(self._encoding, self.nodes))}
         for node in self.nodes:
             if node.op.startswith("call") and node not in self.holding and not node.meta.get("pure"):
-                for unit in self._read(node):
+                for unit in [encoded[node]] if node in encoded else self._read(node):
                     self._add(unit)
 
     def _add(self, unit: Unit) -> None:
@@ -89,6 +91,13 @@ class Units:
             params = tuple((param, False) for param in found.params)
             return [Unit(found.op, (found.x,), sorted_nodes, params, axis=found.axis, ranks=found.ranks)]
         return list(filter(None, [self._activation(node) or _dropout(node) or _arithmetic(node)]))
+
+    def _encoding(self, node: Node) -> Unit | None:
+        for joined in _concatenation(node) if ops.op_name(node) == "cat" else ():
+            if all(map(_is_tensor, joined.sources)) and (found := encodings.read(node, joined.sources)):
+                nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
+                return Unit(found.op, (found.x,), nodes, axis=joined.axis)
+        return None
 
     def _activation(self, node: Node) -> Unit | None:
         tensors = [arg for arg in node.all_input_nodes if not arg.meta.get("pure")]

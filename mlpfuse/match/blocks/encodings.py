@@ -1,0 +1,82 @@
+"""Recognises a concatenation of a tensor's sines and cosines at constant frequencies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from mlpfuse.ir.ops import Op
+from mlpfuse.ir.ops.encodings import MAX_COORDINATES, WAVES, is_power_of_two
+from mlpfuse.match import formula, ops
+from mlpfuse.match.dense import as_dense
+
+#: Within this factor of 1, frequencies and the powers of them that derivatives take fit in fp32.
+_RANGE = 2.0**24
+
+
+class Encoding(NamedTuple):
+    op: Op
+    x: Node
+    nodes: set[Node]
+
+
+def read(cat: Node, pieces: Sequence[Node]) -> Encoding | None:
+    names = [ops.op_name(piece) if _is_wave(piece) else "x" for piece in pieces]
+    if len(names) - names.count("x") < 2:
+        return None
+    # A piece that is no wave must be the tensor itself.
+    trails = [{one: ()} if name == "x" else _trail(one) for name, one in zip(names, pieces, strict=True)]
+    x = next((node for node in trails[0] if all(node in trail for trail in trails)), None)
+    if x is None or not all(_folds(trail[x]) for trail in trails):
+        return None
+    taken = [piece.all_input_nodes[0] for piece in dict.fromkeys(pieces) if piece is not x]
+    products = {node for trail in trails for node in list(trail)[: len(trail[x])]}
+    inner = {*pieces, *products} - {x}
+    # A loop that doubles its argument ends with a product that nothing takes.
+    inner |= {one for node in products for one in node.users if _product(one) and not one.users and one < cat}
+    if not all(user is cat or user in inner for node in inner for user in node.users):
+        return None
+    if any(layer.n_in > MAX_COORDINATES * len(pieces) for layer in filter(None, map(as_dense, cat.users))):
+        return None
+    shared = any(taken.count(node) > 1 for node in products)
+    waves = tuple((name, float(math.prod(trail[x]))) for name, trail in zip(names, trails, strict=True))
+    op = Op("encode", waves=waves, spelling=("bare",) * (x in taken) + ("shared",) * shared)
+    return Encoding(op, x, inner | {cat})
+
+
+def _is_plain(node: Node, operands: int) -> bool:
+    return len(node.args) == operands and not node.kwargs and not ops.is_in_place(node)
+
+
+def _is_wave(node: Node) -> bool:
+    return ops.op_name(node) in WAVES and _is_plain(node, 1) and isinstance(node.args[0], Node)
+
+
+def _trail(wave: Node) -> dict[Node, tuple[float, ...]]:
+    """The tensors of which a wave's argument is a multiple, nearest first, each with the factors."""
+    node, factors = wave.all_input_nodes[0], tuple[float, ...]()
+    trail = {node: factors}
+    while step := _product(node):
+        node, factors = step[0], (*factors, step[1])
+        trail[node] = factors
+    return trail
+
+
+def _product(node: Node) -> tuple[Node, float] | None:
+    name = ops.op_name(node)
+    if name not in ("mul", "div") or not _is_plain(node, 2):
+        return None
+    for x, constant in (node.args, node.args[::-1])[: 1 + (name == "mul")]:
+        factor = formula.number(constant)
+        if factor and isinstance(x, Node) and not x.meta.get("pure"):
+            return (x, factor) if name == "mul" else (x, 1 / factor) if is_power_of_two(factor) else None
+    return None
+
+
+def _folds(factors: Sequence[float]) -> bool:
+    """PyTorch rounds each product, so one product stands for several only where the others are exact."""
+    inexact = sum(not is_power_of_two(factor) for factor in factors)
+    return inexact < 2 and all(1 / _RANGE <= abs(one) <= _RANGE for one in (*factors, math.prod(factors)))
