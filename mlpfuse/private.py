@@ -103,12 +103,15 @@ def will_run(node: object) -> bool:
     return backward_id() >= 0 and _will_execute(node)
 
 
-def is_awaited(node: object) -> bool:
-    """Whether this backward pass has a use for a gradient that is sent to an autograd node."""
-    try:
-        return _will_execute(node)
-    except RuntimeError:  # It is a leaf that `autograd.grad` was asked for, or this is no backward pass.
-        return True
+def awaited(nodes: Iterable[object]) -> list[bool]:
+    """For each autograd node, whether this backward pass has a use for a gradient that is sent to it."""
+    flags = []
+    for node in nodes:
+        try:
+            flags.append(_will_execute(node))
+        except RuntimeError:  # It is a leaf that `autograd.grad` was asked for, or this is no backward pass.
+            flags.append(True)
+    return flags
 
 
 def run_late(node: object, rank: int) -> None:

@@ -28,6 +28,15 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def all_dense(tensors: Sequence[Tensor]) -> bool:
+    """Whether ``dense`` would copy none of them."""
+    return (
+        all(map(Tensor.is_contiguous, tensors))
+        and all(addresses := [*map(Tensor.data_ptr, tensors)])
+        and not (math.gcd(*addresses) % 16 or any(map(Tensor.is_neg, tensors)))
+    )
+
+
 class Fused:
     """A runner as a function of the inputs and parameters, which autograd takes for the original ops.
 

@@ -31,6 +31,7 @@ LEAST_PLANE = 256
 
 InputKind = Literal["dense", "aligned", "strided"]
 
+HEADS = "in training each head must be differentiated on its own"
 _ONE_CHANNEL = "after a channels-last tensor of one channel, the memory format is PyTorch's to choose"
 
 
@@ -214,7 +215,7 @@ def _for_training(workload: Workload, needs: Sequence[bool]) -> Job:
     if any(need and not possible for need, possible in zip(needs, graph.trainable, strict=True)):
         raise Unsupported("running statistics need gradients")
     if len(graph.outputs) > 1:
-        raise Unsupported("in training each head must be differentiated on its own")
+        raise Unsupported(HEADS)
     if (at := exposed_activation(graph)) is not None:
         if not (parts := cut(workload, at)):
             raise Unsupported(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -35,6 +35,8 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 MAX_KINDS_OF_CALL = 64
 #: Declining is never wrong, so after one for speed's sake this many like calls get no closer look.
 QUICK_DECLINES = 63
+#: A step may call a graph on this many batches in turn, as for a domain's inside and its boundaries.
+USUAL_CALLS = 4
 NO_STORAGE = "a tensor is sparse, nested, a scalar or without storage"
 SUBCLASS = "an input is a tensor subclass, or no tensor"
 
@@ -85,9 +87,9 @@ class Dispatcher(Site):
         self._plain = self._count == 1 and not graph.channels_first and not ranks
         self._declined: Hashable = None
         self._repeats = 0
-        #: A call that was fused twice running is known again by one test of all its tensors.
-        self._previous: tuple[Route, int] | None = None
-        self._again: tuple[Callable[..., bool], Hashable, Routes, Route] | None = None
+        #: A call that was lately fused twice is known again by its size and one test of all its tensors.
+        self._previous = deque[tuple[Route, int]](maxlen=USUAL_CALLS)
+        self._again: dict[int, tuple[Callable[..., bool], Hashable, Routes, Route | None, int]] = {}
         self._kinds: dict[Hashable, Routes | str] = {}
         #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
         self._latest: dict[Hashable, tuple[Callable[..., bool], Routes | str]] = {}
@@ -110,11 +112,13 @@ class Dispatcher(Site):
         if x.is_cuda and x.get_device() != current_device():
             with torch.cuda.device(x.device):
                 return self(*tensors)
-        if again := self._again:
-            alike, mode, routes, route = again
-            usual = routes.steady and not (interception() or hooks_on_saved_tensors())
-            if usual and mode == _mode(x) and alike(*tensors):
-                route = route.captured if route.captured and private.is_capturing() else route
+        if self._again and (again := self._again.get(x.numel())):
+            alike, mode, routes, route, rows = again
+            if not (interception() or hooks_on_saved_tensors()) and mode == _mode(x) and alike(*tensors):
+                if not (route and routes.steady):
+                    route = routes.at(rows)
+                elif route.captured and private.is_capturing():
+                    route = route.captured
                 self.last = route.decision
                 self.calls[route.backend] += 1
                 return route.run(tensors) if route.run else None
@@ -144,6 +148,8 @@ class Dispatcher(Site):
             return self._decline(NO_STORAGE)
         routes = self._routes_for((form, _mode(x)), tensors, params)
         if isinstance(routes, str):
+            if routes == describe.HEADS:  # It will hold at every step.
+                self._declined, self._repeats = _outline(x), QUICK_DECLINES
             return self._decline(routes)
         if not 0 < rows < 2**35:
             return self._decline("the input has no rows, or too many for one launch")
@@ -164,11 +170,19 @@ class Dispatcher(Site):
             return None
         if turn:
             turn.routes, turn.route = routes, route
-        elif self._previous == (route, rows) and routes.steady and not self.graph.channels_first:
-            as_they_lie = all(one.is_contiguous() and not one.is_neg() for one in tensors[: self._count])
-            self._again = (private.likeness_test(tensors), _mode(x), routes, route) if as_they_lie else None
-        self._previous = route, rows
+        elif (route, rows) in self._previous and not self.graph.channels_first:
+            self._remember(tensors, routes, route, rows)
+        self._previous.append((route, rows))
         return route.run(tensors) if ready else self._run_arranged(route, routes, tensors)
+
+    def _remember(self, tensors: Sequence[Tensor], routes: Routes, route: Route, rows: int) -> None:
+        x, known = tensors[0], self._again if len(self._again) < 2 * USUAL_CALLS else {}
+        # Calls of one size that take turns would push each other out at every call.
+        if (x.numel() in known and self._previous[-1] != (route, rows)) or is_capturing(x.device):
+            return
+        if all(one.is_contiguous() and not one.is_neg() for one in tensors[: self._count]):
+            usual = private.likeness_test(tensors), _mode(x), routes, route if routes.steady else None, rows
+            self._again = known | {x.numel(): usual}
 
     def _transformed(self, tensors: tuple[Tensor, ...], reason: str) -> Sequence[Tensor] | None:
         """A vmap over the inputs alone only adds rows. Dropout under it follows rules of its own."""
@@ -238,7 +252,8 @@ class Dispatcher(Site):
         layout = describe.layout_of(job.workload, tensors, kind)
         if not training:
             return Routes(job, layout, x.device, self.options)
-        return TrainingRoutes(job, layout, x.device, self.options, convolves=self.graph.channels_first)
+        convolves, from_data = self.graph.channels_first, stems_from_data(tensors[: self._count])
+        return TrainingRoutes(job, layout, x.device, self.options, convolves=convolves, from_data=from_data)
 
     def _decline(self, reason: str) -> Sequence[Tensor] | None:
         self.last = left_alone(reason)

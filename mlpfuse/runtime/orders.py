@@ -15,8 +15,9 @@ from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.differentiate import decompose
 from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.options import Options
+from mlpfuse.private import hooks_on_saved_tensors
 from mlpfuse.runtime.describe import Job
-from mlpfuse.runtime.programs import BLIND_CALLS, Programs, declined
+from mlpfuse.runtime.programs import BLIND_CALLS, Programs, declined, longer
 from mlpfuse.runtime.route import Route, Routes, is_capturing
 
 #: Each backward through torch ops adds 1 to a score that every call shrinks. Over the limit, it is a habit.
@@ -27,23 +28,35 @@ _MOST_NODES = 1024
 
 
 class TrainingRoutes(Routes):
-    """Steps of the first order take the table's routes, and others take programs or the original ops."""
+    """Steps of the first order take the table's routes, and others take programs or the original ops.
+
+    ``from_data`` says that the inputs need gradients for something that is no parameter.
+    """
 
     def __init__(
-        self, job: Job, layout: Layout, device: torch.device, options: Options, *, convolves: bool
+        self,
+        job: Job,
+        layout: Layout,
+        device: torch.device,
+        options: Options,
+        *,
+        convolves: bool,
+        from_data: bool,
     ) -> None:
         super().__init__(job, layout, device, options, self._on_torch_ops)
         self._job, self._convolves = job, convolves
         self._programs: Programs | None = None
         self._learned = False  # Steps need a higher order.
-        self._score, self._why, self._blind_calls = 0.0, HIGHER_ORDER, 0
+        #: Steps may need one, and no backward of a call that the table declines would show it.
+        self._suspected = from_data and len(job.workload.graph.layers) > 1 and not options.force
+        self._score, self._why, self._blind_calls, self._pause = 0.0, HIGHER_ORDER, 0, BLIND_CALLS
 
     def at(self, rows: int) -> Route:
         if self.steady:
-            return super().at(rows)
+            return self._by_table(rows)
         if self._score > UNFUSED_LIMIT:
             # One more such backward, after the call that is then tried, is enough to renew this.
-            self._score, self._blind_calls = UNFUSED_LIMIT, BLIND_CALLS
+            self._score, self._blind_calls, self._pause = UNFUSED_LIMIT, self._pause, longer(self._pause)
         if self._blind_calls or (self._score == UNFUSED_LIMIT and is_capturing(self._device)):
             self._blind_calls = max(0, self._blind_calls - 1)
             if self._programs:
@@ -54,8 +67,32 @@ class TrainingRoutes(Routes):
             if route := self._programs.at(rows):
                 return route
             self._learned, self._score = False, UNFUSED_LIMIT * UNFUSED_DECAY * self._programs.is_blind
-        self.steady = not self._score
-        return super().at(rows)
+            self._suspected = self._programs.is_blind
+        if not self._score:
+            self.steady, self._pause = True, BLIND_CALLS
+        return self._by_table(rows)
+
+    def _by_table(self, rows: int) -> Route:
+        route = super().at(rows)
+        if route.run or not self._suspected or hooks_on_saved_tensors() or is_capturing(self._device):
+            return route
+        self._suspected = False
+        if not self._learn():
+            return route
+        self.steady = False
+        watched = self.at(rows)
+        # Until a backward has shown more, the table's reason stands.
+        return (
+            watched if watched.segments else Route(replace(route.decision, provisional=True), run=watched.run)
+        )
+
+    def _learn(self) -> bool:
+        """Leave the calls to come to programs, if there can be any."""
+        self._programs = self._programs or self._new_programs()
+        if self._programs:
+            self._programs.begin()
+            self._learned, self._score = True, 0.0
+        return self._learned
 
     def _on_torch_ops(self) -> None:
         """A backward of the table's route could not be launched."""
@@ -64,10 +101,7 @@ class TrainingRoutes(Routes):
         self._on_unfused_step(HIGHER_ORDER, at_once=False)
         # One that is to be differentiated is believed the first time. Otherwise it takes a habit.
         if self._score > UNFUSED_LIMIT or (torch.is_grad_enabled() and not self._programs):
-            self._programs = self._programs or self._new_programs()
-            if self._programs:
-                self._programs.begin()
-                self._learned, self._score = True, 0.0
+            self._learn()
 
     def _on_unfused_step(self, why: str, at_once: bool) -> None:
         self.steady, self._why = False, why

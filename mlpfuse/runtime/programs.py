@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from mlpfuse import private
 from mlpfuse.autotune import derivatives as timings
@@ -28,7 +29,7 @@ from mlpfuse.runtime.route import Route, Segment, in_turn, is_capturing, size_cl
 from mlpfuse.runtime.runners import Request, warn_once
 
 #: Nothing is seen of a declined call's backward, so after this many another call is tried.
-BLIND_CALLS = 63
+BLIND_CALLS, MOST_BLIND_CALLS = 63, 2**15 - 1
 #: What steps need is taken to be known after a last backward, or after this many calls without one.
 WATCHED_CALLS = 8
 #: After this many steps of the first order in a row, the table's route takes over again.
@@ -41,6 +42,13 @@ CONFIG = "derivatives"
 
 _NEED = "its steps need higher derivatives"
 _preparing = threading.Lock()
+_everyone = weakref.WeakSet["Programs"]()
+_unchecked: dict[Derivative, Future[Program]] = {}
+
+
+def longer(blind_calls: int) -> int:
+    """A try is a slow step, so each that changes nothing puts off the next."""
+    return min(8 * blind_calls + 7, MOST_BLIND_CALLS)
 
 
 def declined(reason: str, torch_us: float | None = None, fused_us: float | None = None) -> Route:
@@ -48,17 +56,19 @@ def declined(reason: str, torch_us: float | None = None, fused_us: float | None 
     return Route(Decision((), reason, torch_us, fused_us, provisional=True))
 
 
-def _prepare(derivatives: Collection[Derivative], *, timed: bool) -> str | None:
-    """Compile side by side, and then check and time one by one. Gives what went wrong."""
-    with _preparing, ThreadPoolExecutor(min(cores(), 8), "mlpfuse-compile") as pool:
-        new = [one for one in derivatives if not (one.program or one.refusal)]
-        compiled = {one: pool.submit(aside, one.compile, one.device) for one in new}
-        pool.shutdown()  # Compiling threads would inflate the host times measured beside them.
+def _prepare(derivatives: Collection[Derivative], later: Iterable[Derivative], *, timed: bool) -> str | None:
+    """Compile side by side, those for ``later`` too, then check and time one by one. Gives what went wrong."""
+    with _preparing, ThreadPoolExecutor(min(cores(), 16), "mlpfuse-compile") as pool:
+        for one in (*derivatives, *later):
+            if not (one.program or one.refusal or one in _unchecked):
+                _unchecked[one] = pool.submit(aside, one.compile, one.device)
+        # Compiling threads would inflate the host times measured beside them, and could break a capture.
+        pool.shutdown()
         for one in derivatives:
             try:
-                if one in compiled:
-                    aside(functools.partial(check.verify, one, compiled[one].result()), one.device)
-                    one.program = compiled[one].result()
+                if compiled := _unchecked.pop(one, None):
+                    aside(functools.partial(check.verify, one, compiled.result()), one.device)
+                    one.program = compiled.result()
                 if timed and one.program and not timings.known(one):
                     Timer(one.device).wait()  # The caller's stream, whose work would otherwise overlap ours.
                     aside(functools.partial(timings.measure, one), one.device)
@@ -94,11 +104,15 @@ class Programs:
         self._priced: dict[Derivative, float] = {}  # Their uses for each call, when they were last counted.
         self._batches: dict[Derivative, int] = {}
         self._routes: dict[tuple[int, bool], Route] = {}  # By size, and whether for a CUDA graph.
-        self._patience = WATCHED_CALLS
+        self._patience, self._pause, self._rows = WATCHED_CALLS, BLIND_CALLS, 1
+        self._blind_calls = 0
         self.begin()
+        with _preparing:
+            _everyone.add(self)
 
     def begin(self) -> None:
         """Forget a step that was watched and never priced."""
+        self._pause = longer(self._pause) if self.is_blind else self._pause
         self._uses = Counter({one: self._uses[one] for one in self._priced})
         self._watched_calls = self._blind_calls = self._plain_steps = 0
         self._higher = self._ended = False
@@ -106,13 +120,13 @@ class Programs:
 
     @property
     def is_blind(self) -> bool:
-        return self._blind_calls > BLIND_CALLS
+        return self._blind_calls > self._pause
 
     def at(self, rows: int) -> Route | None:
         """None where steps have gone back to the first order, or may have."""
         if self._plain_steps >= (PLAIN_STEPS if self._higher else 1) or self.is_blind:
             return None
-        route, capturing = None, is_capturing(self._function.device)
+        route, capturing, self._rows = None, is_capturing(self._function.device), rows
         if private.hooks_on_saved_tensors():
             route = declined(f"{_NEED}, which are not fused in a checkpoint or under hooks on saved tensors")
         elif len(self._uses) > len(self._priced) and not capturing:
@@ -121,38 +135,50 @@ class Programs:
                 if not (self._higher or self._priced):
                     self._patience *= 4  # A step may make more calls than that before its first backward.
                     return None
-                calls = self._uses[self._function] or 1
-                self._priced = {one: count / calls for one, count in self._uses.copy().items()}
-                self._routes, self._watched_calls = {}, 0
+                self._priced, self._routes, self._watched_calls = self._uses_by_call(), {}, 0
         if not (route or self._priced):
             return declined(f"{_NEED}; run three before a capture") if capturing else self._watched
         route = route or self._routes.get((size_class(rows), capturing)) or self._find(rows, capturing)
         self._blind_calls = 0 if route.run else self._blind_calls + (not capturing)
         return route
 
+    def _uses_by_call(self) -> dict[Derivative, float]:
+        calls = self._uses[self._function] or 1
+        return {one: count / calls for one, count in self._uses.copy().items()}
+
+    def _later(self) -> Iterable[Derivative]:
+        """What the other graphs of the step that was just watched will compile at their next call."""
+        for other in _everyone:
+            same_step = other._latest_backward == self._latest_backward and other._ended
+            if same_step and other._higher and not other._plain_steps and other is not self:
+                uses = other._uses_by_call()
+                if len(uses) > len(other._priced) and not any(one.refusal for one in uses):
+                    route = other._price(uses, other._rows, False)
+                    yield from uses if (route.run if route else other._options.measure) else ()
+
     def _find(self, rows: int, capturing: bool) -> Route:
-        force, route = self._options.force, self._price(rows, capturing)
+        force, route = self._options.force, self._price(self._priced, rows, capturing)
         if not (route or self._options.measure):
             route = declined(f"{_NEED}, which no table prices; pass measure=True")
         elif not route or route.run:
             if not all(one.program and (force or timings.known(one)) for one in self._priced):
                 if capturing:
                     return declined(f"{_NEED}, whose kernels were not ready when graph capture began")
-                if failure := _prepare(self._priced, timed=not force):
+                if failure := _prepare(self._priced, self._later(), timed=not force):
                     self.on_unfused(failure, at_once=True)
                     return declined(f"{_NEED}, and {failure}")
-            route = self._price(rows, capturing)
+            route = self._price(self._priced, rows, capturing)
         assert route
         self._routes[size_class(rows), capturing] = route
         return route
 
-    def _price(self, rows: int, device_only: bool) -> Route | None:
+    def _price(self, counts: dict[Derivative, float], rows: int, device_only: bool) -> Route | None:
         """None until all have been timed."""
-        order = f"derivatives of order {max(one.order for one in self._priced)}"
+        order = f"derivatives of order {max(one.order for one in counts)}"
         spans = (Span(0, len(self._function.workload.graph.layers), self._function.backend.name, CONFIG),)
         if self._options.force:
             return Route(Decision(spans, f"forced, with {order}"), self._segments, self._run)
-        uses = [(one, count, self._batches[one]) for one, count in self._priced.items()]
+        uses = [(one, count, self._batches[one]) for one, count in counts.items()]
         if (prices := timings.prices(uses, rows)) is None:
             return None
         eager, fused = (Plan((), price) for price in prices)

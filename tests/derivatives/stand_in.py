@@ -77,8 +77,8 @@ def programs():
     """Lists the derivatives that run meanwhile as compiled programs, with None for each run by torch ops."""
     seen, through_torch = [], autograd._through_torch
 
-    def spied_compute(derivative, values, node):
-        program = node.watcher.program_for(derivative, node.batch)
+    def spied_compute(derivative, values, family):
+        program = family.watcher.program_for(derivative, family.batch)
         seen.append(program and derivative)
         return program(values) if program else derivative.in_torch(values)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse import backends
-from mlpfuse.backends.autograd import dense
+from mlpfuse.backends.autograd import all_dense, dense
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.backends.protocol import Backend, Program
 from mlpfuse.ir.differentiate import decompose, joint_vjp, sources, without_zeros
@@ -118,7 +118,8 @@ class Derivative:
         )
 
         def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-            found = program([dense(tensors[at]) for at in reads]) if program else []
+            read = [*map(tensors.__getitem__, reads)]
+            found = program(read if all_dense(read) else [*map(dense, read)]) if program else []
             if len(found) == count:
                 return found
             results = dict(zip(computed, found, strict=True))
