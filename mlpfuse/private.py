@@ -103,14 +103,13 @@ def will_run(node: object) -> bool:
     return backward_id() >= 0 and _will_execute(node)
 
 
-def awaited(nodes: Iterable[object]) -> list[bool]:
-    """For each autograd node, whether this backward pass has a use for a gradient that is sent to it."""
-    flags = []
-    for node in nodes:
-        try:
-            flags.append(_will_execute(node))
-        except RuntimeError:  # It is a leaf that `autograd.grad` was asked for, or this is no backward pass.
-            flags.append(True)
+def awaited(nodes: Sequence[object]) -> list[bool]:
+    """For each autograd node, whether this backward pass may have a use for a gradient that is sent to it."""
+    flags: list[bool] = []
+    try:
+        flags.extend(map(_will_execute, nodes))
+    except RuntimeError:  # A leaf that `autograd.grad` was asked for. Raising is too slow to ask about more.
+        flags += [True] * (len(nodes) - len(flags))
     return flags
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, zip_longest
 from typing import Any, cast
 
 import torch
@@ -35,6 +36,19 @@ def all_dense(tensors: Sequence[Tensor]) -> bool:
         and all(addresses := [*map(Tensor.data_ptr, tensors)])
         and not (math.gcd(*addresses) % 16 or any(map(Tensor.is_neg, tensors)))
     )
+
+
+@contextlib.contextmanager
+def thawed(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Parameters that were frozen after the forward keep their edges, for they may be unfrozen in time."""
+    frozen = [one for one in tensors if not one.requires_grad]
+    try:
+        for one in frozen:
+            one.requires_grad_()
+        yield
+    finally:
+        for one in frozen:
+            one.requires_grad_(False)
 
 
 class Fused:
@@ -134,10 +148,11 @@ class Fused:
         ]
         with torch.no_grad():
             params, value = self.runner.recall(tensors, saved)
-        with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        linked = compress(tensors, needs)
+        with thawed(linked), torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
             # Without aliases, a tied weight or an input made from a weight would be counted twice.
             aliases = [
-                _at_value(_alias(one) if needed else one.detach(), params.get(at))
+                _at_value(one.view_as(one) if needed else one.detach(), params.get(at))
                 for at, (one, needed) in enumerate(zip_longest(tensors, needs))
             ]
             outputs = reference.run(self.workload, aliases, lambda at, y: _at_value(y, value(at, y.detach())))
@@ -167,11 +182,6 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     """Only vectors are read where they lie, and an expanded one has a single value."""
     (stride,) = strides
     return dense(tensor).repeat_interleave(max(stride, 1)).as_strided(tensor.shape, strides)
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    """A parameter may have been frozen since the forward."""
-    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
 def _at_value(tensor: Tensor, value: Tensor | None) -> Tensor:

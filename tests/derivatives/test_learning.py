@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch import nn
 
 import mlpfuse
 from mlpfuse.autotune import derivatives as timings
 from mlpfuse.autotune.planner import Planner
 from mlpfuse.backends.check import sample
+from mlpfuse.backends.derivatives import check
 from mlpfuse.backends.derivatives.derivative import function_of
 from mlpfuse.cost import store
 from mlpfuse.cost.decision import Decision, Span
@@ -15,13 +17,13 @@ from mlpfuse.ir import reference
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
-from mlpfuse.runtime import describe
+from mlpfuse.runtime import describe, orders
 from mlpfuse.runtime.dispatcher import Dispatcher
 from mlpfuse.runtime.programs import BLIND_CALLS, PLAIN_STEPS, WATCHED_CALLS
 from tests.chains import ON_GPU
 from tests.derivatives.stand_in import programs
 from tests.derivatives.test_steps import agree, batched, learned, pinn, residual, slope, stepping
-from tests.hazards.twins import Twins, infer, step
+from tests.hazards.twins import Twins, infer, sequential, step
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these set the stand-in's faults and prices")
 
@@ -105,6 +107,45 @@ def test_one_refused_program_keeps_the_others_from_being_compiled(device, backen
     assert "no sums" in entry(twins).reason and not backend.compiled
 
 
+def test_a_block_without_programs_is_tried_ever_more_rarely_and_its_chain_is_fused(device, monkeypatch):
+    def normed():
+        return sequential().append(nn.RMSNorm(4))
+
+    backend_for = orders._backend_for
+    monkeypatch.setattr(
+        orders, "_backend_for", lambda one, planner: one.is_chain and backend_for(one, planner)
+    )
+    monkeypatch.setattr(orders, "BLIND_CALLS", 3)
+    twins = Twins(device, normed, run=pinn, fused=None, tolerance=1e-4, backends=["cuda"])
+    slow = []
+    for count in range(2, 12):
+        with programs() as seen:
+            pinn(twins.model, twins.x)
+        slow += [count] * (not seen or None in seen)
+    assert slow == [2, 3, 4, 6]
+    agree(twins, pinn)
+
+
+def test_the_chains_of_a_step_are_compiled_together(device, backend, monkeypatch):
+    def pair():
+        return nn.ModuleList([sequential(), sequential(nn.SiLU)])
+
+    compiled, verify = [], check.verify
+    monkeypatch.setattr(
+        check, "verify", lambda *args: compiled.append(len(backend.compiled)) or verify(*args)
+    )
+    learned(device, stepping(lambda pair, x: slope(pair[0](x) + pair[1](x), x).square().sum()), pair)
+    assert compiled == [6] * 6
+
+
+def test_steady_calls_of_several_sizes_take_the_quick_path(device, monkeypatch):
+    run = stepping(lambda model, x: residual(model, x) + model(x[:5].detach()).square().sum())
+    twins = learned(device, run)
+    agree(twins, run)
+    monkeypatch.setattr(Dispatcher, "_dispatch", None)
+    agree(twins, run)
+
+
 @pytest.fixture
 def unforced(device, monkeypatch):
     """Makes dispatchers that go by prices, for which the first order gains. Each takes so many steps."""
@@ -145,6 +186,24 @@ def test_the_programs_of_a_step_must_clearly_beat_pytorch(unforced, backend, mon
     monkeypatch.setattr(timings, "measure", None)
     backend.compiled.clear()
     assert unforced(measure=False) == decision and len(backend.compiled) == 4 * (us == 50)
+
+
+@pytest.mark.parametrize(("us", "fused"), [(50, True), (150, False)])
+def test_a_chain_that_loses_at_the_first_order_is_watched_too(unforced, monkeypatch, us, fused):
+    set_times(monkeypatch, (us, us))
+    monkeypatch.setattr(Planner, "decide", lambda *_, **__: Decision((), "loses"))
+    assert unforced((32,)).reason == "loses"
+    decision = unforced((32, 32))
+    assert bool(decision.spans) == fused and "derivatives of order 3" in decision.reason
+
+
+def test_a_first_order_that_loses_is_watched_only_once(device, backend, unforced, monkeypatch):
+    monkeypatch.setattr(Planner, "decide", lambda *_, **__: Decision((), "loses"))
+    dispatcher = Dispatcher(WORKLOAD.graph, Options(backends=("cuda",)))
+    tensors = [one.requires_grad_() for one in sample(WORKLOAD, 32, device)]
+    dispatcher(*tensors)[0].sum().backward()
+    assert not any(dispatcher(*tensors) for _ in range(3 * BLIND_CALLS))
+    assert dispatcher.last == Decision((), "loses") and not backend.compiled
 
 
 def test_the_choice_follows_the_rows(unforced, monkeypatch):

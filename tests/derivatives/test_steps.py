@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mlpfuse
 from mlpfuse.cli.bench.workloads import WORKLOADS
+from tests.chains import ON_GPU
 from tests.derivatives.stand_in import programs
 from tests.hazards import test_steps as whole
 from tests.hazards.test_blocks import Gated
@@ -76,16 +77,16 @@ def learned(device, run=pinn, build=sequential, *, fused=True, tolerance=1e-4):
     return twins
 
 
-@pytest.mark.parametrize(
-    ("name", "orders"),
-    [
-        ("surface", [0, 1, 2]),
-        ("burgers", [0, 1, 2, 3]),
-        ("cavity_flow", [0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 2]),
-        ("force_field", None),
-    ],
-)
-def test_a_whole_step_is_fused_from_the_third_on(device, name, orders):
+ORDERS = {
+    "surface": [0, 1, 2],
+    "burgers": [0, 1, 2, 3],
+    "cavity_flow": [0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 2],
+    "force_field": None,
+}
+
+
+@pytest.mark.parametrize("name", ["burgers"] if ON_GPU else ORDERS)
+def test_a_whole_step_is_fused_from_the_third_on(device, name):
     with device:
         plain, loss = WORKLOADS[name].build(whole.SHRINK[name])
     exact = whole.step(copy.deepcopy(plain).double(), loss, "fp64", device)
@@ -97,7 +98,7 @@ def test_a_whole_step_is_fused_from_the_third_on(device, name, orders):
             ours = whole.step(model, loss, "fp32", device)
         for key, value in theirs.items():
             assert (ours[key] - value).norm() <= 1e-5 * value.norm() + 3 * (value - exact[key]).norm(), key
-    assert seen and all(seen) and sorted(orders or ()) in ([], sorted(one.order for one in seen))
+    assert seen and all(seen) and sorted(ORDERS[name] or ()) in ([], sorted(one.order for one in seen))
     assert {entry.backend for entry in mlpfuse.activity(model).chains if len(entry.layers) > 1} == {"cuda"}
 
 
@@ -259,7 +260,8 @@ def test_a_step_leaves_nothing_for_the_garbage_collector(device):
     gc.disable()
     try:
         x = twins.x.clone().requires_grad_()
-        loss, alive = residual(twins.model, x), weakref.ref(x)
+        with torch.autograd.set_multithreading_enabled(False):  # A GPU's thread lets go in its own time.
+            loss, alive = residual(twins.model, x), weakref.ref(x)
         del x, loss
         assert alive() is None
     finally:

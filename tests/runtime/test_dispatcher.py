@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -237,6 +238,17 @@ def test_like_calls_after_a_slow_verdict_are_declined_unseen(device, monkeypatch
     assert (looks.call_count, dispatcher.calls) == (2, {"torch": QUICK_DECLINES + 2})
     monkeypatch.undo()
     assert dispatcher(x[:5], *params) is not None
+
+
+def test_heads_are_declined_unseen_in_training_alone(device):
+    whole = Graph.of(CHAIN)
+    dispatcher = Dispatcher(replace(whole, outputs=(len(whole.ops) - 2, *whole.outputs)), FORCED)
+    x, params = tensors(device, grad=True)
+    looks = dispatcher._dispatch = Mock(wraps=dispatcher._dispatch)
+    assert not any(dispatcher(x, *params) for _ in range(3))
+    assert looks.call_count == 1 and "each head" in dispatcher.last.reason
+    with torch.no_grad():
+        assert len(dispatcher(x, *params)) == 2
 
 
 @pytest.mark.parametrize("change", [*INPUTS.values(), torch._neg_view, lambda x: x[:7], lambda x: x.half()])

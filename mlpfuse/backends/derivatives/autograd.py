@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from mlpfuse import private
+from mlpfuse.backends.autograd import thawed
 from mlpfuse.backends.derivatives.derivative import Derivative, Part
 from mlpfuse.backends.protocol import Program
 from mlpfuse.ir import reference
@@ -210,19 +211,20 @@ def _obstacle(work: _Work, create_graph: bool) -> str | None:
 
 def _linked(node: _Node, values: Sequence[Tensor]) -> dict[int, Tensor]:
     """By their places, the tensors that need gradients, as autograd knows them."""
-    form = node.form
-    places = *form.edges, *range(len(form.slots), len(values))
-    found = *map(node.loose.get, form.linked, map(values.__getitem__, form.edges)), *values[len(form.slots) :]
-    return dict(
-        compress(zip(places, found, strict=True), map(_needs_grad, found))
-    )  # Some may be frozen by now.
+    form, first_seed = node.form, len(node.form.slots)
+    tensors = map(node.loose.get, form.linked, map(values.__getitem__, form.edges))
+    found = dict(zip(form.edges, tensors, strict=True))
+    for at, seed in enumerate(values[first_seed:], first_seed):
+        if seed.requires_grad:
+            found[at] = seed
+    return found
 
 
 def _through_torch(node: _Node, derivative: Derivative, values: Sequence[Tensor]) -> Sequence[Tensor]:
     """Gradients that can be differentiated and batched, at the values that the forward saw."""
     create_graph, tensors = torch.is_grad_enabled(), list(values)
     linked = _linked(node, values)
-    with torch.enable_grad():
+    with thawed(linked.values()), torch.enable_grad():
         for at, value in enumerate(values[: len(node.form.slots)]):
             # Without aliases, a tied weight or an input made from a weight would be counted twice.
             if at not in linked:
@@ -238,6 +240,9 @@ def _through_torch(node: _Node, derivative: Derivative, values: Sequence[Tensor]
 def _extend(node: _Node, derivative: Derivative, values: list[Tensor]) -> Sequence[Tensor]:
     """The gradients, as the outputs of a node of the next order."""
     linked, loose, slots = _linked(node, values), node.loose, node.form.slots
+    if not all(map(_needs_grad, linked.values())):
+        with thawed(linked.values()):
+            return _extend(node, derivative, values)
     edges, unchecked, constant = derivative.links(tuple(linked))
     slots += tuple(islice(node.family.fresh, len(values) - len(slots)))
     if copied := [at for at in unchecked if slots[at] not in loose]:
