@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from mlpfuse.autotune.planner import Planner, planner_for
 from mlpfuse.backends.derivatives.derivative import function_of
@@ -127,7 +126,9 @@ def _backend_for(workload: Workload, planner: Planner) -> str | None:
 
 def stems_from_data(inputs: Sequence[Tensor]) -> bool:
     """Whether they need gradients for a tensor that is no parameter, as in a loss with derivatives."""
-    waiting, seen = [get_gradient_edge(x).node for x in inputs if x.requires_grad], set[object]()
+    if any(x.requires_grad and x.is_leaf and not isinstance(x, torch.nn.Parameter) for x in inputs):
+        return True
+    waiting, seen = [x.grad_fn for x in inputs if x.grad_fn], set[object]()
     while waiting and len(seen) < _MOST_NODES:
         if (node := waiting.pop()) not in seen:
             if hasattr(node, "variable") and not isinstance(node.variable, torch.nn.Parameter):

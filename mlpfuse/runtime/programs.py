@@ -57,7 +57,7 @@ def declined(reason: str, torch_us: float | None = None, fused_us: float | None 
 
 
 def _prepare(derivatives: Collection[Derivative], later: Iterable[Derivative], *, timed: bool) -> str | None:
-    """Compile side by side, those for ``later`` too, then check and time one by one. Gives what went wrong."""
+    """Compile side by side, with those for ``later``, then check and time each. Gives what went wrong."""
     with _preparing, ThreadPoolExecutor(min(cores(), 16), "mlpfuse-compile") as pool:
         for one in (*derivatives, *later):
             if not (one.program or one.refusal or one in _unchecked):

@@ -1,6 +1,5 @@
 import copy
 import pickle
-from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -21,6 +20,8 @@ from mlpfuse.options import Options
 from mlpfuse.runtime import runners
 from mlpfuse.runtime.dispatcher import QUICK_DECLINES, Dispatcher, never_gains
 from tests.chains import assert_within_contract, exact_output, run_chain
+from tests.hazards.test_blocks import Heads
+from tests.hazards.twins import N_IN, fuse, infer
 
 CHAIN = Chain.of([24, 40, 8], "tanh")
 FORCED = Options(backends=("triton",), force=True)
@@ -240,15 +241,15 @@ def test_like_calls_after_a_slow_verdict_are_declined_unseen(device, monkeypatch
     assert dispatcher(x[:5], *params) is not None
 
 
-def test_heads_are_declined_unseen_in_training_alone(device):
-    whole = Graph.of(CHAIN)
-    dispatcher = Dispatcher(replace(whole, outputs=(len(whole.ops) - 2, *whole.outputs)), FORCED)
-    x, params = tensors(device, grad=True)
-    looks = dispatcher._dispatch = Mock(wraps=dispatcher._dispatch)
-    assert not any(dispatcher(x, *params) for _ in range(3))
-    assert looks.call_count == 1 and "each head" in dispatcher.last.reason
-    with torch.no_grad():
-        assert len(dispatcher(x, *params)) == 2
+def test_heads_are_declined_unseen_in_training_alone(device, monkeypatch):
+    model = fuse(Heads().to(device))
+    model(x := torch.randn(5, N_IN, device=device))
+    looks, dispatch = [], Dispatcher._dispatch
+    monkeypatch.setattr(Dispatcher, "_dispatch", lambda *args: looks.append(args[0].graph) or dispatch(*args))
+    model(x)
+    assert not any(len(graph.outputs) > 1 for graph in looks)
+    infer(model, x)
+    assert len(looks[-1].outputs) > 1
 
 
 @pytest.mark.parametrize("change", [*INPUTS.values(), torch._neg_view, lambda x: x[:7], lambda x: x.half()])

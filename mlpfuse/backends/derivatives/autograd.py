@@ -140,14 +140,14 @@ def _wanted(ctx: Any, form: _Form) -> tuple[int, ...]:
     """The slots that this pass was asked for. ``needs_input_grad`` says only which could be."""
     targets, inputs = [target for target, _ in ctx.next_functions], form.inputs
     flags = private.awaited(targets[inputs:])
-    # A pass that wants no parameter's is mostly for an input's, and asking about that would raise, which is slow.
+    # A pass that wants no parameter's is mostly for an input's. Asking about that would raise, which is slow.
     first = private.awaited(targets[:inputs]) if True in flags[: form.shared - inputs] else [True] * inputs
     return tuple(compress(form.linked, first + flags))
 
 
 @functools.lru_cache(_CACHED)
 def _takers(form: _Form, earlier: tuple[_Form, ...], shares: tuple[_Share, ...]) -> list[tuple[int, int]]:
-    """The ranks of those that are linked to all that is wanted, each with the passes that it could yet hold."""
+    """The ranks of those that are linked to all that is wanted, each with the passes that it may hold."""
     wanted = {slot for *_, some in shares for slot in some}
     room = form.room - sum(one.passes for one, *_ in shares)
     ranks = sorted(range(len(earlier)), key=lambda at: len({*form.slots} & {*earlier[at].slots}))
