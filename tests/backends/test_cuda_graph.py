@@ -109,6 +109,7 @@ def test_values_that_do_not_fit_in_registers(device, name):
 
 def test_a_pass_in_several_kernels_and_pieces_repeats_bit_for_bit(device, monkeypatch):
     monkeypatch.setattr(stage, "MOST_INSTRUCTIONS", 700)
+    monkeypatch.setattr(stage, "CACHED_INSTRUCTIONS", 700)
     workload = trained(Chain.of([17, 30, 30, 30, 2], "tanh"))
     assert len(plans.of_workload(workload, INTERPRETER, PLAIN).backward.stage.kernels) > 1
     runner = prepare(workload, device)
@@ -174,7 +175,7 @@ def test_small_rows_may_meet_large_gradients(device):
 @pytest.mark.parametrize("kind", ["dense", "pruned", "dead rows and units", "small meets large"])
 def test_only_rows_that_would_lose_digits_are_computed_again(device, kind):
     runner = prepare(trained(SMALL), device)
-    x, first, bias, second, last = tensors = check.sample(runner.workload, 30, device)
+    x, first, _, second, _ = tensors = check.sample(runner.workload, 30, device)
     grad = torch.randn(30, 3, device=device) * torch.logspace(-30, 10, 30, device=device)[:, None]
     if kind == "pruned":
         first *= torch.rand_like(first) < 0.1

@@ -25,13 +25,7 @@ struct Running {
     int columns, batch;
     bool add;
 };
-struct Arriving {
-    const Line* from;
-    int to, batch;
-};
 struct Fibre {
-    Arriving copies[64];
-    int copy_count, copy_batch;
     ucontext_t context;
     Running jobs[256];
     int first_job, job_count, batch, line;
@@ -98,23 +92,6 @@ template <int COUNT> void sync_team(int team) { meet(barriers[team + 1], COUNT);
 inline void fence_shared() {}
 inline void prefetch(const void* start, int bytes) {
     if (size_t(start) % 16 || bytes % 16) fail("a misaligned prefetch");
-}
-
-inline void start_copy(int line, const Line* from) {
-    Fibre& own = fibres[current];
-    if (size_t(from) % 16 || own.copy_count == 64) fail("a misaligned copy, or too many");
-    own.copies[own.copy_count++] = {from, line, own.copy_batch};
-    memset(shared(line), 0xff, 16);
-}
-inline void commit_copies() { ++fibres[current].copy_batch; }
-template <int RUNNING> void await_copies() {
-    Fibre& own = fibres[current];
-    int left = 0;
-    for (int at = 0; at < own.copy_count; ++at) {
-        if (own.copies[at].batch < own.copy_batch - RUNNING) *shared(own.copies[at].to) = *own.copies[at].from;
-        else own.copies[left++] = own.copies[at];
-    }
-    own.copy_count = left;
 }
 
 inline void move_cores(int line, u32* pairs, bool storing) {
@@ -276,7 +253,7 @@ extern "C" [[gnu::visibility("default")]] const char* launch(int count, int shar
         memset(memory, 0xff, shared_bytes);
         for (int thread = 0; thread < THREADS; ++thread) {
             Fibre& fibre = fibres[thread];
-            fibre.copy_count = fibre.first_job = fibre.job_count = fibre.ended = 0;
+            fibre.first_job = fibre.job_count = fibre.ended = 0;
             getcontext(&fibre.context);
             fibre.context.uc_stack = {stacks + size_t(thread) * STACK, 0, STACK};
             fibre.context.uc_link = &scheduler;
@@ -287,7 +264,7 @@ extern "C" [[gnu::visibility("default")]] const char* launch(int count, int shar
             for (int warp = 0; warp < WARPS; ++warp) moved |= run_warp(block % 2 ? WARPS - 1 - warp : warp);
         }
         for (const Fibre& fibre : fibres) {
-            if (!fault && (!fibre.ended || fibre.job_count || fibre.copy_count)) fault = "a deadlock, or work left running";
+            if (!fault && (!fibre.ended || fibre.job_count)) fault = "a deadlock, or a matmul left running";
         }
         for (const Signal& signal : signals) {
             if (!fault && signal.from) fault = "a copy left running";

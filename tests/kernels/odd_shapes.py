@@ -25,6 +25,9 @@ HOPPER_CASES = [
     ([3, 33, 48, 5], "fp16"),
     ([16, 256, 128, 80, 5], "bf16-autocast"),
     ([121, 500, 124], "fp16-autocast"),
+    ([3, 33, 5], "fp32"),
+    ([67, 270, 261, 1], "tf32"),
+    ([259, 264, 7], "bf16"),
 ] * (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0))
 BLOCKS = [
     (encoder_layer(21, 300, rate=0.25), (777,), "block"),

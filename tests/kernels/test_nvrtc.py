@@ -5,13 +5,16 @@ from dataclasses import replace
 
 import pytest
 
+from mlpfuse.autotune.block_shapes import encoder_layer
 from mlpfuse.backends.cuda import nvrtc
 from mlpfuse.backends.cuda.chain.configs import plan
+from mlpfuse.backends.cuda.graph import plans
 from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.workload import PLAIN, Workload
 from tests.backends.test_cuda import FITS
+from tests.backends.test_cuda_graph import encoded
 from tests.kernels.compile_for import EVERY_ACTIVATION
 
 WIDENED = Chain((Layer(5, 24), Layer(24, 3, True, Activation("exp"))))
@@ -34,6 +37,21 @@ def test_kernels_fit_the_chip_and_keep_their_matmuls_in_the_background(name):
         assert build.symbol.encode() in binary and build.shared_bytes <= INTERPRETER.shared_memory
         assert "serialized" not in log and "warning" not in log
         assert int(re.search(r"(\d+) bytes spill stores", log)[1]) < 100
+
+
+GRAPHS = {
+    "fp32": Workload.of(Chain.of([63, 256, 3], "gelu"), "fp32", training=True),
+    "tf32": Workload.of(encoded(3, 4, "relu"), "tf32"),
+    "bf16": Workload.of(encoder_layer(24, 136, rate=0.25), "bf16-autocast", training=True),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_generated_kernels_do_so_too(name):
+    for build in plans.of_workload(GRAPHS[name], INTERPRETER, PLAIN).builds().values():
+        _, log = nvrtc.compile_anew(build, b"--ptxas-options=-v")
+        assert "serialized" not in log and "warning" not in log
+        assert int(re.search(r"(\d+) bytes stack frame", log)[1]) < 200
 
 
 def test_a_binary_is_compiled_once_for_each_source(tmp_path, monkeypatch):

@@ -30,7 +30,8 @@ INLINE void copy(const Arguments& call, const Copy& own, int part) {
     const Source& source = SOURCES[own.source];
     UNROLLED for (int i = 0; i < COPIED; i += 32) {
         int at = part * COPIED + i + lane();
-        if (at < own.size) ((float*)(call.packed + own.line))[at] = read(call, source, at / source.ins, at % source.ins);
+        if (at >= own.size) break;
+        ((float*)(call.packed + own.line))[at] = read(call, source, at / source.ins, at % source.ins);
     }
 }
 

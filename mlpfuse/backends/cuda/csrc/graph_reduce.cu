@@ -34,7 +34,8 @@ KERNEL(hopper_graph_reduce)(const __grid_constant__ Arguments call) {
 
     const int thread = line % WARPGROUP_THREADS;
     UNROLLED for (int i = 0; i < 4; ++i) {
-        const int tall = patch.is_vector ? 4 * line + i : feature_at(thread / 32 * 16 + thread % 32 / 4 + 8 * row_of(i));
+        const int row = thread / 32 * 16 + thread % 32 / 4 + 8 * row_of(i);
+        const int tall = patch.is_vector ? 4 * line + i : feature_at(row);
         const int flat = patch.is_vector ? 0 : feature_of(line / WARPGROUP_THREADS * 2 + i % 2, thread % 4);
         if (tall >= patch.talls || flat >= patch.flats) continue;
         const int at = patch.offset + tall * patch.tall_stride + flat * patch.flat_stride;

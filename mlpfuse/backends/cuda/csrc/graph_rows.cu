@@ -74,7 +74,9 @@ template <bool CAREFUL> struct Tile {
         constexpr int WORDS = Slice<BITS, COLUMNS>::WORDS;
         UNROLLED for (int word = 0; word < 2 * WORDS; word += 4) {
             Line line = {};
-            UNROLLED for (int i = word; i < least(word + 4, 2 * WORDS); ++i) line.words[i % 4] = slice.words[i % 2][i / 2];
+            UNROLLED for (int i = word; i < least(word + 4, 2 * WORDS); ++i) {
+                line.words[i % 4] = slice.words[i % 2][i / 2];
+            }
             spilled<BITS>(first, column, word) = line;
         }
     }
@@ -133,7 +135,8 @@ template <bool CAREFUL> struct Tile {
     template <int TERM, bool ADD, int N, int K> INLINE void multiply(Sums<N>& sums, Operand<K>& a, int block, int k) {
         constexpr Term OWN = TERMS[TERM];
         using Weights = Cores<K, 8, false>;
-        const int line = OWN.line >= RING ? ring.take() : OWN.line + (block * OWN.depth + (OWN.before + k) * N) / 8 * PLANES;
+        const int piece = (block * OWN.depth + (OWN.before + k) * N) / 8 * PLANES;
+        const int line = OWN.line >= RING ? ring.take() : OWN.line + piece;
         pin_all<K / 4>(a.high);
         if constexpr (PLANES == 2) pin_all<K / 4>(a.low);
         if constexpr (SCALED) {

@@ -1,8 +1,8 @@
 // Sums over the rows: weight gradients, and the column sums that are the gradients of vectors.
 //
-// A block takes one job, over a share of the tiles. Each warpgroup has 64 columns of the job's tall side. They share its
-// flat side or, where both sides are narrow, take tiles in turn. Scales would have to hold for whole columns here, so
-// fp32 goes as bf16 parts, which need none.
+// A block takes one job, over a share of the tiles. Each warpgroup has 64 columns of the job's tall side. They share
+// its flat side or, where both sides are narrow, take tiles in turn. Scales would have to hold for whole columns here,
+// so fp32 goes as bf16 parts, which need none.
 
 #include "basics.cuh"
 #include "slices.cuh"
@@ -53,8 +53,8 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
     const int tall_first = job.tall_first + member * TILE, flat_first = job.flat_first + member * SHARE;
     const int tall_valid = OWN.tall_pitch % (TEAM * TILE) ? OWN.tall_pitch - tall_first : TILE;
     const int flat_valid = OWN.flat_pitch % (TEAM * SHARE) ? OWN.flat_pitch - flat_first : SHARE;
-    const int stride = block_count() / JOB_COUNT * job.turns * (2 / TEAM);
-    i64 tile = (block_index() / JOB_COUNT * job.turns + job.turn) * (2 / TEAM) + team;
+    const int stride = block_count() / JOB_COUNT * (2 / TEAM);
+    i64 tile = block_index() / JOB_COUNT * (2 / TEAM) + team;
 
     float sums[N ? N / 2 : 4] = {}, column_sums[TILE / 4] = {};
     const int weight_line = warpgroup ? job.second_weight : job.first_weight;
@@ -69,30 +69,19 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
         }
     };
 
-    // Where shared memory has room, aligned rows queue there, QUEUED tiles ahead. Others wait in registers.
     // Rows past the end repeat the last one, and count for nothing since their tall side is cleared.
-    constexpr bool TALL_QUEUES = QUEUED && OWN.tall_bits == 16 && decltype(tall)::ACCESS == 8;
-    constexpr bool FLAT_QUEUES = QUEUED && OWN.flat_bits == 16 && decltype(flat)::ACCESS == 8 && N;
-    constexpr int QUEUE = 4 / TEAM * BUFFER, FLAT_QUEUE = TILE / 16 * THREADS, SLOT = (TILE + SHARE) / 16 * THREADS;
     Slice<OWN.tall_bits, TILE> tall_next;
     Slice<OWN.flat_bits, SHARE> flat_next;
-    int slot = 0;
-    auto load = [&](i64 next, auto queueing) __attribute__((always_inline)) {
+    // A layer's first job asks L2 for the tile after, for the others too. In fp32 that would push out what is in use.
+    const bool leads = PARTS == 1 && thread == 0 && member == 0 && !job.tall_first && !job.flat_first;
+    auto load = [&](i64 next) __attribute__((always_inline)) {
         const i64 row = next * TILE + own_row(), rows[2] = {least(row, call.rows - 1), least(row + 8, call.rows - 1)};
-        if constexpr (decltype(queueing)::value) {
-            if constexpr (TALL_QUEUES) tall.template fetch<TILE>(QUEUE + slot * SLOT, rows, tall_first, tall_valid);
-            if constexpr (FLAT_QUEUES) flat.template fetch<SHARE>(QUEUE + slot * SLOT + FLAT_QUEUE, rows, flat_first, flat_valid);
-            commit_copies();
-            slot = slot + 1 == QUEUED ? 0 : slot + 1;
-        } else {
-            if constexpr (!TALL_QUEUES) tall_next = tall.template load<TILE>(rows, tall_first, tall_valid);
-            if constexpr (!FLAT_QUEUES && N) flat_next = flat.template load<SHARE>(rows, flat_first, flat_valid);
-        }
+        tall_next = tall.template load<TILE>(rows, tall_first, tall_valid);
+        if constexpr (N) flat_next = flat.template load<SHARE>(rows, flat_first, flat_valid);
+        if (leads) tall.expect(next + stride, call.rows);
+        if (leads && N) flat.expect(next + stride, call.rows);
     };
     auto take = [&](i64 next, int buffer) __attribute__((always_inline)) {
-        if constexpr (QUEUED) await_copies<QUEUED - 1>();
-        if constexpr (TALL_QUEUES) tall_next = tall.template fetched<TILE>(QUEUE + slot * SLOT);
-        if constexpr (FLAT_QUEUES) flat_next = flat.template fetched<SHARE>(QUEUE + slot * SLOT + FLAT_QUEUE);
         UNROLLED for (int row = 0; row < 2; ++row) {
             const bool real = next * TILE + own_row() + 8 * row < call.rows;
             UNROLLED for (u32& word : tall_next.words[row]) word = real ? word : 0;
@@ -105,16 +94,11 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
             stage(flat_next, buffer + 8 * (TEAM * TILE + member * SHARE), PLANE);
             fence_shared();  // Before the loads, which it would wait for.
         }
-        if constexpr (QUEUED) load(next + QUEUED * stride, Index<1>());
-        load(next + stride, Index<0>());
-#ifdef SUMS_AHEAD
-        if (thread == 0 && member == 0 && !job.flat_first && !job.tall_first) { tall.expect(next + 2 * stride, call.rows); flat.expect(next + 2 * stride, call.rows); }
-#endif
+        load(next + stride);
     };
 
     int buffer = 2 * team * BUFFER, other = buffer + BUFFER;
-    UNROLLED for (int later = 0; later < QUEUED; ++later) load(tile + later * stride, Index<1>());
-    load(tile, Index<0>());
+    load(tile);
     if (call.adds) move(Index<0>());
     take(tile, buffer);
     ROLLED for (; tile * TILE < call.rows; tile += stride) {
@@ -143,7 +127,6 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
         buffer = other, other = used;
     }
 
-    if constexpr (QUEUED) await_copies<0>();
     if constexpr (OWN.sums_columns) UNROLLED for (float& sum : column_sums) sum = sum_across<4, 16>(sum);
     move(Index<1>());
 }

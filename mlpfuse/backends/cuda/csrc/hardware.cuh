@@ -39,13 +39,6 @@ INLINE void prefetch(const void* start, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 }
 
-// Copies of a thread run in the background, in batches.
-INLINE void start_copy(int line, const Line* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(line)), "l"(from) : "memory");
-}
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int RUNNING> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(RUNNING) : "memory"); }
-
 // Four cores of 8 x 8 values. Lane i names row i % 8 of core i / 8, and holds pair i of each core.
 INLINE void store_cores(int line, const u32* pairs) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(line)),

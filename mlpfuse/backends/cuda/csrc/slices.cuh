@@ -107,24 +107,6 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
         return slice;
     }
 
-    // Starts the same loads into shared memory, where each thread has every THREADSth line to itself.
-    template <int COLUMNS> INLINE void fetch(int line, const i64* rows, int column, int valid) const {
-        static_assert(ACCESS * BITS == 128);
-        UNROLLED for (int at = 0; at < COLUMNS / 2; at += ACCESS) {
-            const int place = at % (COLUMNS / 4), feature = column + feature_of<LENGTH>(place, own_pair());
-            const char* from = address(rows[at / (COLUMNS / 4)], exists<LENGTH>(place, valid) ? feature : 0);
-            start_copy(line + at / ACCESS * THREADS + thread_index(), (const Line*)from);
-        }
-    }
-    template <int COLUMNS> static INLINE Slice<BITS, COLUMNS> fetched(int line) {
-        Slice<BITS, COLUMNS> slice;
-        UNROLLED for (int at = 0; at < 2 * slice.WORDS; at += 4) {
-            const Line words = *shared(line + at / 4 * THREADS + thread_index());
-            UNROLLED for (int i = 0; i < 4; ++i) slice.words[at / slice.WORDS][at % slice.WORDS + i] = words.words[i];
-        }
-        return slice;
-    }
-
     template <int COLUMNS>
     INLINE void store(const Slice<BITS, COLUMNS>& slice, const i64* rows, const bool* wanted, int column,
                       int valid) const {

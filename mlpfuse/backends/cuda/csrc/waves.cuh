@@ -14,9 +14,11 @@ struct Wave {
     Kind kind;
 
     // The t within [-1/2, 1/2] for which sin(pi t) is the sine or the cosine.
-    INLINE float phase(float x) const {
-        const float turns = half_turns(x * frequency), away = fabsf(turns);
+    INLINE float phase(float angle) const {
+        const float turns = half_turns(angle), away = fabsf(turns);
         return kind == COSINE ? 0.5f - away : away > 0.5f ? copysignf(1, turns) - turns : turns;
     }
-    INLINE float value(float x, float sine) const { return kind < IDENTITY ? size * sine : kind == IDENTITY ? x : size; }
+    INLINE float value(float x, float sine) const {
+        return kind < IDENTITY ? size * sine : kind == IDENTITY ? x : size;
+    }
 };

@@ -29,8 +29,8 @@ MAX_NARROW_PIECES = 4
 _SHREDDED = f"the CUDA kernels join at most {MAX_NARROW_PIECES} pieces of under 16 features"
 #: In widest values that pass. PyTorch's backward holds two such, and its forward two besides its output.
 _USUAL_ROOM = 1.25
-#: For a derivative of a derivative PyTorch holds several times all that passes, and here nothing else is held.
-_DERIVED_ROOM, _DERIVED_SHARE = 6, 0.4
+#: For a higher derivative PyTorch holds as much as passes here or more, and here nothing else is held.
+_DERIVED_ROOM, _DERIVED_SHARE = 8, 0.4
 _BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "u8": 8}
 
 

@@ -33,13 +33,19 @@ _CAREFUL_ROWS = 24
 _address = Tensor.data_ptr
 
 
-class _Sizes(NamedTuple):
-    piece: int  # Rows that are taken at once.
+class _Piece(NamedTuple):
+    first: int
+    rows: int
     blocks: int
+    offsets: list[tuple[int, int]]  # Of each tensor: its buffer, and the bytes into that.
+
+
+class _Sizes(NamedTuple):
+    """The workspace holds the row kernels' scratch, then the partial sums, and then what passes."""
+
+    pieces: list[_Piece]
     shares: int
-    #: The workspace holds the row kernels' scratch, then from these bytes on the partial sums and what passes.
-    partial: int
-    passing: int
+    partial: int  # The first byte of the partial sums.
     total: int
 
 
@@ -54,7 +60,7 @@ class _Launcher:
         self._rows = [kernels[f"rows {at}"] for at in range(len(stage.kernels))]
         self._sums, self._reduce = kernels.get("sums"), kernels.get("reduce")
         self._room = planned.room
-        self._places = [(place.buffer, place.before, place.form.row_bytes) for place in stage.places]
+        self._jobs = stage.sums.job_count if stage.sums else 0
         self._by_row = [(shape[-1], DTYPES[dtype]) for shape, dtype in planned.outputs if ROWS in shape]
         self._summed = [
             (shape, (*shape[1:], 1), DTYPES[dtype]) for shape, dtype in planned.outputs if ROWS not in shape
@@ -66,7 +72,7 @@ class _Launcher:
         self._sizes = functools.lru_cache(64)(self._sizes_for)
 
     def _piece(self, rows: int, one_tile_each: int) -> int:
-        """Equal pieces that fit the room, of whole waves if it holds any. No multiprocessor is left idle for it."""
+        """Equal pieces that fit the room, of whole waves if it holds any, but of a tile each at least."""
         stage = self._stage
         most = int(rows * self._room / stage.passing_bytes) if stage.passing_bytes else rows
         if rows <= most:
@@ -84,29 +90,31 @@ class _Launcher:
         lines = max((one.warpgroups * one.scratch_lines for one in stage.kernels), default=0)
         partial = blocks * lines * WARPGROUP_THREADS * LINE_BYTES
         passing = partial + (shares * stage.sums.pitch * LINE_BYTES if stage.sums else 0)
-        return _Sizes(piece, blocks, shares, partial, passing, passing + piece * stage.passing_bytes)
+        pieces = []
+        for first in range(0, rows, piece):
+            count = min(piece, rows - first)
+            offsets = [
+                (at, before * rows + first * form.row_bytes if at >= 0 else passing + before * piece)
+                for form, at, before in stage.places
+            ]
+            pieces.append(_Piece(first, count, min(blocks, -(-count // TILE)), offsets))
+        return _Sizes(pieces, shares, partial, passing + piece * stage.passing_bytes)
 
     def __call__(self, like: Tensor, rows: int, packed: int, buffers: list[int]) -> list[Tensor]:
         """``buffers`` are the addresses of the tensors that it reads and of the saved ones."""
-        empty = self._empty
+        empty, crowded = self._empty, self.crowded
         outputs = [self._like(like, rows, width, dtype) for width, dtype in self._by_row]
-        buffers += map(_address, outputs)
-        piece, blocks, shares, partial, passing, total = self._sizes(
-            rows, 2 if self.crowded else self._multiprocessors
-        )
+        pieces, shares, partial, total = self._sizes(rows, 2 if crowded else self._multiprocessors)
         workspace = empty((total,), (1,), torch.uint8) if total else like
-        start, jobs = _address(workspace), self._stage.sums.job_count if self._stage.sums else 0
-        for first in range(0, rows, piece):
-            count = min(piece, rows - first)
-            tensors = [
-                buffers[at] + before * rows + first * size if at >= 0 else start + passing + before * piece
-                for at, before, size in self._places
-            ]
-            careful = _CAREFUL_ROWS if self.crowded and not first else 0
+        start = _address(workspace)
+        buffers += (*map(_address, outputs), start)
+        for first, count, blocks, offsets in pieces:
+            tensors = [buffers[at] + offset for at, offset in offsets]
+            careful = _CAREFUL_ROWS if crowded and not first else 0
             for kernel in self._rows:
-                kernel.launch(min(blocks, -(-count // TILE)), packed, start, count, careful, *tensors)
+                kernel.launch(blocks, packed, start, count, careful, *tensors)
             if self._sums:
-                self._sums.launch(shares * jobs, start + partial, count, first, *tensors)
+                self._sums.launch(shares * self._jobs, start + partial, count, first, *tensors)
         summed = [empty(*form) for form in self._summed]
         for at in self._uncovered:
             summed[at].zero_()

@@ -17,9 +17,12 @@ from mlpfuse.backends.cuda.graph.weights import Packed, Section
 from mlpfuse.backends.cuda.source import WARPGROUP_THREADS, Build
 from mlpfuse.backends.device import Gpu
 
-#: A kernel's usual way must fit the instruction cache: eight 256-wide layers in one took 30% longer than in two.
-#: The time to compile grows with the square of the length too.
-MOST_INSTRUCTIONS = 8200
+#: Past the first length a kernel outgrows the instruction cache, and takes about 30% longer. The second is
+#: the most, since the time to compile grows with the square of the length.
+CACHED_INSTRUCTIONS, MOST_INSTRUCTIONS = 5500, 8200
+_UNCACHED_COST = 0.3
+#: In instructions, what a cut costs for each byte of a row that is in memory anyway, and for any other.
+_READ_COST, _PASS_COST = 1.0, 5.0
 
 
 class Place(NamedTuple):
@@ -86,27 +89,44 @@ class Stage:
         return min(orders, key=lambda registers: registers.traffic)
 
     def _parts(self) -> list[tuple[dict[Value, int], list[Value]]]:
-        """What each row kernel reads, and what it stores. They are of about equal length."""
+        """What each row kernel reads, and what it stores."""
         whole = self._registers(self._read, [*self._written]).schedule
+        cuts = (self._cut(whole, length) for length in (MOST_INSTRUCTIONS, CACHED_INSTRUCTIONS))
+        parts = []
+        for taken, stored in min(cuts, key=lambda cut: cut[0])[1]:
+            read = dict(self._read)
+            for value in taken:
+                bits = whole.bits(value)
+                homes = [at for at in self._written[value] if self.places[at].form.bits == bits]
+                read[value] = homes[-1] if homes else self._pass_on(value, bits)
+            parts.append((read, stored))
+        return parts
+
+    def _cut(self, whole: Schedule, length: int) -> tuple[float, list[tuple[list[Value], list[Value]]]]:
+        """Into about equal parts: what that costs, and the values that each takes from others and stores."""
         ends = [*accumulate(map(self._instructions, whole.sweeps), initial=0)]
-        count = -(-ends[-1] // MOST_INSTRUCTIONS)
+        count = -(-ends[-1] // length)
         part_of = {
             value: (start + end - 1) * count // (2 * ends[-1])
             for sweep, (start, end) in zip(whole.sweeps, pairwise(ends), strict=True)
             for value in sweep.made
         }
-        parts = []
+        parts, leaving = list[tuple[list[Value], list[Value]]](), dict.fromkeys(self._written)
+        cost = _UNCACHED_COST * ends[-1] * (ends[-1] > count * CACHED_INSTRUCTIONS)
         for part in reversed(range(count)):
-            stored = [value for value in self._written if part_of[value] == part]
+            stored = [value for value in leaving if part_of[value] == part]
             earlier = {value for value, made in part_of.items() if made < part}
-            read = dict(self._read)
-            for value in ancestry(stored, earlier | read.keys()):
-                if value in earlier:
-                    bits = whole.bits(value)
-                    homes = [at for at in self._written[value] if self.places[at].form.bits == bits]
-                    read[value] = homes[-1] if homes else self._pass_on(value, bits)
-            parts += [(read, stored)] * bool(stored)
-        return parts[::-1]
+            taken = [value for value in ancestry(stored, earlier | self._read.keys()) if value in earlier]
+            for value in taken:
+                cost += (
+                    value.width
+                    * whole.bits(value)
+                    / 8
+                    * (_READ_COST if value in self._written else _PASS_COST)
+                )
+            leaving |= dict.fromkeys(taken)
+            parts[:0] = [(taken, stored)] * bool(stored)
+        return cost, parts
 
     def _instructions(self, sweep: Sweep) -> int:
         """Roughly, without the checks and the careful way."""

@@ -19,11 +19,8 @@ from mlpfuse.schedule.tiling import round_up
 _PARTS = {"fp32": 3, "tf32": 2}
 _THREADS = 2 * WARPGROUP_THREADS
 _WARPS = WARPGROUP_THREADS // 32
-_QUEUED = 2  # Tiles. Only 16-bit operands leave shared memory for them.
-#: Blocks that start together share their rows through L2. So one wave is best, if it fills this share of the GPU.
-_WAVES, _FULL_ENOUGH = (1, 2, 3, 4), 0.85
-#: A job that takes more than this share of the longest one's time gets twice the blocks of the others.
-_LONG = 0.7
+#: Jobs differ in length, which several blocks for each multiprocessor even out. Each must repay its start.
+_WAVES, _GOOD_STEPS = (4, 2, 1), 24
 _MOST_JOBS = 640  # Their tables must fit in constant memory.
 
 #: A term, and the number of its gradient.
@@ -50,11 +47,6 @@ class Kind:
     shares: bool  # Both warpgroups work on the same rows.
     sums_columns: bool
 
-    @property
-    def loaded(self) -> int:
-        """The columns that it loads of each row."""
-        return TILE * (1 + self.shares) + self.columns
-
 
 @dataclass(frozen=True)
 class Job:
@@ -63,8 +55,6 @@ class Job:
     flat: int
     tall_first: int
     flat_first: int
-    turn: int  # It takes this one of every ``turns`` tiles.
-    turns: int
     #: Each warpgroup's lines in a share's partial sums, or -1.
     first_weight: int
     second_weight: int
@@ -111,10 +101,8 @@ class Sums:
         tasks += ((None, vector) for vector in vectors)
         kinds = [self._kind(*task) for task in tasks]
         self._kinds = [*dict.fromkeys(kinds)]
-        times = [max(kind.loaded, kind.columns * (1 + kind.shares) * self._parts // 2) for kind in kinds]
-        long = [time > _LONG * max(times) for time in times]
-        for task, kind, is_long in zip(tasks, kinds, long, strict=True):
-            self._add(*task, kind, 2 if is_long and not all(long) else 1)
+        for task, kind in zip(tasks, kinds, strict=True):
+            self._add(*task, kind)
         if len(self._jobs) > _MOST_JOBS:
             raise Unsupported("too large: the CUDA kernels sum the gradients of about ten million weights")
         #: For each gradient, whether all of it is written.
@@ -131,16 +119,16 @@ class Sums:
         columns = round_up(-(-flat.width // tiles), unit) if weight else 0
         return Kind(*astuple(tall_form), *astuple(flat_form), columns, shares, bool(vector))  # type: ignore[call-arg]
 
-    def _add(self, weight: Part | None, vector: Part | None, kind: Kind, turns: int) -> None:
+    def _add(self, weight: Part | None, vector: Part | None, kind: Kind) -> None:
         tall, flat = _sides(weight, vector)
         tall_firsts = range(0, tall.width, TILE * (1 + kind.shares))
         flat_firsts = range(0, flat.width, kind.columns) if weight else range(1)
         common = self._kinds.index(kind), self._homes[tall], self._homes[flat]
-        for turn, tall_first, flat_first in product(range(turns), tall_firsts, flat_firsts):
+        for tall_first, flat_first in product(tall_firsts, flat_firsts):
             firsts = tall_first, tall_first + TILE * kind.shares
             places = [self._place(weight, first, flat_first, kind.columns) for first in firsts]
             places += [self._place(None if flat_first else vector, first) for first in firsts]
-            self._jobs.append((Job(*common, tall_first, flat_first, turn, turns, *[-1] * 4), places))
+            self._jobs.append((Job(*common, tall_first, flat_first, *[-1] * 4), places))
 
     def _place(
         self, part: Part | None, tall: int, flat: int = 0, columns: int = 0
@@ -177,11 +165,10 @@ class Sums:
         )
         common = {"BFLOAT": format.precision != "fp16", "RUN": format.run, "PITCH": self.pitch}
         tables = {"KINDS": tuple(self._kinds), "JOBS": jobs, "TENSOR_COUNT": len(self._forms)}
-        queued = _QUEUED * (self._parts == 1)
-        # Two buffers of each part and the queue, in columns of a tile. Warpgroups that do not share each load all.
-        columns = (2 * self._parts + queued) * max(kind.loaded * (2 - kind.shares) for kind in self._kinds)
-        constants = common | tables | {"PARTS": self._parts, "QUEUED": queued}
-        summing = Build.of("graph_sums", constants, _THREADS, 8 * columns * LINE_BYTES)
+        # Two buffers of each part. Warpgroups that do not share a job's rows each have their own.
+        staged = max(2 * TILE + kind.columns * (2 - kind.shares) for kind in self._kinds)
+        shared = 2 * self._parts * 8 * staged * LINE_BYTES
+        summing = Build.of("graph_sums", common | tables | {"PARTS": self._parts}, _THREADS, shared)
         split = 4 if len(jobs) > 16 else 16  # Few jobs have many shares each.
         blocks = -(-max(patch.lines for patch in patches) * split // _THREADS)
         tables = {"PATCHES": tuple(patches), "GRADIENT_COUNT": len(self._gradients), "PATCH_BLOCKS": blocks}
@@ -193,12 +180,9 @@ class Sums:
     def shares(self, rows: int, piece: int, multiprocessors: int) -> int:
         """Among how many blocks each job's rows are shared."""
         tiles = -(-piece // TILE)
-        fills = {
-            waves: waves * multiprocessors // self.job_count * self.job_count / waves for waves in _WAVES
-        }
-        waves = max(fills, key=lambda waves: min(fills[waves], _FULL_ENOUGH * multiprocessors))
-        count = min(waves * multiprocessors // self.job_count, -(-tiles // 2))
-        return max(count, -(-rows // MOST_ROWS_SUMMED))
+        counts = [max(1, waves * multiprocessors // self.job_count) for waves in _WAVES]
+        count = next((count for count in counts if tiles >= _GOOD_STEPS * count), counts[-1])
+        return max(min(count, -(-tiles // 2)), -(-rows // MOST_ROWS_SUMMED))
 
 
 def _is_turned(term: Term) -> bool:

@@ -130,7 +130,7 @@ class Schedule:
         return sorted(computed, key=_serial), sorted(taken, key=_serial)
 
     def _put_off(self, stored: Collection[Value]) -> None:
-        """Maps have their places as early as can be. Some move less if they are computed where they are used."""
+        """Maps are placed as early as can be. Some move less if they are computed where they are used."""
         maps = [
             value
             for sweep in self.sweeps

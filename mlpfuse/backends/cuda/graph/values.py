@@ -182,7 +182,9 @@ class Lowering:
             case "activate_vjp", (grad, z):
                 return self._activate_vjp(op.activation, int(op.number), grad, z)
             case "repeat", (x,):
-                return self._gathered(x, self.row(x).width, width)
+                repeated = self._gathered(x, self.row(x).width, width)
+                repeated.bits = self.row(x).bits
+                return repeated
             case "fold", (x,):
                 return self._gathered(x, width, width)
             case "waves", (x,):
@@ -234,7 +236,10 @@ class Lowering:
             raise Unsupported(forms.NOT_FINITE)
         table = self.tables.setdefault(tuple(rows), f"WAVES{len(self.tables)}")
         wave = f"{table}[least(column / {width // len(rows)}, {len(rows) - 1}u)]"
-        sine = self._map(self._function(sin_pi(Z)), self._map(f"{wave}.phase({{0}})", x))
+        product = f"{{0}} * {wave}.frequency"
+        if self.row(x).bits == 16:  # So that it overflows where PyTorch's does.
+            product = f"first_of(pair_of({product}, 0))"
+        sine = self._map(self._function(sin_pi(Z)), self._map(f"{wave}.phase({product})", x))
         return self._map(f"{wave}.value({{0}}, {{1}})", x, sine)
 
     def definitions(self, text: str) -> str:

@@ -133,7 +133,7 @@ class Packed:
             copies.append(replace(copy, first_warp=warps))
             warps += -(-copy.size // _COPIED)
         tables = {
-            "SOURCES": tuple(self._sources) or (Source(*[0] * 6, False),),
+            "SOURCES": tuple(self._sources) or (Source(0, 0, 0, 0, 0, 0, False),),
             "MATRICES": tuple(matrices) or (Matrix(*[0] * 8),),
             "COPIES": tuple(copies) or (Copy(*[0] * 4),),
         }
@@ -193,7 +193,7 @@ class Section:
     def _fit(
         self, sizes: dict[tuple[Window, ...], int], room: int
     ) -> tuple[list[tuple[Window, ...]], int, int]:
-        """The weights that stay in shared memory, the smallest first, and the lines and stages of the ring."""
+        """The weights that stay in shared memory, the smallest first, and the ring's lines and stages."""
         resident = sorted(sizes, key=sizes.__getitem__)
         if sum(sizes.values()) <= room:
             return resident, 0, 1
