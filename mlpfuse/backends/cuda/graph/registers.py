@@ -90,7 +90,7 @@ class Registers:
             arriving = max((self._size(one, SLICE) for one in operands if one not in before), default=0)
             split = max(self._size(one, SLICE) for one in operands) * format.scaled * bool(lasting)
             in_flight = max(arriving * (1 if single else 2), split)
-            accumulators = max(partial, sums) if single else partial + sums
+            accumulators = partial + sums - single * (partial // format.planes)  # The last sums come after.
             fullest = max(fullest, sum(map(self._size, before)) + in_flight + accumulators)
         return fullest
 
