@@ -136,7 +136,8 @@ class Planner:
             return self._unfusable(prices, prices.eager(rows), rows, device_only), False
         fused = prices.best(rows, device_only, exclude)
         if fused is None or eager is None:
-            return Decision((), self._unpriced(prices, exclude)), not prices.all_failed
+            torch_us = eager.price.wall(device_only) if eager else None
+            return Decision((), self._unpriced(prices, exclude), torch_us), not prices.all_failed
         times = eager.price.wall(device_only), fused.price.wall(device_only)
         words = reasons.comparison(fused, eager, rows, device_only, rival.name)
         borrowed = prices.estimator is self._borrowed

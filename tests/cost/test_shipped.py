@@ -16,7 +16,9 @@ from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
 
 SCHEDULES = {"block-resident", "block-recompute"}
 #: The configs that a table is older than.
-UNPROFILED = {"h100": set(), "h200": {*SCHEDULES, "layered"}}
+UNPROFILED = {"h100": set(), "h200": {*SCHEDULES, "layered", "graph"}}
+#: And how many of the grid's last workloads.
+UNPROFILED_WORKLOADS = {"h100": 0, "h200": 21}
 
 pytestmark = pytest.mark.parametrize(
     "path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem
@@ -56,8 +58,14 @@ def test_each_of_our_backends_is_chosen_somewhere(path):
 def test_it_holds_the_whole_grid(path):
     table = store.resolve(str(path))
     wanted = grid.candidates(table.gpu, {name: backends.get(name) for name in FUSED_BACKENDS})
-    profiled = {way for way in wanted if way.config not in UNPROFILED[path.stem]}
-    assert profiled == {*table.series, *table.failures} and len(table.failures) < 5
+    held = {*table.series, *table.failures}
+    absent = {way.workload for way in wanted} - {way.workload for way in held}
+    profiled = {
+        way for way in wanted if way.config not in UNPROFILED[path.stem] and way.workload not in absent
+    }
+    refused = {way for way in held - profiled if backends.get(way.backend).refusal(way.workload, table.gpu)}
+    assert profiled == held - refused and len(table.failures) < 5
+    assert len(absent) == UNPROFILED_WORKLOADS[path.stem] and len(refused) <= 2
 
 
 def test_a_config_that_it_lacks_is_chosen_once_it_is_timed(path):

@@ -54,7 +54,7 @@ def step(model, loss, precision, device):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.gpu) for name in WORKLOADS]
 )
 def test_same_loss_and_gradients(name, device):
-    build, precision = WORKLOADS[name]
+    build, precision, _ = WORKLOADS[name]
     with device:
         plain, loss = build(SHRINK[name])
     # PyTorch's own rounding, measured without dropout, whose masks depend on the dtype.
