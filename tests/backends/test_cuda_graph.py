@@ -201,14 +201,16 @@ def test_infinity_and_nan_show_where_pytorchs_do(device, where):
         assert torch.equal(found.isfinite(), plain.isfinite())
 
 
-def test_equal_values_in_a_row_are_normalised_to_zero(device):
+@pytest.mark.parametrize(("mode", "value"), [("bf16-autocast", 3.14159), ("fp32", 1000.3)])
+def test_equal_values_in_a_row_are_normalised_to_zero(device, mode, value):
     sketch = Sketch(24)
-    sketch.layer(sketch.norm(sketch.layer(0, 40), "layer_norm"), 8)
-    workload = Workload.of(sketch.block(), "bf16-autocast")
-    x, first, bias, *rest = check.sample(workload, 5, device)
-    params = [first * 0, bias.fill_(3.14159), *rest]
-    found = output(prepare(workload, device), x, params)
-    torch.testing.assert_close(found, reference.run(workload, [x, *params])[0], atol=0.01, rtol=0.01)
+    sketch.layer(sketch.norm(sketch.layer(0, 100), "layer_norm"), 8)
+    workload = Workload.of(sketch.block(), mode)
+    runner, (x, first, bias, *rest) = prepare(workload, device), check.sample(workload, 5, device)
+    found, expected = (
+        output(runner, x, [first * 0, torch.full_like(bias, one), *rest]) for one in (value, 0)
+    )
+    assert torch.equal(found, expected)
 
 
 def test_wide_inputs_are_saved_rounded_and_recalled_for_a_second_derivative(device):

@@ -30,11 +30,14 @@ from tests.hazards.twins import (
 
 pytestmark = pytest.mark.gpu
 
-#: Each of our own backends, with a dtype that it runs.
-OWN = [("triton", torch.float32), pytest.param(("cuda", torch.float16), marks=needs_hopper)]
+#: Each of our own backends, with a dtype that it runs. In fp32, CUDA takes the generated kernels.
+OWN = [
+    ("triton", torch.float32),
+    *(pytest.param(("cuda", one), marks=needs_hopper) for one in (torch.half, torch.float)),
+]
 
 
-@pytest.fixture(params=OWN, ids=["triton", "cuda"])
+@pytest.fixture(params=OWN, ids=["triton", "cuda", "cuda-fp32"])
 def each(request, device):
     backend, dtype = request.param
     x = torch.randn(ROWS, N_IN, device=device, dtype=dtype)
@@ -154,6 +157,7 @@ def test_eight_threads_on_their_own_streams(each):
     )
 
 
+@pytest.mark.parametrize("each", OWN[:2], ids=["triton", "cuda"], indirect=True)
 def test_more_than_two_to_the_31_elements(each):
     if torch.cuda.mem_get_info()[0] < 56 << 30:
         pytest.skip("needs 56 GiB of free GPU memory")
@@ -195,6 +199,7 @@ def test_ten_thousand_row_counts(device, force):
     twins.agree(infer, x[: counts[-1]], fused=force or None)
 
 
+@pytest.mark.parametrize("each", OWN[:2], ids=["triton", "cuda"], indirect=True)
 def test_a_fused_chain_allocates_only_its_output(each):
     x = torch.randn(1 << 16, N_IN, device=each.device).to(each.x)
     each.agree(infer, x)

@@ -70,8 +70,6 @@ POLES = {
     block=st.booleans(),
 )
 def test_a_loss_with_a_pole_gets_pytorchs_gradient(device, backend, pole, bias, dtype, block):
-    if backend == "cuda":
-        dtype, block = torch.bfloat16 if dtype is torch.float32 else dtype, False
     if device.type == "cpu" and dtype is torch.bfloat16:
         dtype = torch.float16  # The interpreter has no bf16.
     squash, loss = POLES[pole]

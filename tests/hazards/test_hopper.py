@@ -33,12 +33,16 @@ def streamed():
     return nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
 
 
+def generated():
+    return nn.Sequential(nn.Linear(40, 272), nn.GELU(), nn.Linear(272, 272), nn.Tanh(), nn.Linear(272, 5))
+
+
 def cast(model, x):
     with torch.autocast("cuda", torch.float16, cache_enabled=False):
         return model(x).float()
 
 
-@pytest.fixture(params=[sequential, streamed])
+@pytest.fixture(params=[sequential, streamed, generated])
 def twins(request, device):
     x = torch.randn(3, 700, request.param()[0].in_features, device=device)
     return Twins(device, request.param, run=through(cast), x=x, tolerance=HALF, backends=["cuda"])

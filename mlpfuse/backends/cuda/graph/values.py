@@ -266,9 +266,16 @@ class Lowering:
     def _standardised(self, op: Op, x: Lowered, width: int) -> tuple[Value, Value]:
         """The result, and each row's factor."""
         self.row(x).worth_saving = True
-        centred, args = ("({0} - {1})", (x, self._mean(x, width))) if op.centred else ("{0}", (x,))
-        factor = self._inverse_root(op, self._mean(self._map(f"{centred} * {centred}", *args), width))
-        return self._map(f"{centred} * {{{len(args)}}}", *args, factor, width=width), factor
+        if not op.centred:
+            factor = self._inverse_root(op, self._mean(self._map("{0} * {0}", x), width))
+            return self._map("{0} * {1}", x, factor, width=width), factor
+        # What rounding took from the mean is found beside the variance, so that equal values give exactly zero.
+        mean = self._mean(x, width)
+        rest, square = (
+            self._mean(self._map(code, x, mean), width) for code in ("{0} - {1}", "({0} - {1}) * ({0} - {1})")
+        )
+        factor = self._inverse_root(op, self._map("fmaxf({0} - {1} * {1}, 0)", square, rest))
+        return self._map("({0} - {1} - {2}) * {3}", x, mean, rest, factor, width=width), factor
 
     def _activate(self, activation: Activation, z: Lowered) -> Value:
         definition, fast = activation.definition, not self.format.scaled
