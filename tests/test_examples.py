@@ -60,6 +60,15 @@ def test_siren(tmp_path):
     assert abs(figures["gap"]) < 1e-3 and "is within 0.1 dB" in text
 
 
+def test_pinn(tmp_path):
+    """Without a GPU both run the original layers, so this tests the script and the equation."""
+    figures, _ = run("pinn", tmp_path)
+    eager, optimized = figures["results"].values()
+    assert figures["backend"] == "torch" and optimized["errors"] == eager["errors"]
+    assert eager["mean_error"] < 0.5 * eager["curves"][0][0][1]
+    assert (tmp_path / "pinn.png").stat().st_size
+
+
 def test_crossover(tmp_path):
     figures, _ = run("crossover", tmp_path)
     assert [point["ran"] for point in figures["points"] if point["name"] == "mlpfuse"] == [["triton"]] * 4
