@@ -38,9 +38,11 @@ def _match(steps: Sequence[Step]) -> Match:
     layers = (Layer(s.dense.n_in, s.dense.n_out, s.dense.bias is not None, s.activation) for s in steps)
     params = (param for d in denses for param in ((d.weight, d.transposed), (d.bias, False)))
     widens = any(ops.op_name(node) in formula.WIDENS for node in last.after)
+    # Under autocast a bias in fp32 widens the result, unless it is added in place.
+    keeps_dtype = len(last.dense.nodes) == 1 or ops.is_in_place(last.dense.out)
     return Match(
         graph=ir.Graph.of(Chain(tuple(layers)), "wide" if widens else ""),
-        ranks=(),
+        ranks=min((dense.ranks for dense in denses if dense.ranks), key=len, default=()),
         nodes=tuple(node for step in steps for node in step.nodes),
         inputs=(denses[0].x,),
         params=tuple((node, transposed) for node, transposed in params if node is not None),
@@ -48,7 +50,7 @@ def _match(steps: Sequence[Step]) -> Match:
         denses=denses,
         needs_matrix=ops.op_name(denses[0].nodes[0]) in ("addmm", "mm"),
         widens=widens,
-        suits_autocast=len(last.dense.nodes) == 1 and not (widens and any(map(ops.is_in_place, last.after))),
+        suits_autocast=keeps_dtype and not (widens and any(map(ops.is_in_place, last.after))),
     )
 
 
@@ -106,8 +108,10 @@ class _Matcher:
         for start, dense in self.denses.items():
             if start in taken or self.crosses_barrier(dense.nodes):
                 continue
-            steps = []
+            steps: list[Step] = []
             while link := self._link(dense):
+                if link[1].ranks and any(ops.is_reshape(n) for step in (*steps, link[0]) for n in step.after):
+                    break  # A call checks only the rank of the chain's input.
                 steps.append(link[0])
                 dense = link[1]
                 taken.add(dense.nodes[0])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Node
 
-from mlpfuse.match import ops
+from mlpfuse.match import ops, vectors
 from mlpfuse.match.worklist import need, solve
 
 _KEEPS_SHAPE = ops.POINTWISE | ops.CASTS | {"data", "normalize", "softmax", "triu", "tril"}
@@ -27,6 +27,7 @@ class Dense:
     n_in: int
     n_out: int
     name: str
+    ranks: tuple[int, ...] = ()  # Of the inputs that a bias with leading dimensions fits. Empty for any.
 
     @property
     def out(self) -> Node:
@@ -55,12 +56,10 @@ def as_dense(node: Node) -> Dense | None:
     n_out, n_in = shape[::-1] if transposed else shape
     while _is_transpose(weight) and not weight.meta.get("in_region"):  # Under no_grad it cuts the gradient.
         weight, transposed = weight.args[0], not transposed
-    nodes: tuple[Node, ...] = (node,)
-    if bias is None:
-        nodes, bias = _with_added_bias(node, n_out)
-    elif fixed_shape(bias, inputs=True) != (n_out,):
+    if bias is not None and fixed_shape(bias, inputs=True) != (n_out,):
         return None
-    return Dense(nodes, x, weight, transposed, bias, n_in, n_out, _layer_name(weight))
+    dense = Dense((node,), x, weight, transposed, bias, n_in, n_out, _layer_name(weight))
+    return _with_added_bias(dense) if bias is None else dense
 
 
 def as_convolution(node: Node) -> Dense | None:
@@ -88,15 +87,18 @@ def input_of(matmul: Node) -> Node:
     return ops.argument(matmul, int(ops.op_name(matmul) == "addmm"), "input")
 
 
-def _with_added_bias(matmul: Node, width: int) -> tuple[tuple[Node, ...], Node | None]:
+def _with_added_bias(dense: Dense) -> Dense:
+    matmul = dense.out
     if len(matmul.users) == 1:
         (user,) = matmul.users
         others = [arg for arg in user.args if arg is not matmul]
         plain = ops.op_name(user) == "add" and not user.kwargs and len(others) == 1
         keeps_bias = user.args[:1] == (matmul,) or not ops.is_in_place(user)
-        if plain and keeps_bias and fixed_shape(others[0]) == (width,):
-            return (matmul, user), others[0]  # type: ignore[return-value]
-    return (matmul,), None
+        if plain and keeps_bias and isinstance(others[0], Node):
+            bias = vectors.behind(others[0], user)
+            if fixed_shape(bias.node) == (dense.n_out,):
+                return replace(dense, nodes=(matmul, user), bias=bias.node, ranks=bias.ranks)
+    return dense
 
 
 def example(node: Node) -> Any:
@@ -148,6 +150,9 @@ def origins(node: Node) -> list[Node]:
 
 def _is_transpose(node: Node) -> bool:
     name = ops.op_name(node)
+    if name == "permute":
+        order = node.args[1] if len(node.args) == 2 else node.args[1:]
+        return isinstance(order, (tuple, list)) and tuple(order) in ((1, 0), (-1, -2), (1, -2), (-1, 0))
     if name == "transpose":
         return node.args[1:] in ((0, 1), (1, 0), (-1, -2), (-2, -1)) and not ops.is_in_place(node)
     return name in ("t", "T", "mT") and not ops.is_in_place(node)

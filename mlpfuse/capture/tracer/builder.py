@@ -48,6 +48,7 @@ class VariableBuilder(Builder):
         self._history = history
         self._proxies: dict[Any, Any] = {}
         self._registries: set[int] = set()
+        self.own_names: dict[int, str] = {}  # By id, for parameters that the caller hands back in a dict.
         self.recorder.journals.append(self._proxies)
 
     def release(self) -> None:
@@ -64,6 +65,7 @@ class VariableBuilder(Builder):
         kind, require = type(value), self.guards.require
         if isinstance(value, Tensor):
             require("isinstance({0}, {1})", source, Tensor)
+            name = name if id(value) not in self.own_names or _root(source) == "self" else self.own_names[id(value)]
             return self.recorder.given(op, source, value, name=name, tensor=True)
         if is_singleton(value):
             require("{0} is {1}", source, value)

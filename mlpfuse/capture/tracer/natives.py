@@ -7,7 +7,10 @@ import functools
 import importlib.util
 import math
 import operator
+import re
 import sys
+from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,6 +44,7 @@ QUERIES = (
 )
 #: The context managers inside which a chain may lie.
 REGIONS = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
+_ON_TEXT = (re.compile, re.escape, re.match, re.fullmatch, re.search, re.sub, re.split, re.findall)
 
 
 def among(thing: Any, things: tuple[Any, ...]) -> bool:
@@ -48,12 +52,17 @@ def among(thing: Any, things: tuple[Any, ...]) -> bool:
 
 
 def runs_on_proxies(function: Any) -> bool:
-    if among(function, (functools.reduce, functools.partial, *_SHARED.values())):
+    if among(function, (functools.reduce, functools.partial, OrderedDict, *_SHARED.values())):
         return True
     home = getattr(function, "__module__", None)
     if home == "_operator":
         return not among(function, (operator.is_, operator.is_not))
     return home == "itertools" or (home == "typing" and function.__name__ == "cast")
+
+
+def runs_on_text(function: Any, args: Iterable[Any]) -> bool:
+    """A regular expression on strings that are guarded, as when parameters are picked by their names."""
+    return among(function, _ON_TEXT) and all(type(arg) in (str, int, re.RegexFlag) for arg in args)
 
 
 def runs_on_numbers(function: Any) -> bool:

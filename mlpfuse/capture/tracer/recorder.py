@@ -19,6 +19,7 @@ import contextlib
 import itertools
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -43,7 +44,8 @@ from mlpfuse.capture.tracer.object_proxy import (
 from mlpfuse.match import ops
 
 MAX_NODES = 10_000
-MAX_KEYS = 16  # Tensors used as keys. Each pair of them costs a guard.
+MAX_KEYS = 256  # Tensors used as keys, each of which is looked at in every call.
+_FEW_KEYS = 6  # Up to here, a test of each pair is faster than a set.
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _BRANCHES = ("not {0}", "{0}")
@@ -184,6 +186,7 @@ class Recorder:
 
     def output(self, result: Any) -> None:
         self.graph.output(self._argument(result))
+        self._keep_keys_apart()
 
     def enter_region(self, manager: NodeProxy) -> None:
         if not manager._node.meta.get("region"):
@@ -238,6 +241,8 @@ class Recorder:
             return kind(map(self._argument, value))
         if kind is dict and all(map(is_constant, value)):
             return {key: self._argument(item) for key, item in value.items()}
+        if kind is OrderedDict and not vars(value):
+            return self.function(OrderedDict, (dict(value),))._node
         if kind is slice:
             return slice(*map(self._argument, (value.start, value.stop, value.step)))
         if kind is torch.Size:
@@ -279,10 +284,20 @@ class Recorder:
         source, tensor = self.propagate(proxy._node)
         if source not in self._keys and len(self._keys) >= MAX_KEYS:
             raise Untraceable(f"uses more than {MAX_KEYS} tensors as keys, as parameters() does")
-        for other, key in self._keys.items():
-            if key != id(tensor):
-                self.guards.require("{0} is not {1}", source, other)
         return self._keys.setdefault(source, id(tensor))
+
+    def _keep_keys_apart(self) -> None:
+        """Weights that are tied later would drop out of ``named_parameters()``."""
+        require, firsts = self.guards.require, dict[int, Source]()
+        for source, key in self._keys.items():
+            if firsts.setdefault(key, source) is not source:
+                require("{0} is {1}", source, firsts[key], loose=False)
+        if len(firsts) <= _FEW_KEYS:
+            for pair in itertools.combinations(firsts.values(), 2):
+                require("{0} is not {1}", *pair)
+        else:  # Dynamo would tie its graph to each id, and does not notice tying in the original either.
+            ids = ", ".join(f"id({{{index}}})" for index in range(len(firsts)))
+            require("len({{" + ids + "}}) == " + str(len(firsts)), *firsts.values(), portable=False)
 
     def after_hook(self, since: int = 0) -> bool:
         """Whether a user's hook has run, which may have changed any part of the model."""
@@ -380,7 +395,7 @@ def _position(frame: FrameType) -> Position:
 
 def _holds_own_container(values: Sequence[Any]) -> bool:
     return any(
-        type(value) in (list, dict) or (type(value) is tuple and _holds_own_container(value))
+        type(value) in (list, dict, OrderedDict) or (type(value) is tuple and _holds_own_container(value))
         for value in values
     )
 

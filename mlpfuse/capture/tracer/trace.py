@@ -79,6 +79,8 @@ class Tracer(ModuleCaller):
         guards.require("len({0}) == {1}", given, len(call.args))
         guards.require("[*{0}] == {1}" if call.kwargs else "not {0}", named, list(call.kwargs))
         names = dict(enumerate(function.__code__.co_varnames[1 : function.__code__.co_argcount]))
+        if any(isinstance(value, dict) for value in (*call.args, *call.kwargs.values())):
+            self.own_names = {id(param): name for name, param in nn.Module.named_parameters(call.module)}
         args = [
             self._input(value, guards.item(given, i), names.get(i, "")) for i, value in enumerate(call.args)
         ]
@@ -157,7 +159,7 @@ class Tracer(ModuleCaller):
         if isinstance(real, type) and issubclass(real, natives.REGIONS) and is_from_torch(real):
             recorder.regions += 1  # Already now, since set_grad_enabled acts as it is made.
             return recorder.function(ops.invoke, (callee, *args), kwargs, region=True)
-        if natives.runs_on_proxies(real):
+        if natives.runs_on_proxies(real) or natives.runs_on_text(real, (*args, *kwargs.values())):
             return real(*args, **kwargs)
         if natives.runs_on_numbers(real) and not kwargs:
             return real(*recorder.settle(tuple(args)))

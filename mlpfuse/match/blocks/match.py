@@ -29,9 +29,9 @@ _PORTABLE = "triton"
 #: What may be drawn in before a block's first layer. A sum there is too likely to broadcast.
 _PROLOGUE = ("layer_norm", "rms_norm", "batch_norm", "scale", "shift", "concat", "activate")
 _NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
-_NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "renormed", "_weight_norm"}
+_NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "permute", "renormed", "_weight_norm"}
 #: Ops on one head's result that may wait until the other heads are done.
-_MAY_WAIT = _NOT_RANDOM - {"linear"} | {"sum", "mean", "permute", "chunk", "split"}
+_MAY_WAIT = _NOT_RANDOM - {"linear"} | {"sum", "mean", "chunk", "split"}
 _MOST_WAITING = 16
 _HALVED_FROM = 4  # Layers.
 

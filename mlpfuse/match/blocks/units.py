@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.ops import Op
-from mlpfuse.match import formula, ops
+from mlpfuse.match import formula, ops, vectors
 from mlpfuse.match.blocks import encodings, norms, parts
 from mlpfuse.match.dense import Dense, as_convolution, as_dense, fixed_shape
 from mlpfuse.match.readings import Reading, Readings
@@ -178,10 +178,12 @@ def _arithmetic(node: Node) -> Unit | None:
     if name not in ("add", "mul") or node.kwargs or len(args) != 2 or not all(map(_is_tensor, args)):
         return None
     gives = "first" * ops.is_in_place(node)
-    for x, vector in (args, args[::-1])[: 2 - ops.is_in_place(node)]:
-        if len(shape := fixed_shape(vector) or ()) == 1 and shape != (1,):
+    for x, other in (args, args[::-1])[: 2 - ops.is_in_place(node)]:
+        vector = vectors.behind(other, node)  # type: ignore[arg-type]
+        if len(shape := fixed_shape(vector.node) or ()) == 1 and shape != (1,):
             op = Op("shift", params=("bias",)) if name == "add" else Op("scale", params=("weight",))
-            return Unit(replace(op, gives=gives), (x,), (node,), ((vector, False),), axis=-1)  # type: ignore[arg-type]
+            params = ((vector.node, False),)
+            return Unit(replace(op, gives=gives), (x,), (node,), params, axis=-1, ranks=vector.ranks)  # type: ignore[arg-type]
     if any(fixed_shape(arg) is not None for arg in args):
         return None  # A scalar or a table broadcasts, so every call would decline the whole block.
     return Unit(Op(name, gives=gives), args, (node,))  # type: ignore[arg-type]
