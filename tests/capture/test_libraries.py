@@ -84,6 +84,7 @@ MODELS = {
     "T5 v1.1 encoder": lambda: _text("t5", d_ff=64, feed_forward_proj="gated-gelu"),
     "BART encoder": lambda: _text("bart", encoder_ffn_dim=64, decoder_layers=0),
     "Llama": lambda: _text("llama", intermediate_size=64),
+    "Gemma": lambda: _text("gemma", intermediate_size=64, head_dim=16, num_key_value_heads=2),
     "ViT": lambda: _image("vit_tiny_patch16_224", depth=2),
     "Swin": lambda: _image("swin_tiny_patch4_window7_224", depths=(1, 1), num_heads=(2, 2), window_size=4),
     "ops.MLP": lambda: _rows(need("torchvision").ops.MLP(8, [16, 16, 4], dropout=0.1)),

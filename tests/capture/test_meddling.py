@@ -1,6 +1,7 @@
 """Code that changes a model in the middle of a call, or changes its classes between calls."""
 
 import dis
+import functools
 import gc
 import sys
 import types
@@ -90,6 +91,30 @@ def test_a_hook_may_rebind_a_variable_of_the_closure():
         return net
 
     _compare(make)
+
+
+class _Turns(nn.Module):
+    def forward(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        if hasattr(self, "keywords"):
+            self.keywords["negative_slope"] += 0.1
+        return x
+
+
+@pytest.mark.parametrize("reaches", [False, True])
+def test_a_partials_keywords_are_trusted_unless_an_untraced_call_holds_them(reaches):
+    def make():
+        act = functools.partial(nn.functional.leaky_relu, negative_slope=0.1)
+        net = Net(
+            lambda m, x: m.b(m.inner(m.a(m.first(x)))), first=_Turns(), inner=Net(lambda m, x: m.act(x))
+        )
+        net.inner.act = act
+        if reaches:
+            net.first.keywords = act.keywords
+        return net
+
+    model = _compare(make, lambda net: net.inner.act.keywords.update(negative_slope=0.5))
+    assert fused_calls(model) == ({} if reaches else {("a", "b"): 4})
 
 
 class _Stateful(nn.Module):

@@ -46,6 +46,9 @@ PYTORCH = {
     "shift": lambda op, x, bias: x + bias,
     "layer_norm": _module(lambda op: nn.LayerNorm(WIDTH, op.number)),
     "rms_norm": _module(lambda op: nn.RMSNorm(WIDTH, op.number)),
+    "offset_rms_norm": lambda op, x, weight: (
+        x * (x.square().mean(-1, True) + op.number).rsqrt() * (1 + weight)
+    ),
     "batch_norm": _module(lambda op: nn.BatchNorm1d(WIDTH, op.number).eval()),
     "dropout": _module(lambda op: nn.Dropout(op.number)),
     "dropout_": _module(lambda op: nn.Dropout(op.number, inplace=True)),

@@ -177,6 +177,67 @@ def test_ways_to_write_a_norm(norm):
     assert entry.extras and entry.calls == {"reference": 1}
 
 
+def _gemma(gain=lambda w: 1.0 + w.float()):
+    def body(m, x):
+        h = m.a(x)
+        y = h.float()
+        y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return m.b((y * gain(m.offset)).type_as(h))
+
+    return Net(body, offset=nn.Parameter(torch.randn(8) / 300))
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gemmas_norm_adds_one_to_its_weight_in_fp32(dtype):
+    model, plain = twins(_gemma().to(dtype))
+    if dtype is torch.float32:
+        agree(model, plain, torch.randn(30, 8))
+    with torch.no_grad():
+        torch.testing.assert_close(model(x := torch.randn(30, 8).to(dtype)), plain(x), rtol=0, atol=1e-6)
+    (entry,) = mlpfuse.activity(model).chains
+    assert (entry.layers, entry.extras, set(entry.calls)) == (("a", "b"), ("RMSNorm",), {"reference"})
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    "gain",
+    [
+        lambda w: 2.0 + w.float(),
+        lambda w: 1.0 - w.float(),
+        lambda w: torch.add(w.float(), 1.0, alpha=2),
+        lambda w: 1.0 + w[:1].float(),
+        torch.no_grad()(lambda w: 1.0 + w.float()),
+    ],
+)
+def test_other_gains_are_not_gemmas(gain):
+    agree(*twins(_gemma(gain)), torch.randn(3, 8))
+
+
+def _changed_piece(x, y, h):
+    inner = torch.cat([x, y], -1)
+    y.add_(1)
+    return torch.cat([h, inner], -1)
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    ("join", "width", "fused"),
+    [
+        (lambda x, y, h: torch.cat([torch.cat([h, y], -1), x], -1), 19, True),
+        (lambda x, y, h: torch.cat([h, torch.cat([y, torch.cat([y, x], -1)], -1)], -1), 22, True),
+        (lambda x, y, h: torch.cat([inner := torch.cat([h, y], -1), inner], -1), 22, True),
+        (lambda x, y, h: torch.cat([h, torch.cat([y, y, y, x], -1)], -1), 25, True),
+        (lambda x, y, h: torch.cat([h, torch.cat([y[:1], y[1:]], 0)], -1), 11, True),
+        (_changed_piece, 19, False),
+    ],
+)
+def test_nested_concatenations_are_one(join, width, fused):
+    model, plain = twins(Net(lambda m, x, y: m.out(join(x, y, m.a(x).relu())), out=nn.Linear(width, 4)))
+    agree(model, plain, torch.randn(3, 8), torch.randn(3, 3))
+    assert fused_calls(model) == ({("a", "out"): 1} if fused else {})
+
+
 @pytest.mark.usefixtures("_reference")
 @pytest.mark.parametrize(("n_in", "width"), [(1, 8), (8, 1)])
 def test_one_channel_keeps_pytorchs_memory_format_and_mask(n_in, width):
@@ -293,3 +354,13 @@ def test_the_backend_lets_one_block_make_anothers_parameter(device, compiled):
     with torch.no_grad():
         torch.testing.assert_close(compiled(copy.deepcopy(plain))(x), plain(x))
     assert ops.calls == {"triton": 2}
+
+
+def test_the_kernels_run_gemmas_norm_under_autocast(device):
+    model, plain = twins(_gemma().to(device), backends=["triton"])
+    x = torch.randn(30, 8, device=device)
+    with torch.autocast(device.type, torch.float16):
+        outputs = [net(x) for net in (model, plain)]
+    grads = [torch.autograd.grad(y.sum(), net.offset) for y, net in zip(outputs, (model, plain), strict=True)]
+    torch.testing.assert_close((outputs[0], grads[0]), (outputs[1], grads[1]), rtol=4e-3, atol=4e-3)
+    assert fused_calls(model) == {("a", "b"): 1}

@@ -65,7 +65,11 @@ class VariableBuilder(Builder):
         kind, require = type(value), self.guards.require
         if isinstance(value, Tensor):
             require("isinstance({0}, {1})", source, Tensor)
-            name = name if id(value) not in self.own_names or _root(source) == "self" else self.own_names[id(value)]
+            name = (
+                name
+                if id(value) not in self.own_names or _root(source) == "self"
+                else self.own_names[id(value)]
+            )
             return self.recorder.given(op, source, value, name=name, tensor=True)
         if is_singleton(value):
             require("{0} is {1}", source, value)
@@ -85,6 +89,7 @@ class VariableBuilder(Builder):
             return types.MethodType(function, owner)
         if kind is functools.partial:
             require("type({0}) is {1}", source, kind)
+            self._registries.add(id(value.keywords))  # They are part of the code, as defaults are.
             function, args, keywords = (self._part(value, source, p) for p in ("func", "args", "keywords"))
             return functools.partial(function, *args, **keywords)
         return self._proxy(value, source, name)

@@ -136,6 +136,28 @@ OPS["rms_norm"] = Definition(
 )
 
 
+def _offset_rms_norm(op: Op, x: Tensor, weight: Tensor) -> Tensor:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return rms_norm(x.to(wide), x.shape[-1:], 1 + weight.to(wide), op.number)
+
+
+# Gemma's, whose gain is 1 + weight. That sum is never rounded to the weight's own dtype.
+OPS["offset_rms_norm"] = Definition(
+    operands=1,
+    reference=_offset_rms_norm,
+    casts=False,
+    in_blocks=InBlocks(
+        word="RMSNorm",
+        cost="row_norm",
+        saves=lambda op, x, weight: [x and op.gives == "fp32", False],
+        on_channels=None,
+        roles=("weight",),
+        required=1,
+    ),
+    decomposition=lambda op, x, weight: (y := apply("standardise", x, number=op.number)) * weight + y,
+)
+
+
 def _batch_norm(op: Op, x: Tensor, **params: Tensor) -> Tensor:
     """Only parameters in fp32 may differ from the input."""
     params = {role: one if one.dtype is torch.float32 else one.to(x.dtype) for role, one in params.items()}

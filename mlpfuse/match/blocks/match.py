@@ -12,7 +12,7 @@ from torch.fx import Node
 from mlpfuse import backends
 from mlpfuse.backends.device import INTERPRETER, gpu_of
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import DROPOUTS
+from mlpfuse.ir.ops import DROPOUTS, ROW_NORMS
 from mlpfuse.ir.workload import Workload
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
@@ -27,7 +27,7 @@ _MOST_LAYERS, _MOST_UNITS, _WIDEST = 12, 64, 1024
 #: The backend that runs on every GPU.
 _PORTABLE = "triton"
 #: What may be drawn in before a block's first layer. A sum there is too likely to broadcast.
-_PROLOGUE = ("layer_norm", "rms_norm", "batch_norm", "scale", "shift", "concat", "activate")
+_PROLOGUE = (*ROW_NORMS, "batch_norm", "scale", "shift", "concat", "activate")
 _NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
 _NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "permute", "renormed", "_weight_norm"}
 #: Ops on one head's result that may wait until the other heads are done.

@@ -11,6 +11,7 @@ from torch.fx import Node
 from mlpfuse import private
 from mlpfuse.ir.ops import KINDS, Op
 from mlpfuse.match import formula, ops
+from mlpfuse.match.dense import fixed_shape
 from mlpfuse.runtime.describe import NAMES
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # For every dtype that is fused.
@@ -141,8 +142,27 @@ def _written_out(node: Node) -> Norm | None:
         if ops.op_name(square) == "mul" and ops.op_name(root) == "sqrt"
         else "wide"
     )
-    if back := _only_user(last, *ops.CASTS):
-        target: Any = _cast_dtype(back) if back.args[0] is last else None
+    kind, params = "rms_norm", tuple[Node, ...]()
+    if gain := _offset_gain(last):
+        kind, params, nodes, gives = "offset_rms_norm", gain[:1], (*nodes, *gain[1:]), "fp32"
+    if back := _only_user(nodes[-1], *ops.CASTS):
+        target: Any = _cast_dtype(back) if back.args[0] is nodes[-1] else None
         if target is given or target in NAMES:
             nodes, gives = (*nodes, back), NAMES.get(target, "first")
-    return Norm(Op("rms_norm", number=eps, gives=gives), given, nodes)
+    return Norm(Op(kind, params=("weight",) * len(params), number=eps, gives=gives), given, nodes, params)
+
+
+def _offset_gain(y: Node) -> tuple[Node, ...] | None:
+    """The nodes of ``y * (1 + weight.float())``, from the weight to the product."""
+    if not (product := _only_user(y, "mul")) or product.kwargs or len(product.all_input_nodes) != 2:
+        return None
+    (gain,) = (arg for arg in product.all_input_nodes if arg is not y)
+    if ops.op_name(gain) != "add" or gain.kwargs or len(gain.users) > 1 or len(gain.all_input_nodes) != 1:
+        return None
+    (cast,) = gain.all_input_nodes
+    if [formula.number(arg) for arg in gain.args if arg is not cast] != [1] or ops.is_in_place(gain):
+        return None
+    if _cast_dtype(cast) is not torch.float32 or len(cast.users) > 1:
+        return None
+    is_vector = len(shape := fixed_shape(weight := cast.all_input_nodes[0]) or ()) == 1 and shape != (1,)
+    return (weight, cast, gain, product) if is_vector else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from mlpfuse.match.readings import Reading, Readings
 
 ALIAS = Op("alias")  # The tensor itself, or a copy.
 GLU = Op("glu")  # One node that amounts to four ops.
+#: Each piece is a matmul of its own, so beyond this many an inner concatenation is better made.
+_MOST_PIECES = 4
 
 
 @dataclass(eq=False)
@@ -46,6 +48,8 @@ class Units:
         self.all: list[Unit] = []
         # An encoding shows only at its last node, by when its sines would have been read as activations.
         encoded = {unit.nodes[0]: unit for unit in filter(None, map(self._encoding, self.nodes))}
+        taken = {node for unit in encoded.values() for node in unit.nodes}
+        self._nested = _nested_concatenations([node for node in self.nodes if node not in taken])
         for node in self.nodes:
             if node.op.startswith("call") and node not in self.holding and not node.meta.get("pure"):
                 for unit in [encoded[node]] if node in encoded else self._read(node):
@@ -85,12 +89,20 @@ class Units:
         if name in ("chunk", "split", "getitem", "glu"):
             return self._parts(node)
         if name == "cat":
-            return _concatenation(node)
+            return [] if node in self._nested else list(map(self._flattened, _concatenation(node)))
         if found := norms.read(node):
             sorted_nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
             params = tuple((param, False) for param in found.params)
             return [Unit(found.op, (found.x,), sorted_nodes, params, axis=found.axis, ranks=found.ranks)]
         return list(filter(None, [self._activation(node) or _dropout(node) or _arithmetic(node)]))
+
+    def _flattened(self, unit: Unit) -> Unit:
+        sources, nodes = list[Node](), {*unit.nodes}
+        for source in unit.sources:
+            inner = self._flattened(*_concatenation(source)) if source in self._nested else None
+            sources += inner.sources if inner else [source]
+            nodes.update(inner.nodes if inner else ())
+        return replace(unit, sources=tuple(sources), nodes=tuple(sorted(nodes, key=self.place.__getitem__)))
 
     def _encoding(self, node: Node) -> Unit | None:
         for joined in _concatenation(node) if ops.op_name(node) == "cat" else ():
@@ -159,6 +171,22 @@ def _concatenation(node: Node) -> list[Unit]:
     joined, axis = ops.argument(node, 0, "tensors"), node.kwargs.get("axis", ops.argument(node, 1, "dim", 0))
     plain = isinstance(joined, (tuple, list)) and len(joined) > 1 and "out" not in node.kwargs
     return [Unit(Op("concat"), tuple(joined), (node,), axis=axis)] if plain and type(axis) is int else []
+
+
+def _nested_concatenations(nodes: Sequence[Node]) -> set[Node]:
+    """Those whose pieces can be handed on to the concatenation that is their only user."""
+    nested, pieces, joins = set[Node](), dict[Node, int](), dict[Node, Unit]()
+    for node in nodes:
+        if ops.is_barrier(node):  # It may change a piece that has been copied already.
+            joins.clear()
+        for unit in _concatenation(node) if ops.op_name(node) == "cat" else ():
+            if all(map(_is_tensor, unit.sources)):
+                inner = {one for one in unit.sources if one in joins and joins[one].axis == unit.axis}
+                inner = {one for one in inner if len(one.users) == 1}
+                count = sum(pieces[one] if one in inner else 1 for one in unit.sources)
+                joins[node], pieces[node] = unit, count if count <= _MOST_PIECES else len(unit.sources)
+                nested |= inner if count <= _MOST_PIECES else set()
+    return nested
 
 
 def _dropout(node: Node) -> Unit | None:

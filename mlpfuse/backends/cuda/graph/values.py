@@ -269,7 +269,7 @@ class Lowering:
         if not op.centred:
             factor = self._inverse_root(op, self._mean(self._map("{0} * {0}", x), width))
             return self._map("{0} * {1}", x, factor, width=width), factor
-        # What rounding took from the mean is found beside the variance, so that equal values give exactly zero.
+        # What rounding took from the mean is found beside the variance, so equal values give exactly zero.
         mean = self._mean(x, width)
         rest, square = (
             self._mean(self._map(code, x, mean), width) for code in ("{0} - {1}", "({0} - {1}) * ({0} - {1})")
