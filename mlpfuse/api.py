@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from torch import nn
 
 from mlpfuse.options import check_options
-from mlpfuse.report import Report
+from mlpfuse.report import Comparison, Report
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,7 +55,7 @@ def optimize(
 
 
 def explain(
-    model: nn.Module,
+    model: nn.Module | Callable[..., object],
     args: object,
     kwargs: Mapping[str, object] | None = None,
     *,
@@ -70,11 +71,12 @@ def explain(
 
     A copy of the model is run, in the present grad mode and autocast. ``args`` is a tuple or one argument.
     ``gpu`` names a GPU with a cost table to predict for, whatever device the model is on.
+    ``model`` may also be a bound method of a module, and tensors in ``args`` may be on ``meta``.
     """
     from mlpfuse.autotune.planner import check_available, planner_for
-    from mlpfuse.capture import find, private, state
+    from mlpfuse.capture import find, private, rehearsal, state
 
-    _check_model(model)
+    module, method = _module_and_method(model)
     options = check_options(precision, backends, force, profile, measure, skip)
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}; put the arguments in one tuple")
@@ -84,15 +86,34 @@ def explain(
         return Report((), f"Nothing is fused: {why}")
     check_available(options, named=backends is not None and gpu is None)
     title = "Predicted" if gpu is None else f"Predicted for {planner_for(gpu, options).gpu.name}"
-    return Report(tuple(find.predictions(model, args, kwargs, options, gpu)), title)
+    return find.prediction(rehearsal.Request(module, args, kwargs, method), options, gpu, title)
 
 
 def activity(model: nn.Module) -> Report:
     """What an optimized model has run so far: each chain's latest decision, and its calls by backend."""
-    from mlpfuse.capture import find
+    from mlpfuse.capture import coverage, find
 
     _check_model(model)
-    return Report(tuple(find.entries(model)), "Calls since optimize")
+    return coverage.report(model, find.entries(model), "Calls since optimize")
+
+
+def compare(
+    model: Model, step: Callable[[Model], object], *, seconds: float = 2.0, **options: Any
+) -> Comparison:
+    """Time ``step(model)`` with and without mlpfuse, and compare what it gives.
+
+    ``step`` is called many times, on two copies of the model, and must use the one that it is given. The
+    tensors that it returns are compared, and so are the gradients that it leaves. ``options`` are those of
+    ``optimize``.
+    """
+    from mlpfuse import comparing
+
+    _check_model(model)
+    if not callable(step) or isinstance(step, nn.Module):
+        raise TypeError(f"step must be a function that takes the model, not {type(step).__name__}")
+    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds must be a number from 0 up, not {seconds!r}")
+    return comparing.compare(model, step, lambda copy: optimize(copy, **options), seconds)
 
 
 def restore(model: Model) -> Model:
@@ -102,6 +123,15 @@ def restore(model: Model) -> Model:
     _check_model(model)
     install.restore(model)
     return model
+
+
+def _module_and_method(model: object) -> tuple[nn.Module, str]:
+    if isinstance(model, nn.Module):
+        return model, "__call__"
+    owner, name = getattr(model, "__self__", None), getattr(model, "__name__", "")
+    if not (isinstance(owner, nn.Module) and hasattr(owner, name)):
+        raise TypeError(f"expected a torch.nn.Module or a method of one, not {type(model).__name__}")
+    return owner, name
 
 
 def _check_model(model: object) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import nn
 
 PRECISIONS = ("auto", "tf32", "bf16", "fp16")
@@ -25,6 +26,12 @@ class Options:
     profile: str | None = None
     measure: bool = True
     skip: tuple[str, ...] = ()
+    steady: bool = False  # No choice may rest on a timing that another process could lack.
+
+    def in_present_mode(self) -> Options:
+        """Other kernels give other bits, so deterministic mode chooses by profiled tables alone."""
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return replace(self, measure=False, steady=True) if deterministic else self
 
 
 def check_options(

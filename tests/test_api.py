@@ -5,8 +5,10 @@ import io
 import json
 import pickle
 import random
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -286,6 +288,11 @@ def test_explain_takes_lazy_and_meta_models():
     assert lazy[0].has_uninitialized_params()
     meta = mlpfuse.explain(mlp().to("meta"), torch.empty(2**24, 8, device="meta"), force=True, gpu="h100")
     assert meta.chains[0].backend == "triton"
+
+
+def test_the_version_is_the_changelogs_newest():
+    changelog = (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+    assert re.search(r"^## (.*)", changelog, re.M)[1] == mlpfuse.__version__
 
 
 def test_a_report_prints_and_serialises():

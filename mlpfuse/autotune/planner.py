@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import torch
 
-from mlpfuse import backends
+from mlpfuse import backends, progress
 from mlpfuse.autotune import local
 from mlpfuse.autotune.benchmarker import Benchmarker, summary
+from mlpfuse.backends import machine
 from mlpfuse.backends.device import INTERPRETER, Gpu, gpu_of
 from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost import gpus, reasons, store
@@ -34,6 +35,8 @@ BORROWED_GAIN = 1.3
 _WORTH_TIMING_US = 5.0
 #: A call this long repays timing the configs that the table knows nothing of.
 _LONG_US = 1000.0
+#: A report speaks of a lower precision from this speed-up on.
+_WORTH_ROUNDING = 1.5
 
 _timing = threading.Lock()  # Two timings at once would spoil each other.
 
@@ -105,7 +108,8 @@ class Planner:
             if cached := store.cached_table(self.gpu):  # Another thread or process may have done it since.
                 self._learn(cached)
             if self._can_time(workload):
-                self._time(workload, rows)
+                with progress.waiting("timing kernels for", workload.graph.widths):
+                    self._time(workload, rows)
         return self._noted(self._judge(workload, rows, device_only, rival, exclude)[0])
 
     def _noted(self, decision: Decision) -> Decision:
@@ -121,7 +125,23 @@ class Planner:
         return not all(self.estimator.estimates([way for way in ways if way not in failures]))
 
     def _obstacles(self, workload: Workload) -> str:
-        return reasons.causes({**self.space(workload).refusals(), **self.absent})
+        return reasons.causes({**self.space(workload).refusals(), **self._would_serve(workload)})
+
+    def _would_serve(self, workload: Workload) -> dict[str, str]:
+        """Why backends are missing, but for those that would refuse it anyway."""
+        wanting = {name: backends.get(name) for name in self.absent}
+        ways = SearchSpace(workload, self.gpu, wanting).candidates(0, len(workload.graph.layers))
+        return {way.backend: self.absent[way.backend] for way in ways}
+
+    def with_less_precision(self, workload: Workload, rows: int, decision: Decision) -> Decision:
+        """Adds to the reason what rounding the matmuls would gain, where that is much."""
+        now = decision.fused_us if decision.spans else decision.torch_us
+        gains = []
+        for precision in ("tf32", "bf16") if now and workload.precision == "fp32" else ():
+            lower = self._judge(replace(workload, precision=precision), rows, False, EAGER, frozenset())[0]
+            if now and lower.spans and lower.fused_us and now > _WORTH_ROUNDING * lower.fused_us:
+                gains.append(f'precision="{precision}" would take about {reasons.duration(lower.fused_us)}')
+        return replace(decision, reason="; ".join([decision.reason, *gains]))
 
     def _judge(
         self, workload: Workload, rows: int, device_only: bool, rival: Rival, exclude: Excluded
@@ -155,8 +175,8 @@ class Planner:
             if not safe and workload in self._untimable:
                 return Decision((), f"timing it failed: {self._untimable[workload]}", *times), False
             return Decision(fused.spans, words, *times), not safe
-        verdict = "too close to call" if times[1] < times[0] else "slower fused"
-        notes = "; ".join(filter(None, [f"{verdict}: {words}", reasons.causes(self.absent)]))
+        notes = f"{reasons.verdict(*times)}: {words}"
+        notes = "; ".join(filter(None, [notes, reasons.causes(self._would_serve(workload))]))
         hope = eager.price.wall(device_only, 1) - fused.price.wall(device_only, -1)
         guessed = borrowed or not (fused.measured and eager.measured)
         return Decision((), notes, *times), guessed and hope > max(_WORTH_TIMING_US, 0.1 * times[0])
@@ -189,6 +209,7 @@ class Planner:
             return ": ".join(["its kernels failed", *prices.failures[-1:]])
         lack = "the cost table has nothing like this chain" if table.series else "no cost table"
         allow = "" if self.options.measure or self.device is None else ", or pass measure=True"
+        allow = ", since deterministic mode times nothing" if self.options.steady else allow
         return f"{lack} for {self.gpu.name}; run `mlpfuse profile`{allow}"
 
     def _timed(self, workload: Workload) -> bool:
@@ -223,10 +244,12 @@ class Planner:
             return
         news.timed = {Candidate(workload, name) for name in self.backends}
         self._learn(news)
+        for key, why in news.failures.items():
+            machine.warn(key.backend, why)
         if news.failures and not any(key.backend != "torch" for key in news.series):
-            # The cause may be the machine's, such as a missing compiler, so a later process tries again.
-            why = next(iter(news.failures.values()))
-            warn_once("timing", f"no fused kernel ran for a chain, which runs as before: {why}")
+            # The cause may be the machine's, so a later process tries again.
+            if not machine.remedy(why := next(iter(news.failures.values()))):
+                warn_once("timing", f"no fused kernel ran for a chain, which runs as before: {why}")
         elif all(series.spread < local.NOISY for series in news.series.values()):
             store.remember(news)
 
@@ -249,24 +272,22 @@ def check_available(options: Options, *, named: bool) -> None:
         store.resolve(options.profile)
 
 
-def _tables(gpu: Gpu, profile: str | None) -> tuple[Table, Table | None]:
+def _tables(gpu: Gpu, profile: str | None, steady: bool = False) -> tuple[Table, Table | None]:
     """What is known of this GPU, and another GPU's table where the user asked for that by name."""
     if profile is None:
-        return store.combine(gpu, store.tables_for(gpu)), None
-    named = store.resolve(profile)
+        return store.combine(gpu, store.tables_for(gpu), steady=steady), None
+    named = store.resolve(profile, steady=steady)
     if store.is_path(profile):
         store.require_gpu(named, gpu)
-    cached = list(filter(None, [store.cached_table(gpu)]))
-    if gpus.same_gpu(named.gpu, gpu):
-        return store.combine(gpu, [named, *cached]), None
-    return store.combine(gpu, cached), named
+    cached = store.combine(gpu, list(filter(None, [store.cached_table(gpu)])), steady=steady)
+    return (store.combine(gpu, [named, cached]), None) if gpus.same_gpu(named.gpu, gpu) else (cached, named)
 
 
 @functools.cache
 def _planner(target: torch.device | str, options: Options, _folders: object) -> Planner:
     if isinstance(target, str):
         try:
-            table = store.resolve(options.profile or target)
+            table = store.resolve(options.profile or target, steady=options.steady)
         except TableError:
             if options.profile or not options.force:
                 raise
@@ -275,7 +296,7 @@ def _planner(target: torch.device | str, options: Options, _folders: object) -> 
     gpu = gpu_of(target)
     if options.force or target.type != "cuda":
         return Planner(Table(gpu), options, *available(options.backends), target)
-    table, borrowed = _tables(gpu, options.profile)
+    table, borrowed = _tables(gpu, options.profile, options.steady)
     return Planner(table, options, *available(options.backends), target, borrowed)
 
 

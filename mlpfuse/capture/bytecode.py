@@ -29,7 +29,7 @@ class IdentityTest:
 class Facts:
     tests: tuple[IdentityTest, ...]
     has_effects: bool  # It assigns attributes or reads the stack, so its caller must be the original too.
-    refusal: tuple[type[Untraceable], str] | None
+    refusal: tuple[type[Untraceable], str, int] | None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -95,18 +95,20 @@ def _shared(code: CodeType, test: IdentityTest) -> str | None:
     return "self" if test.parameter == "self" and code.co_varnames[:1] == ("self",) else None
 
 
-def _refusal(code: CodeType, steps: list[dis.Instruction]) -> tuple[type[Untraceable], str] | None:
+def _refusal(code: CodeType, steps: list[dis.Instruction]) -> tuple[type[Untraceable], str, int] | None:
     for index, step in enumerate(steps):
         name = step.opname
+        lines = (one.positions and one.positions.lineno for one in steps[index : index + 3])
+        line = next(filter(None, lines), code.co_firstlineno)
         outer = name in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars
         if outer or name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            return SideEffect, f"assigns the outer variable {step.argval}"
+            return SideEffect, f"assigns the outer variable {step.argval}", line
         if name == "PUSH_EXC_INFO" and steps[index + 1].opname != "WITH_EXCEPT_START":
-            return Untraceable, "has a try statement"
+            return Untraceable, "has a try statement", line
         if name.startswith("MATCH_"):
-            return Untraceable, "has a match statement with patterns"
+            return Untraceable, "has a match statement with patterns", line
         if name == "IS_OP" and _CONSTANT not in _operands(steps, index):
-            return Untraceable, "compares two variables with `is`"
+            return Untraceable, "compares two variables with `is`", line
     return None
 
 

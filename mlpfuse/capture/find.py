@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import random
-import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from mlpfuse.capture import install
-from mlpfuse.capture.copying import copy_call
+from mlpfuse.capture import coverage, install
 from mlpfuse.capture.observe import Observer
 from mlpfuse.capture.obstacles import blame
+from mlpfuse.capture.rehearsal import Call, Request, rehearse
 from mlpfuse.capture.state import is_skipped
 from mlpfuse.capture.tracer.builder import join
 from mlpfuse.capture.variant import Found, Policy
@@ -29,14 +23,8 @@ from mlpfuse.ir.graph import Graph
 from mlpfuse.match.match import Match
 from mlpfuse.options import Options
 from mlpfuse.private import interception, transforms_active
-from mlpfuse.report import ChainReport
+from mlpfuse.report import ChainReport, Report
 from mlpfuse.runtime import dispatcher as routing
-
-Result = TypeVar("Result")
-_Call = Callable[[], object]  # Calls the copy of a model with the copies of its arguments.
-
-#: Beyond these sizes the model is first tried on tensors without storage, which takes a second to set up.
-_LARGE_INPUT, _LARGE_MODEL = 2**16, 2**24
 
 _NEVER_ASKED = "under autocast, its last bias or in-place op gives a dtype that the kernels would not"
 
@@ -76,21 +64,24 @@ class _Rehearsal(Policy):
         return _Probe(routing.Dispatcher(match.graph, self.options, match.ranks), self)
 
 
-def predictions(
-    model: nn.Module, args: object, kwargs: Mapping[str, object] | None, options: Options, gpu: str | None
-) -> list[ChainReport]:
-    def report(replica: nn.Module, call: _Call) -> list[ChainReport]:
+def prediction(request: Request, options: Options, gpu: str | None, title: str) -> Report:
+    def report(replica: nn.Module, call: Call) -> Report:
         call()
-        traced = entries(replica, counted=False)
-        return _in_order(replica, [*traced, *_untraced(replica, call, options, traced)])
+        traced, observer, flops = entries(replica, counted=False), Observer(replica), None
+        with contextlib.suppress(Exception):  # A model that keeps state may not take a second call.
+            with observer:
+                call()
+            flops = observer.flops()
+        chains = _in_order(replica, [*traced, *_untraced(replica, observer, options, traced)])
+        return coverage.report(replica, chains, title, flops, options.skip)
 
-    return _rehearse(model, args, kwargs, _Rehearsal(options, gpu), report)
+    return rehearse(request, _Rehearsal(options, gpu), report)
 
 
-def workloads(model: nn.Module, args: object, kwargs: Mapping[str, object] | None = None) -> list[Graph]:
+def workloads(model: nn.Module, args: object) -> list[Graph]:
     """The distinct chains and blocks that this call runs."""
 
-    def chains(replica: nn.Module, call: _Call) -> list[Graph]:
+    def chains(replica: nn.Module, call: Call) -> list[Graph]:
         call()
         probes = (
             found.dispatcher
@@ -101,7 +92,7 @@ def workloads(model: nn.Module, args: object, kwargs: Mapping[str, object] | Non
         )
         return list(dict.fromkeys(probe.graph for probe in probes))
 
-    return _rehearse(model, args, kwargs, _Rehearsal(Options(), predicts=False), chains)
+    return rehearse(Request(model, args), _Rehearsal(Options(), predicts=False), chains)
 
 
 def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
@@ -131,17 +122,14 @@ def entries(model: nn.Module, *, counted: bool = True) -> list[ChainReport]:
 def _without_overlaps(entries: list[ChainReport]) -> list[ChainReport]:
     """A block that runs fused speaks for what is inside it. Otherwise chains and fused blocks do."""
 
-    def is_fused(entry: ChainReport) -> bool:
-        return bool(entry.calls.keys() - {"torch"} if entry.calls else entry.backend != "torch")
-
     hidden = set()
     for block in (entry for entry in entries if entry.extras):
         within = (one for one in entries if one is not block and set(one.layers) <= set(block.layers))
         inside = [one for one in within if set(one.extras) <= set(block.extras)]
-        if not is_fused(block) and any(is_fused(one) or not one.extras for one in inside):
+        if not block.is_fused and any(one.is_fused or not one.extras for one in inside):
             hidden.add(id(block))
         else:
-            hidden |= {id(one) for one in inside if not (one.calls and is_fused(one))}
+            hidden |= {id(one) for one in inside if not (one.calls and one.is_fused)}
     return [entry for entry in entries if id(entry) not in hidden]
 
 
@@ -176,79 +164,21 @@ def _in_order(model: nn.Module, chains: list[ChainReport]) -> list[ChainReport]:
 
 
 def _untraced(
-    model: nn.Module, call: _Call, options: Options, traced: list[ChainReport]
+    model: nn.Module, observer: Observer, options: Options, traced: list[ChainReport]
 ) -> list[ChainReport]:
     """The chains that lie beyond the point at which a method's trace ended."""
     owners = {id(state): name for name, state in install.states(model)}
-    if not any(state.failures for _, state in install.states(model)):
-        return []
-    observer = Observer(model)
-    with contextlib.suppress(Exception), observer:  # A model that keeps state may not take a second call.
-        call()
     listed = {pair for entry in traced for pair in pairwise(entry.layers)}
     found = {}
     for match, module, method in observer.chains(lambda name: is_skipped(name, options.skip)):
         state = install.state_of(module)
-        if state and method in state.failures and not listed.issuperset(pairwise(match.names)):
-            reason = blame(method, state.failures[method])(partial(join, owners[id(state)]))
+        if not state or listed.issuperset(pairwise(match.names)):
+            continue
+        opaque = (why.partition(" ")[::2] for variant in state.built for why in variant.opaque)
+        culprits = [one for one in opaque if one[0] in match.denses[0].nodes[0].meta["functions"]]
+        for name, failure in ([(method, state.failures[method])] if method in state.failures else culprits)[
+            :1
+        ]:
+            reason = blame(name, failure)(partial(join, owners[id(state)]))
             found[match.names] = ChainReport(match.names, match.graph.widths, "torch", reason, 1.0)
     return list(found.values())
-
-
-def _rehearse(
-    model: nn.Module,
-    args: object,
-    kwargs: Mapping[str, object] | None,
-    policy: Policy,
-    use: Callable[[nn.Module, _Call], Result],
-) -> Result:
-    """Give ``use`` a copy of the model with probes for dispatchers, and a function that calls it."""
-
-    def run(copy_tensor: Callable[[Tensor], Tensor], context: AbstractContextManager[object]) -> Result:
-        replica, (own_args, own_kwargs) = copy_call(model, inputs, copy_tensor)
-        with _same_random_state(given + weights), context:
-            if any(map(nn.parameter.is_lazy, replica.parameters())):
-                replica(*own_args, **own_kwargs)  # Lazy layers learn their widths from it.
-            install.install(replica, policy)
-            return use(replica, lambda: replica(*own_args, **own_kwargs))
-
-    def share_weights(tensor: Tensor) -> Tensor:
-        return tensor if isinstance(tensor, nn.Parameter) else _clone(tensor)
-
-    inputs = (tuple(args) if isinstance(args, (tuple, list)) else (args,), dict(kwargs or {}))
-    given = [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, Tensor)]
-    weights = [param for param in model.parameters() if not nn.parameter.is_lazy(param)]
-    large_model = sum(weight.numel() for weight in weights) > _LARGE_MODEL
-    if large_model or sum(tensor.numel() for tensor in given) > _LARGE_INPUT:
-        with contextlib.suppress(Exception):  # Code that looks at values needs real ones.
-            return run(*_without_storage())
-    return run(share_weights if large_model else _clone, contextlib.nullcontext())
-
-
-def _without_storage() -> tuple[Callable[[Tensor], Tensor], AbstractContextManager[object]]:
-    from torch._subclasses import FakeTensorMode
-
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    return mode.from_tensor, mode
-
-
-def _clone(tensor: Tensor) -> Tensor:
-    clone = tensor.detach().clone()
-    if isinstance(tensor, nn.Parameter):
-        return nn.Parameter(clone, tensor.requires_grad)
-    # A tensor that is no leaf may be changed in place, and its copy must allow the same.
-    clone.requires_grad_(tensor.requires_grad)
-    return clone if tensor.is_leaf else clone.clone()
-
-
-@contextlib.contextmanager
-def _same_random_state(tensors: list[Tensor]) -> Iterator[None]:
-    numpy = sys.modules.get("numpy")
-    python_state, numpy_state = random.getstate(), numpy.random.get_state() if numpy else None
-    try:
-        with torch.random.fork_rng({t.device.index for t in tensors if t.is_cuda}, device_type="cuda"):
-            yield
-    finally:
-        random.setstate(python_state)
-        if numpy:
-            numpy.random.set_state(numpy_state)

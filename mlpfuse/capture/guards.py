@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import keyword
+import traceback
 from dataclasses import dataclass
 from typing import Any
+
+from mlpfuse.capture import places
 
 
 class Untraceable(BaseException):
@@ -13,6 +16,11 @@ class Untraceable(BaseException):
     It is no ``Exception``, so that nothing between the tracer and the traced code swallows it.
     """
 
+    def __init__(self, message: str, *where: places.Place) -> None:
+        """``where`` is for code that was refused before it ran, and so is in no traceback."""
+        super().__init__(message)
+        self.places = where
+
 
 class SideEffect(Untraceable):
     """The traced code was about to change something that outlives the call."""
@@ -20,10 +28,12 @@ class SideEffect(Untraceable):
 
 def describe_failure(error: BaseException) -> str:
     """What ended a trace, worded as the message of an ``Untraceable`` is."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, Untraceable):
-        return str(error)
+        return f"{error}{places.innermost([*frames, *error.places])}"
     text = next((arg for arg in error.args if type(arg) is str), "")  # The others may be proxies.
-    return f"cannot be traced ({type(error).__name__}: {text.partition(chr(10))[0][:80]})"
+    cause = f"{type(error).__name__}: {text.partition(chr(10))[0][:80]}"
+    return f"cannot be traced ({cause}){places.innermost(frames)}"
 
 
 @dataclass(eq=False, slots=True)

@@ -1,14 +1,16 @@
-"""Watches a real call, to show the chains inside methods that cannot be traced."""
+"""Watches a real call, to count each layer's work and to show the chains in methods that cannot be traced."""
 
 from __future__ import annotations
 
 import sys
+import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -17,6 +19,7 @@ from mlpfuse.capture import stubs
 from mlpfuse.capture.tracer.recorder import MAX_NODES
 from mlpfuse.match import ops
 from mlpfuse.match.chains import find_chains
+from mlpfuse.match.dense import as_convolution, as_dense
 from mlpfuse.match.match import Match
 
 
@@ -26,6 +29,8 @@ class Observer(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._graph = Graph()
+        self._elements: dict[Node, int] = {}
+        self._attention: Counter[str] = Counter()
         self._nodes: Any = WeakTensorKeyDictionary()
         self._names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
 
@@ -46,8 +51,14 @@ class Observer(TorchFunctionMode):
             node = self._graph.call_method(name, *inputs)
         if ops.op_name(node) in ("linear", "addmm", "matmul", "mm"):
             node.meta["calls"] = list(_optimized_calls(sys._getframe()))
+            node.meta["functions"] = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
         if isinstance(result, Tensor):
-            self._nodes[result] = node
+            self._nodes[result], self._elements[node] = node, result.numel()
+        elif func is nn.functional.multi_head_attention_forward:
+            query, key, value, width, *rest = args
+            name = self._names.get(id(rest[7]), "").removesuffix(".weight")
+            self._attention[name] += 2 * width * query.numel()
+            self._attention[""] += 2 * width * (query.numel() + key.numel() + value.numel())
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -57,6 +68,16 @@ class Observer(TorchFunctionMode):
             if id(value) in self._names:
                 node.meta.update(name=self._names[id(value)], example_value=value, owned=True)
         return self._nodes[value]
+
+    def flops(self) -> Counter[str] | None:
+        """Of each dense layer that ran, by name. None where there were too many ops to write down."""
+        if len(self._graph.nodes) >= MAX_NODES:
+            return None
+        found = self._attention.copy()
+        for node, elements in self._elements.items():
+            if dense := as_dense(node) or as_convolution(node):
+                found[dense.name] += 2 * dense.n_in * elements
+        return found
 
     def chains(self, skipped: Callable[[str], bool]) -> Iterator[tuple[Match, nn.Module, str]]:
         """Each with the innermost optimized method that ran all of it."""

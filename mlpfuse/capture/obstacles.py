@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from mlpfuse.capture import private
+from mlpfuse.capture import places, private
 from mlpfuse.ir.activations import SPELLINGS
 from mlpfuse.match import formula, ops
 from mlpfuse.match.dense import as_dense, fixed_shape
@@ -55,10 +56,11 @@ def find_broken(graph: Graph, matches: list[Match], skipped: Callable[[str], boo
         for second, path in _reachable(first, layers):
             if start in chained and second.nodes[0] in chained:
                 continue
-            subject, why = _obstacle(first, second, path)
+            subject, why, culprit = _obstacle(first, second, path)
             run, run_why = runs.get(start, (None, ""))
             if run is None or run_why != why or run.names[-1] != first.name:
-                run = Broken((first.name,), first.widths, sentence(subject, why), [*first.nodes])
+                reason = sentence(subject, _placed(why, culprit))
+                run = Broken((first.name,), first.widths, reason, [*first.nodes])
                 found.append(run)
             run.names += (second.name,)
             run.widths += second.widths[1:]
@@ -134,28 +136,35 @@ def _descends(node: Node, own: set[Node], steps: int) -> bool:
     return node in own or (simple and all(_descends(arg, own, steps - 1) for arg in inputs))
 
 
-def _obstacle(first: _Layer, second: _Layer, path: list[Node]) -> tuple[str | None, str]:
-    """The module to blame, if there is one, and what is wrong."""
+def _placed(why: str, node: Node) -> str:
+    """With the line that made the node, before any advice. A failed trace has named its own."""
+    place = places.innermost((one.code.co_filename, one.line) for one in node.meta.get("stack", ()))
+    cause, separator, advice = why.partition("; ")
+    return why if re.search(r":\d+\)$", why) else cause + place + separator + advice
+
+
+def _obstacle(first: _Layer, second: _Layer, path: list[Node]) -> tuple[str | None, str, Node]:
+    """The module to blame, if there is one, what is wrong, and the op at which that shows."""
     for node in path:  # All that follows a hook is opaque because of it.
         if node.meta.get("hooked") and node.meta.get("why") and "module" in node.meta:
-            return node.meta["name"], node.meta["why"]
+            return node.meta["name"], node.meta["why"], node
     for layer in (first, second):
         if layer.why:
-            return layer.name, layer.why
-    own = {first.nodes[-1], *path}
+            return layer.name, layer.why, layer.nodes[0]
+    own, start = {first.nodes[-1], *path}, (*path, second.nodes[0])[0]
     for node in path:
         if why := _op_obstacle(node, own):
-            return node.meta.get("name") if "module" in node.meta else None, why
+            return node.meta.get("name") if "module" in node.meta else None, why, node
     if first.widths[1] != second.widths[0]:
-        return None, "a reshape between the layers changes the width"
-    for node in own:
+        return None, "a reshape between the layers changes the width", start
+    for node in (first.nodes[-1], *path):
         for user in node.users:
             inside = user in own or user is second.nodes[0] or reads_shape(user, node)
             if not inside and not (ops.op_name(user) in _KNOWN and own & set(user.users)):
-                return first.name, "gives a result that has a second user"
+                return first.name, "gives a result that has a second user", user
     if any(ops.op_name(node) in ops.ARITHMETIC for node in path) or len(path) > 1:
-        return None, "the formula between the layers is not a supported activation"
-    return None, "an in-place op, a with statement or an untraced call runs between the layers"
+        return None, "the formula between the layers is not a supported activation", start
+    return None, "an in-place op, a with statement or an untraced call runs between the layers", start
 
 
 def _op_obstacle(node: Node, own: set[Node]) -> str | None:
@@ -184,7 +193,10 @@ def _op_obstacle(node: Node, own: set[Node]) -> str | None:
     if name == "getitem":
         return "a slice between the layers is not fused"
     if name in ops.ARITHMETIC | {"addcmul"} and any("known" in arg.meta for arg in node.all_input_nodes):
-        return "a tensor, or a number that keeps changing, scales or shifts the result between the layers"
+        return (
+            "a tensor, or a number that keeps changing, scales or shifts the result between the layers; "
+            "keep a fixed factor as a Python number"
+        )
     if name in ops.CASTS:
         return "a cast between the layers is not fused"
     return None if name in _KNOWN else f"{name} is not a supported activation"

@@ -90,6 +90,7 @@ class Variant(NamedTuple):
     dispatchers: dict[Hashable, Dispatch]
     rewrites: bool = True
     failure: str | None = None
+    opaque: tuple[str, ...] = ()  # Why functions that it calls were not traced. Each starts with the name.
 
     @classmethod
     def unchanged(cls, guards: list[Guard], found: list[Found], failure: str | None) -> Variant:
@@ -119,50 +120,64 @@ def build_variant(
     portable: bool,
 ) -> Variant:
     """``dispatchers`` is shared by a module's variants. ``portable`` asks for code that Dynamo can follow."""
-    force = policy.options.force
-    with trace(call, skipped=skipped, history=history, force=force, portable=portable) as traced:
-        chains = find_chains(traced.graph, skipped)
-        broken = find_broken(traced.graph, chains, skipped)
-        chains = [isolate(traced.graph, chain) for chain in chains]
-        blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
-        broken = outside(broken, blocks)
-        matches = [*chains, *(gather(one) for block in blocks for one in block.family())]
-        reasons = {match: policy.reason_to_leave(match.graph, _device(match)) for match in matches}
-        own = [match for match in matches if _is_own(match, traced)]
-        lone = [] if traced.failure else find_lone_layers(traced.graph, matches, skipped)
-        lone = [match for match in lone if not policy.reason_to_leave(match.graph, _device(match))]
-        hopeful = not tf32_enabled() and any(_is_own(match, traced) for match in lone)
-        only_lone = all(reasons[match] for match in own)
-        if traced.failure or (only_lone and (not hopeful or private.any_autocast())):
-            broken = [each for each in broken if _spans_calls(each.nodes)]
-            found = [Found(each.names, each.widths, None, each.reason) for each in broken]
-            for match in own:
-                why = reasons[match]
-                reason = sentence(None, why) if why else blame(call.method, traced.failure or "")
-                found.append(_found(match, None, reason))
-            guards = [] if force else _still_off_the_gpu(call.module, traced)
-            guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
-            guards += [traced.guards.require("{0}()", private.any_autocast)] if hopeful else []
-            return Variant.unchanged(guards, found, traced.failure)
+    with trace(
+        call, skipped=skipped, history=history, force=policy.options.force, portable=portable
+    ) as traced:
+        whys = (node.meta.get("why") for node in traced.graph.nodes if "module" not in node.meta)
+        opaque = tuple(filter(None, whys))
+        return _variant(call, traced, policy, skipped, dispatchers, portable)._replace(opaque=opaque)
 
+
+def _variant(
+    call: Call,
+    traced: Trace,
+    policy: Policy,
+    skipped: Callable[[str], bool],
+    dispatchers: dict[Hashable, Dispatch],
+    portable: bool,
+) -> Variant:
+    chains = find_chains(traced.graph, skipped)
+    broken = find_broken(traced.graph, chains, skipped)
+    chains = [isolate(traced.graph, chain) for chain in chains]
+    blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
+    broken = outside(broken, blocks)
+    matches = [*chains, *(gather(one) for block in blocks for one in block.family())]
+    reasons = {match: policy.reason_to_leave(match.graph, _device(match)) for match in matches}
+    own = [match for match in matches if _is_own(match, traced)]
+    lone = [] if traced.failure else find_lone_layers(traced.graph, matches, skipped)
+    lone = [match for match in lone if not policy.reason_to_leave(match.graph, _device(match))]
+    hopeful = not tf32_enabled() and any(_is_own(match, traced) for match in lone)
+    only_lone = all(reasons[match] for match in own)
+    if traced.failure or (only_lone and (not hopeful or private.any_autocast())):
+        broken = [each for each in broken if _spans_calls(each.nodes)]
         found = [Found(each.names, each.widths, None, each.reason) for each in broken]
-        routes, tally = [], codegen.Tally()
-        for match in (*matches, *lone):
-            shapes = _shape_guards(match, traced)
-            if why := reasons.get(match):
-                _device_guard(match, traced)
-                found.append(_found(match, None, sentence(None, why)))
-                continue
-            key = (match.names, match.graph, match.ranks)
-            dispatcher = dispatchers[key] = dispatchers.get(key) or policy.dispatcher(match)
-            routes.append(codegen.Route(match, dispatcher, shapes if match.graph.chain else []))
-            found.append(_found(match, dispatcher, None))
-        fuses = dry_run.fuses(traced.graph, routes) if portable else True
-        if fuses is False or (fuses is None and only_lone):
-            return Variant.unchanged([], found, None)
-        guards = list(traced.guards.all.values())
-        run = codegen.rewritten(guards, traced.graph, routes, tally, portable=portable)
-        return Variant(run, tally, found, dict(dispatchers))
+        for match in own:
+            why = reasons[match]
+            reason = sentence(None, why) if why else blame(call.method, traced.failure or "")
+            found.append(_found(match, None, reason))
+        guards = [] if policy.options.force else _still_off_the_gpu(call.module, traced)
+        guards = guards or _loose_guards(traced, own, reasons, obstructed=bool(broken))
+        guards += [traced.guards.require("{0}()", private.any_autocast)] if hopeful else []
+        return Variant.unchanged(guards, found, traced.failure)
+
+    found = [Found(each.names, each.widths, None, each.reason) for each in broken]
+    routes, tally = [], codegen.Tally()
+    for match in (*matches, *lone):
+        shapes = _shape_guards(match, traced)
+        if why := reasons.get(match):
+            _device_guard(match, traced)
+            found.append(_found(match, None, sentence(None, why)))
+            continue
+        key = (match.names, match.graph, match.ranks)
+        dispatcher = dispatchers[key] = dispatchers.get(key) or policy.dispatcher(match)
+        routes.append(codegen.Route(match, dispatcher, shapes if match.graph.chain else []))
+        found.append(_found(match, dispatcher, None))
+    fuses = dry_run.fuses(traced.graph, routes) if portable else True
+    if fuses is False or (fuses is None and only_lone):
+        return Variant.unchanged([], found, None)
+    guards = list(traced.guards.all.values())
+    run = codegen.rewritten(guards, traced.graph, routes, tally, portable=portable)
+    return Variant(run, tally, found, dict(dispatchers))
 
 
 def _found(match: Match, dispatcher: Dispatch | None, reason: Callable[[Namer], str] | None) -> Found:

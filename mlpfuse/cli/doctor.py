@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import platform
-import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
 import typer
 
-from mlpfuse import backends, private
+from mlpfuse import __version__, backends, private
 from mlpfuse.autotune.benchmarker import summary
+from mlpfuse.backends import machine
 from mlpfuse.backends.check import verify
 from mlpfuse.backends.device import Gpu, gpu_of, interpreting
 from mlpfuse.capture import state
@@ -32,12 +31,8 @@ Finding = tuple[str, str, bool]
 
 
 def _versions() -> str:
-    try:
-        own = importlib.metadata.version("mlpfuse")
-    except importlib.metadata.PackageNotFoundError:
-        own = "(not installed, run from a checkout)"
     cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-    return f"mlpfuse {own}, Python {platform.python_version()}, torch {torch.__version__} ({cuda})"
+    return f"mlpfuse {__version__}, Python {platform.python_version()}, torch {torch.__version__} ({cuda})"
 
 
 def _why_no_gpu() -> str:
@@ -66,10 +61,7 @@ def _backend(name: str, device: torch.device | None) -> Finding:
                 backend, backend.prepare(_PROBE, device, backend.configs(_PROBE, gpu)[-1]), device
             )
     except Exception as error:
-        no_compiler = name == "triton" and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
-        remedy = (
-            "install gcc and Python's headers" if no_compiler else "reinstall it for this PyTorch and GPU"
-        )
+        remedy = machine.remedy(summary(error)) or "reinstall it for this PyTorch and GPU"
         return name, f"{backend.version()}, fails on a small chain ({summary(error)}); {remedy}", True
     return name, f"{backend.version()}, works (error {errors.output:.1e} on a small fp16 chain)", False
 

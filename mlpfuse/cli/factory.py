@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 MAX_INPUT_ELEMENTS = 1 << 32
+_MOST_WITH_VALUES = 1 << 27  # A larger input has only a shape.
 
 DTYPES = {
     "fp16": torch.float16,
@@ -68,6 +69,8 @@ def parse_input(spec: str, dtype: torch.dtype = torch.float32, device: torch.dev
     if math.prod(max(size, 1) for size in shape) > MAX_INPUT_ELEMENTS:
         raise ValueError(f"an input may have at most 2^32 elements, and {spec} has more")
     dtype = DTYPES[match[2]] if match[2] else dtype
+    if math.prod(shape) > _MOST_WITH_VALUES:
+        return torch.empty(shape, dtype=dtype, device="meta")
     if dtype.is_floating_point:
         return torch.randn(shape, dtype=dtype, device=device)
     return torch.full(shape, dtype == torch.bool, dtype=dtype, device=device)

@@ -7,9 +7,18 @@ from collections.abc import Mapping
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.plan import Plan
 
+_CLOSE = 1.2
+
 
 def duration(us: float) -> str:
     return f"{us / 1000:,.1f} ms" if us >= 10_000 else f"{us:,.0f} us" if us >= 10 else f"{us:.1f} us"
+
+
+def verdict(torch_us: float, fused_us: float) -> str:
+    """On a plan that was not taken."""
+    if fused_us >= torch_us:
+        return "slower fused"
+    return "too close to call" if torch_us < _CLOSE * fused_us else "the gain is too uncertain to act on"
 
 
 def causes(by_backend: Mapping[str, str]) -> str:

@@ -8,9 +8,11 @@ import importlib.resources
 import os
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from mlpfuse import backends
+from mlpfuse.backends import machine
 from mlpfuse.backends.device import Gpu
 from mlpfuse.cost import gpus, schema
 from mlpfuse.cost.fields import Fields
@@ -91,11 +93,17 @@ def _read_or_remove(path: Path, wanted: _Wanted) -> Table | None:
 
 
 def _read_cached(path: Path, wanted: _Wanted) -> Table | None:
+    """Without what failed for the machine's sake, which may have been mended since."""
     try:
-        return _read_or_remove(path, wanted)
+        table = _read_or_remove(path, wanted)
     except schema.Unavailable as error:
         warn_once(path, f"ignoring a cached table: {error}")
         return None
+    if table:
+        for key in [key for key, why in table.failures.items() if machine.remedy(why)]:
+            del table.failures[key]
+            table.timed = {one for one in table.timed if one.backend != key.backend}
+    return table
 
 
 def _is_offered(way: Candidate, gpu: Gpu) -> bool:
@@ -144,16 +152,24 @@ def tables_for(gpu: Gpu) -> list[Table]:
     return _search(functools.partial(gpus.same_gpu, gpu), [cache_file(gpu)])
 
 
+def _as_profiled(table: Table) -> Table:
+    """Without what runs of models have added to the cache."""
+    if Path(table.source).parent != cache_folder():
+        return table
+    series = {key: one for key, one in table.series.items() if not one.own}
+    return replace(table, series=series, failures={}, timed=set())
+
+
 def cached_table(gpu: Gpu) -> Table | None:
     table = _read_cached(cache_file(gpu), functools.partial(gpus.same_gpu, gpu))
     return table and _vetted(table)
 
 
-def combine(gpu: Gpu, tables: list[Table]) -> Table:
-    """One table, in which earlier tables win."""
+def combine(gpu: Gpu, tables: list[Table], *, steady: bool = False) -> Table:
+    """One table, in which earlier tables win. A ``steady`` one is the same whatever has run before."""
     combined = Table(gpu, source=", ".join(table.source for table in tables))
     for table in reversed(tables):
-        combined.update(table)
+        combined.update(_as_profiled(table) if steady else table)
     return combined
 
 
@@ -161,8 +177,8 @@ def is_path(profile: str) -> bool:
     return profile.lower().endswith(".json") or os.sep in profile or os.path.isfile(profile)
 
 
-def resolve(profile: str) -> Table:
-    """The table at a path, or all that is known of the first GPU that has this name."""
+def resolve(profile: str, *, steady: bool = False) -> Table:
+    """The table at a path, or all that is known of one GPU that has this name."""
     if is_path(profile):
         return _vetted(read(Path(os.path.expanduser(profile))))
     tables = all_tables(lambda gpu: gpus.is_named(gpu.name, profile))
@@ -170,8 +186,9 @@ def resolve(profile: str) -> Table:
         seen = ", ".join(dict.fromkeys(table.gpu.name for table in all_tables()))
         known = f"there are tables for {seen}" if seen else "none was found at all"
         raise TableError(f"no cost table for the GPU {profile!r}: {known}; `mlpfuse profile` measures one")
-    gpu = tables[0].gpu
-    return combine(gpu, [table for table in tables if gpus.same_gpu(table.gpu, gpu)])
+    # A sibling's table in the cache, such as an H100 PCIe's, must not take the name from a shipped one.
+    gpu = min(tables, key=lambda table: Path(table.source).parent == cache_folder()).gpu
+    return combine(gpu, [table for table in tables if gpus.same_gpu(table.gpu, gpu)], steady=steady)
 
 
 def write_text(path: Path, text: str) -> None:

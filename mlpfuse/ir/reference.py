@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,6 +89,18 @@ def tf32_enabled() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def _own_precision(switch: Any, *parents: Any) -> str:
+    """What a switch was set to. One that is unset reads as its parent does, so that is moved to tell."""
+    value = switch.fp32_precision
+    if not parents or value == "none":
+        return value
+    before = _own_precision(*parents)
+    parents[0].fp32_precision = "ieee" if value == "tf32" else "tf32"
+    follows = switch.fp32_precision != value
+    parents[0].fp32_precision = before
+    return "none" if follows else value
+
+
 @contextlib.contextmanager
 def matmul_precision(precision: Precision) -> Iterator[None]:
     """Make fp32 matmuls use TF32, or not. The switch is global, so it is touched only where it differs."""
@@ -95,7 +108,7 @@ def matmul_precision(precision: Precision) -> Iterator[None]:
     if storage(precision) != "fp32" or tf32_enabled() == (precision == "tf32"):
         yield
         return
-    before = matmul.fp32_precision
+    before = _own_precision(matmul, torch.backends.cudnn, torch.backends)
     matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     try:
         yield

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import are_deterministic_algorithms_enabled as is_deterministic
 from torch.compiler import is_compiling
 
 from mlpfuse import private
@@ -66,14 +67,15 @@ def _outline(x: Tensor) -> Hashable:
         x.is_cuda,
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cuda"),
+        is_deterministic(),
     )
 
 
 def _mode(x: Tensor) -> Hashable:
     where = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(where):
-        return torch.is_grad_enabled(), torch.get_autocast_dtype(where)
-    return torch.is_grad_enabled(), x.dtype is torch.float32 and tf32_enabled()
+        return torch.is_grad_enabled(), torch.get_autocast_dtype(where), is_deterministic()
+    return torch.is_grad_enabled(), x.dtype is torch.float32 and tf32_enabled(), is_deterministic()
 
 
 class Dispatcher(Site):
@@ -274,8 +276,8 @@ class Dispatcher(Site):
             job, rows = describe.call_of(self, tensors, training=is_training(tensors), gpu=gpu)
         except Unsupported as reason:
             return left_alone(str(reason))
-        planner = planner_for(gpu or tensors[0].device, self.options)
-        decision = planner.decide(job.workload, rows)
+        planner = planner_for(gpu or tensors[0].device, self.options.in_present_mode())
+        decision = planner.with_less_precision(job.workload, rows, planner.decide(job.workload, rows))
         if decision.spans and job.workload.training and stems_from_data(tensors[: self._count]):
             return for_unknown_order(decision, job.workload, planner)
         return decision

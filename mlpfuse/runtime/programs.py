@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from mlpfuse import private
+from mlpfuse import private, progress
 from mlpfuse.autotune import derivatives as timings
 from mlpfuse.autotune.benchmarker import is_out_of_memory, summary
 from mlpfuse.autotune.timer import Timer
 from mlpfuse.autotune.workers import cores
+from mlpfuse.backends import machine
 from mlpfuse.backends.aside import aside
 from mlpfuse.backends.derivatives import check
 from mlpfuse.backends.derivatives.autograd import Differentiable
@@ -25,7 +26,7 @@ from mlpfuse.cost.plan import Plan
 from mlpfuse.ir.workload import Layout
 from mlpfuse.options import Options
 from mlpfuse.runtime.describe import Job
-from mlpfuse.runtime.route import Route, Segment, in_turn, is_capturing, size_class
+from mlpfuse.runtime.route import Route, Segment, in_turn, is_capturing, log, size_class
 from mlpfuse.runtime.runners import Request, warn_once
 
 #: Nothing is seen of a declined call's backward, so after this many another call is tried.
@@ -76,6 +77,7 @@ def _prepare(derivatives: Collection[Derivative], later: Iterable[Derivative], *
                 if is_out_of_memory(summary(error)):
                     return "memory ran out while checking its kernels"
                 one.refusal = f"{one.backend.name} failed: {summary(error)}"
+                machine.warn(one.backend.name, summary(error))
                 warn_once(f"steps with higher derivatives run unfused; {one.refusal}")
             if one.refusal:
                 return one.refusal
@@ -159,16 +161,20 @@ class Programs:
     def _find(self, rows: int, capturing: bool) -> Route:
         force, route = self._options.force, self._price(self._priced, rows, capturing)
         if not (route or self._options.measure):
-            route = declined(f"{_NEED}, which no table prices; pass measure=True")
+            step = "in deterministic mode pass force" if self._options.steady else "pass measure"
+            route = declined(f"{_NEED}, which no table prices; {step}=True")
         elif not route or route.run:
             if not all(one.program and (force or timings.known(one)) for one in self._priced):
                 if capturing:
                     return declined(f"{_NEED}, whose kernels were not ready when graph capture began")
-                if failure := _prepare(self._priced, self._later(), timed=not force):
+                with progress.waiting("compiling the derivatives of", self._function.workload.graph.widths):
+                    failure = _prepare(self._priced, self._later(), timed=not force)
+                if failure:
                     self.on_unfused(failure, at_once=True)
                     return declined(f"{_NEED}, and {failure}")
             route = self._price(self._priced, rows, capturing)
         assert route
+        log(self._function.workload, rows, route.decision, for_capture=capturing)
         self._routes[size_class(rows), capturing] = route
         return route
 
@@ -179,15 +185,14 @@ class Programs:
         if self._options.force:
             return Route(Decision(spans, f"forced, with {order}"), self._segments, self._run)
         uses = [(one, count, self._batches[one]) for one, count in counts.items()]
-        if (prices := timings.prices(uses, rows)) is None:
+        if self._options.steady or (prices := timings.prices(uses, rows)) is None:
             return None
         eager, fused = (Plan((), price) for price in prices)
         torch_us, fused_us = (price.wall(device_only) for price in prices)
         words = f"with {order}, {reasons.comparison(fused, eager, rows, device_only)}"
         if torch_us > LEAST_SPEEDUP * fused_us:
             return Route(Decision(spans, words, torch_us, fused_us), self._segments, self._run)
-        verdict = "too close to call" if fused_us < torch_us else "slower fused"
-        return declined(f"{verdict}: {words}", torch_us, fused_us)
+        return declined(f"{reasons.verdict(torch_us, fused_us)}: {words}", torch_us, fused_us)
 
     # What the autograd nodes call.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -66,6 +67,17 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and private.is_capturing()
 
 
+def log(workload: Workload, rows: int, decision: Decision, *, for_capture: bool) -> None:
+    """Each choice has a twin for CUDA graphs, which few programs use."""
+    shape = " + ".join(["-".join(map(str, workload.graph.widths)), *workload.graph.extras])
+    use = ("training" if workload.training else "inference") + " in a CUDA graph" * for_capture
+    logging.getLogger("mlpfuse").log(
+        logging.DEBUG if for_capture else logging.INFO,
+        "%s, %s %s on %d rows: %s, %s",
+        *(shape, workload.precision, use, rows, decision.backend, decision.reason),
+    )
+
+
 def size_class(rows: int) -> int:
     """Four steps to each doubling: the row count's length in bits, and its leading three."""
     shift = rows.bit_length() - 3
@@ -86,7 +98,8 @@ class Routes:
         on_unfused: Callable[[], None] | None = None,
     ) -> None:
         self.workload, self._tail = job
-        self.layout, self._device, self._options, self._on_unfused = layout, device, options, on_unfused
+        self.layout, self._device, self._on_unfused = layout, device, on_unfused
+        self._options = options.in_present_mode()
         self._by_size: dict[int, Route] = {}
         self._failed: dict[tuple[int, int, str, str], str] = {}
 
@@ -109,6 +122,11 @@ class Routes:
         self, rows: int, *, for_capture: bool = False, may_prepare: bool = True, compiled: bool = False
     ) -> Route:
         """The best plan whose kernels all compile, fit and give the right numbers."""
+        route = self._find(rows, for_capture, may_prepare, compiled)
+        log(self.workload, rows, route.decision, for_capture=for_capture)
+        return route
+
+    def _find(self, rows: int, for_capture: bool, may_prepare: bool, compiled: bool) -> Route:
         planner = planner_for(self._device, self._options)
         needs = self.layout.needs_grad
         rival = rivals.Rival(compiled, rivals.spared(self.workload.graph, needs) if needs else 0.0)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from mlpfuse import backends, warn
-from mlpfuse.backends import check
+from mlpfuse import backends, progress, warn
+from mlpfuse.autotune.benchmarker import summary
+from mlpfuse.backends import check, machine
 from mlpfuse.backends.aside import aside
 from mlpfuse.backends.protocol import Runner
 from mlpfuse.ir.workload import Layout, Workload
@@ -51,12 +52,14 @@ def runner_for(request: Request, *, may_prepare: bool) -> Runner:
         with _lock:
             try:
                 if request not in _outcomes:
-                    _outcomes[request] = aside(lambda: _prepare(request), request.device)
+                    with progress.waiting("compiling kernels for", request.workload.graph.widths):
+                        _outcomes[request] = aside(lambda: _prepare(request), request.device)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A compiler can fail in any way, and that is never the user's fault.
                 last_line = (str(error).strip().splitlines() or [type(error).__name__])[-1]
                 _outcomes[request] = f"{request.backend} failed: {last_line[:300]}"
+                machine.warn(request.backend, summary(error))
     outcome = _outcomes[request]
     if isinstance(outcome, str):
         raise Unavailable(outcome)

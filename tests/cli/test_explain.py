@@ -106,6 +106,11 @@ def test_bad_arguments_get_one_line(line, words):
     assert result.exit_code == 1 and words in message and not result.stdout
 
 
+def test_an_input_that_would_not_fit_in_memory_is_answered():
+    result = explain("my_models:field --input 130000000x32 --gpu h100 --json")
+    assert "130,000,000 rows" in json.loads(result.stdout)["chains"][0]["reason"]
+
+
 def test_inputs_follow_the_model():
     _, (x, ids) = load_example("my_models:field", ["2x3x32", "7:int32"], dtype="fp16")
     assert (x.shape, x.dtype, ids.shape, ids.dtype) == ((2, 3, 32), torch.half, (7,), torch.int32)

@@ -24,7 +24,7 @@ def _installed() -> tuple[str | None, str | None]:
     try:
         version: str = importlib.import_module("triton").__version__
     except Exception as error:  # A broken install can raise anything.
-        return None, f"Triton does not import ({error}); run pip install triton"
+        return None, f"Triton does not import ({error}); it comes with PyTorch's CUDA wheels for Linux"
     if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRITON:
         return version, f"Triton {version} is too old; install 3.6 or later"
     return version, "the Triton kernels need an NVIDIA GPU" if torch.version.hip else None

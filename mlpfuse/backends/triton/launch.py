@@ -112,7 +112,13 @@ class Build:
         )
         target = GPUTarget("cuda", gpu.capability[0] * 10 + gpu.capability[1], 32)
         for stages in range(self.stages, 0, -1):
-            options = {"num_warps": self.warps, "num_stages": stages, "maxnreg": self.registers}
+            # The kernels' accuracy was established with fused multiply-adds, whatever Triton's default is.
+            options = {
+                "num_warps": self.warps,
+                "num_stages": stages,
+                "maxnreg": self.registers,
+                "enable_fp_fusion": True,
+            }
             with ptxas.mending():
                 binary = triton.compile(source, target, options)
             if binary.metadata.shared <= gpu.shared_memory:

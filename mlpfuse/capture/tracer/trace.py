@@ -199,7 +199,7 @@ class Tracer(ModuleCaller):
         code, guards = function.__code__, self.guards
         refusal = bytecode.facts(code).refusal
         if refusal:
-            raise refusal[0](refusal[1])
+            raise refusal[0](refusal[1], (code.co_filename, refusal[2]))
         if len(self._running) >= MAX_DEPTH:
             raise Untraceable(f"nests calls more than {MAX_DEPTH} deep")
         own = not is_from_torch(function)
