@@ -1,4 +1,4 @@
-"""Tables as JSON text, one entry to a line. docs/tables.md describes the format."""
+"""Tables as JSON text, one entry to a line. docs/table-format.md describes the format."""
 
 from __future__ import annotations
 
