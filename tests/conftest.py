@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -39,6 +40,15 @@ def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MLPFUSE_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.delenv("MLPFUSE_PROFILES", raising=False)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Some tests take tens of GB, which one worker would otherwise keep from all the others."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -119,6 +119,7 @@ class Programs:
         self._watched_calls = self._blind_calls = self._plain_steps = 0
         self._higher = self._ended = False
         self._latest_backward: int | None = None
+        self._backwards = deque[int](maxlen=64)  # On a GPU the passes of several threads take turns.
 
     @property
     def is_blind(self) -> bool:
@@ -211,7 +212,9 @@ class Programs:
 
     def on_backward(self, *, higher: bool, last: bool) -> None:
         backward = private.backward_id()
-        self._plain_steps = 0 if higher else self._plain_steps + (backward != self._latest_backward)
+        self._plain_steps = 0 if higher else self._plain_steps + (backward not in self._backwards)
+        if backward not in self._backwards:
+            self._backwards.append(backward)
         self._higher, self._ended, self._latest_backward = self._higher or higher, last, backward
 
     def on_unfused(self, why: str, *, at_once: bool = False) -> None:

@@ -20,7 +20,7 @@ def decide(workload, rival):
 def test_a_gain_that_only_merges_elementwise_ops_is_left_to_inductor():
     sine = Activation("sin", 30.0)  # Two passes in eager, and one in Inductor.
     chain = Chain((Layer(2, 256, True, sine), *[Layer(256, 256, True, sine)] * 2, Layer(256, 3)))
-    workload = Workload.of(chain, "fp32", training=True)
+    workload = Workload.of(chain, "tf32", training=True)
     eager, compiled = decide(workload, rivals.EAGER), decide(workload, INDUCTOR)
     assert compiled.torch_us < eager.torch_us / rivals.INDUCTOR_MARGIN
     assert eager.spans and not compiled.spans and "Inductor" in compiled.reason

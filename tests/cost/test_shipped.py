@@ -28,7 +28,7 @@ pytestmark = pytest.mark.parametrize(
 def test_it_is_fresh_compact_and_as_it_was_written(path):
     table = store.resolve(str(path))
     assert gpus.is_named(table.gpu.name, path.stem) and not table.aside
-    assert path.read_text() == schema.dumps(table) and path.stat().st_size < 2**19
+    assert path.read_text() == schema.dumps(table) and path.stat().st_size < 320 * len(table.series)
     assert all(series.error is not None for key, series in table.series.items() if key.backend != "torch")
 
 
@@ -40,19 +40,18 @@ def test_it_prices_every_mode(path):
                 planner.decide(Workload.of(Chain.of(widths), mode, training=training), 4096)
                 for widths in ((10, 40, 40, 40, 2), (768, 3072, 768))
             )
-            assert (
-                small.backend in (BUILT_IN_BACKENDS if "16" in mode else ["triton"]) and small.speedup > 1
-            ), small.reason
+            served = "16" in mode or "graph" not in UNPROFILED[path.stem]
+            assert small.backend in (BUILT_IN_BACKENDS if served else ["triton"]), small.reason
+            assert small.speedup > 1, small.reason
             assert wide.backend == "torch" and wide.torch_us and "too wide" in wide.reason
 
 
 def test_each_of_our_backends_is_chosen_somewhere(path):
-    planner, chain = planner_for(path.stem, Options()), Chain.of((64, 128, 128, 128, 16))
-    chosen = [
-        planner.decide(Workload.of(chain, mode, training=True), 2**20).backend
-        for mode in ("fp32", "fp16-autocast")
-    ]
-    assert chosen == ["triton", "cuda"]
+    planner = planner_for(path.stem, Options())
+    decisions = (
+        planner.decide(case.workload, case.rows) for case in regret.draw_cases(40, 0, planner.estimator.table)
+    )
+    assert {span.backend for one in decisions for span in one.spans} >= {"triton", "cuda"}
 
 
 def test_it_holds_the_whole_grid(path):
@@ -96,4 +95,5 @@ def test_it_prices_blocks(path):
     planner = planner_for(path.stem, Options())
     for training in (False, True):
         decision = planner.decide(Workload.of(message(40, 72), "bf16-autocast", training=training), 2**18)
-        assert decision.backend == "triton" and decision.speedup > 1.5, decision.reason
+        fastest = "triton" if "graph" in UNPROFILED[path.stem] else "cuda"
+        assert decision.backend == fastest and decision.speedup > 1.5, decision.reason

@@ -23,6 +23,7 @@ class Everything(nn.Module):
         self.join, self.out = nn.Linear(2 * N_IN, WIDTH), nn.Linear(WIDTH, N_IN)
         self.rms, self.norm, self.batch = nn.RMSNorm(N_IN), nn.LayerNorm(N_IN), nn.BatchNorm1d(WIDTH)
         self.gain, self.offset = nn.Parameter(torch.rand(N_IN)), nn.Parameter(torch.rand(N_IN))
+        self.around_one = nn.Parameter(torch.rand(N_IN))
         self.drop, self.drop_in_place = nn.Dropout(0.25), nn.Dropout(0.25, inplace=True)
         self.points = nn.Sequential(nn.Conv1d(N_IN, WIDTH, 1), nn.Tanh(), nn.Conv1d(WIDTH, N_IN, 1))
         self.chain = nn.Sequential(nn.Linear(N_IN, WIDTH), nn.GELU(), nn.Linear(WIDTH, 3), nn.Sigmoid())
@@ -32,6 +33,7 @@ class Everything(nn.Module):
         value, gate = self.both(self.rms(x)).chunk(2, dim=-1)
         h = self.norm(x + self.down(self.drop(value * gate.tanh()))).softmax(-1)
         h = self.out(self.batch(self.join(torch.cat([h, x], -1))).relu()) * self.gain + self.offset
+        h = h * (h.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * (1 + self.around_one.float())
         h = self.drop_in_place(h).softmax(-1)
         return self.chain(self.points(h.T[None].contiguous())[0].T)
 
