@@ -13,7 +13,7 @@ from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.workload import Workload
 
 #: The most shared memory that one block may have, by compute capability.
-SHARED_MEMORY = {"80": 166912, "86": 101376, "89": 101376, "90": 232448}
+SHARED_MEMORY = {"80": 166912, "86": 101376, "89": 101376, "90": 232448, "100": 232448, "120": 101376}
 
 _LAYERS = tuple(Layer(16, 16, True, Activation.of(kind)) for kind in list(ACTIVATIONS)[1:])
 #: In two chains, since one kernel takes 12 layers.
@@ -33,12 +33,10 @@ WORKLOADS = {
 
 
 def workloads_for(arch):
-    """GPUs before Hopper get the same code. sm_86 and sm_89 share one limit, and cover all between them."""
+    """GPUs before Hopper and sm_120 get the same code, and cover all between them."""
     names = list(WORKLOADS)
-    return {
-        name: WORKLOADS[name]
-        for name in {"80": names[::2], "86": names[::2], "89": names[1::2]}.get(arch, names)
-    }
+    shares = {"80": names[::4], "86": names[2::4], "89": names[1::4], "120": names[3::4], "100": names[2:3]}
+    return {name: WORKLOADS[name] for name in shares.get(arch, names)}
 
 
 def first_that_fits(workload, gpu, layered):
@@ -54,7 +52,7 @@ def first_that_fits(workload, gpu, layered):
 
 if __name__ == "__main__":
     arch = sys.argv[1]
-    gpu = Gpu(f"sm_{arch}", (int(arch[0]), int(arch[1])), 100, 2**34, SHARED_MEMORY[arch])
+    gpu = Gpu(f"sm_{arch}", divmod(int(arch), 10), 100, 2**34, SHARED_MEMORY[arch])
     print(
         json.dumps(
             {

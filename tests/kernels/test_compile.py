@@ -2,10 +2,18 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from mlpfuse.backends.device import INTERPRETER
+from mlpfuse.backends.triton import launch
+from mlpfuse.backends.triton.backend import BACKEND as TRITON
+from mlpfuse.backends.triton.backend import builds_of
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.workload import Workload
 from tests.hazards.twins import python
 from tests.kernels.compile_for import SHARED_MEMORY, workloads_for
 
@@ -18,7 +26,8 @@ def test_kernels_compile_and_fit_each_gpus_shared_memory(arch, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_for", arch],
         env={name: value for name, value in os.environ.items() if name not in hidden}
-        | {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_CACHE_DIR": str(tmp_path)},  # A shared one may lack PTX.
+        | {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
+        | {"TRITON_CACHE_DIR": str(tmp_path)},  # A shared one may lack PTX.
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
@@ -45,3 +54,20 @@ def test_cache_keys_do_not_depend_on_which_kernel_comes_first():
     """
     forward, backward = (python(source, step, TRITON_INTERPRET="0") for step in (1, -1))
     assert forward == backward and forward.count(",") > 5
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_off_hopper_wide_fp32_chains_get_only_small_tiles(training):
+    workload = Workload.of(Chain.of([64, 128, 128, 16]), "fp32", training=training)
+    ampere = replace(INTERPRETER, capability=(8, 0), shared_memory=SHARED_MEMORY["80"])
+    assert {name.partition("+")[0] for name in TRITON.configs(workload, ampere)} <= {"streamed-64", "layered"}
+    assert "streamed" in {name.partition("+")[0] for name in TRITON.configs(workload, INTERPRETER)}
+
+
+def test_a_kernel_that_needs_too_much_tensor_memory_does_not_fit(monkeypatch):
+    monkeypatch.setattr(launch, "steady_key", Mock())
+    monkeypatch.setattr(launch, "ASTSource", Mock())
+    monkeypatch.setattr(launch.triton, "compile", lambda *_: Mock(metadata=Mock(shared=0, tmem_size=736)))
+    (build,) = builds_of(Workload.of(Chain.of([64, 256, 256, 16])), INTERPRETER, "resident").values()
+    with pytest.raises(launch.DoesNotFit, match="736 columns"):
+        build.compile(replace(INTERPRETER, capability=(10, 0)))

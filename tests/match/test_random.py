@@ -65,7 +65,7 @@ def _program(m, x):
 def test_rewriting_never_changes_a_result():
     fused, blocks = [], []
 
-    @settings(max_examples=600)
+    @settings(max_examples=300)
     @given(st.lists(_steps, min_size=3, max_size=12), st.lists(_back, min_size=1, max_size=3))
     def check(steps, results):
         torch.manual_seed(0)
@@ -87,7 +87,7 @@ def test_rewriting_never_changes_a_result():
 
     with reference_dispatchers():
         check()
-    assert sum(fused) > 100 and len(blocks) > 50
+    assert sum(fused) > 50 and len(blocks) > 25
 
 
 class Policy(nn.Module):

@@ -21,6 +21,11 @@ from mlpfuse.backends.triton import ptxas
 from mlpfuse.backends.triton.forms import with_forms
 from mlpfuse.schedule.program import Reduction
 
+#: What a multiprocessor of compute capability 10 has.
+TENSOR_MEMORY_COLUMNS = 512
+#: A launch reserves the stack for every thread that the GPU can hold: for this one, 0.9 GB on an A100.
+MAX_STACK_BYTES = 4096
+
 
 class DoesNotFit(RuntimeError):
     """A kernel needs more of the GPU than it has."""
@@ -121,6 +126,8 @@ class Build:
             }
             with ptxas.mending():
                 binary = triton.compile(source, target, options)
+            if (columns := getattr(binary.metadata, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
+                raise DoesNotFit(f"the kernel needs {columns} columns of tensor memory, which is too many")
             if binary.metadata.shared <= gpu.shared_memory:
                 return binary
             if binary.metadata.shared > stages * gpu.shared_memory:
@@ -142,6 +149,9 @@ class Compiled:
             self._binary = binary = build.compile(gpu)
             self._run = binary.run  # Loads the binary.
             self._device = torch.cuda.current_device()
+        # On Hopper the shipped tables judge such kernels.
+        if gpu.capability != (9, 0) and (stack := 4 * binary.n_spills) > MAX_STACK_BYTES:
+            raise DoesNotFit(f"the kernel spills {stack} bytes for each thread")
         self._handles = (binary.function, binary.packed_metadata, None, None, None)
         self._stream = triton.runtime.driver.active.get_current_stream
         threads = 32 * build.warps
