@@ -27,22 +27,36 @@ def _tensors(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
 
 
-def _results(copy: nn.Module, model: nn.Module, step: Step) -> tuple[list[Tensor], list[Tensor]]:
-    """Outputs and gradients, from the model's own weights and the present random state."""
-    with torch.no_grad():
-        for own, given in zip(_tensors(copy), _tensors(model), strict=True):
-            own.copy_(given)
-    with same_random_state(_tensors(model)):
+def _dense(model: nn.Module) -> dict[str, Tensor]:
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {name: one for name, one in named if one.layout is torch.strided}
+
+
+def _take_weights(copy: nn.Module, source: nn.Module) -> None:
+    """Steps that train have moved the two apart."""
+    given = _dense(source)
+    for name, own in _dense(copy).items():
+        if name in given and given[name].shape == own.shape:
+            own.data.copy_(given[name].detach())
+
+
+def _results(copy: nn.Module, step: Step) -> tuple[list[Tensor], list[Tensor]]:
+    """Outputs and gradients, from the present random state."""
+    with same_random_state(_tensors(copy)):
         outputs = [leaf.detach().clone() for leaf in pytree.tree_leaves(step()) if isinstance(leaf, Tensor)]
     return outputs, [param.grad for param in copy.parameters() if param.grad is not None]
 
 
 def _difference(theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> float | None:
+    """An infinity or a NaN that both have is no difference."""
     if [one.shape for one in theirs] != [one.shape for one in ours]:
         return math.inf
-    pairs = [(a.to_dense().double(), b.to_dense().double()) for a, b in zip(theirs, ours, strict=True)]
-    gap, size = math.hypot(*((a - b).norm() for a, b in pairs)), math.hypot(*(a.norm() for a, _ in pairs))
-    return None if not pairs else gap / size if size else gap
+    gap = size = 0.0
+    for pair in zip(theirs, ours, strict=True):
+        a, b = (one.to_dense().to(torch.promote_types(one.dtype, torch.float64)) for one in pair)
+        gap = math.hypot(gap, (a - b).masked_fill(torch.isclose(a, b, 0, 0, equal_nan=True), 0).norm())
+        size = math.hypot(size, a[a.isfinite()].norm())
+    return None if not theirs else gap / size if size else gap
 
 
 def _peak(step: Step, copy: nn.Module, device: torch.device) -> int:
@@ -67,13 +81,14 @@ def _without_gradients(model: nn.Module) -> Iterator[None]:
 
 def _try(step: Step, model: nn.Module) -> None:
     """Takes a first step. If that reaches the user's own model, it is undone and refused."""
-    held, called = [(one, one.detach().clone()) for one in _tensors(model)], list[nn.Module]()
-    hooks = [module.register_forward_pre_hook(lambda m, _: called.append(m)) for module in model.modules()]
+    held, called = [(one, one.detach().clone()) for one in _dense(model).values()], list[nn.Module]()
     try:
-        step()
+        with contextlib.ExitStack() as hooks:
+            for module in model.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.append(m)))
+            step()
     finally:
-        for hook in hooks:
-            hook.remove()
         changed = [(one, old) for one, old in held if not torch.allclose(one, old, 0, 0, equal_nan=True)]
         for one, old in changed:
             one.data.copy_(old)
@@ -98,9 +113,12 @@ def compare(
     copies, timer = (plain, fused), Timer(device)
     steps = [functools.partial(run, copy) for copy in copies]
     with same_random_state(_tensors(model)), _without_gradients(model):
-        _try(steps[0], model)
+        with same_random_state(_tensors(model)):  # Both take the same steps, since a model may count them.
+            _try(steps[0], model)
+            timer.wall(steps[0], _FIRST_STEPS - 1)
         start_seconds = _FIRST_STEPS * timer.wall(steps[1], _FIRST_STEPS) / 1e6
-        theirs, ours = map(_results, copies, (model, model), steps)
+        _take_weights(fused, plain)
+        theirs, ours = map(_results, copies, steps)
         differences = [*map(_difference, theirs, ours)]
         del theirs, ours
         peaks: Any = tuple(map(_peak, steps, copies, (device, device))) if device.type == "cuda" else None

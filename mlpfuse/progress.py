@@ -33,11 +33,17 @@ def _show(terminal: TextIO, text: str, over: threading.Event) -> None:
         print("\r" + " " * width, end="\r", file=terminal, flush=True)
 
 
+def _on_terminal() -> bool:
+    with contextlib.suppress(AttributeError, ValueError):  # A script's own logger, or a closed file.
+        return sys.stderr.isatty()
+    return False
+
+
 @contextlib.contextmanager
 def waiting(activity: str, widths: Sequence[int]) -> Iterator[None]:
     """The line is gone afterwards. Logs and pipes get none."""
     global _began, _ended
-    if not (sys.stderr and sys.stderr.isatty() and _showing.acquire(blocking=False)):
+    if not (_on_terminal() and _showing.acquire(blocking=False)):
         yield
         return
     if time.monotonic() - _ended > _GAP_SECONDS:

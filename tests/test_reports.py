@@ -74,9 +74,9 @@ def test_every_layer_appears_and_the_last_line_gives_the_shares():
         "attend.out_proj": "attention is not fused",
         "strided": "a convolution with a stride or groups is not fused",
     }
-    fused, rest = 4 * (8 * 16 + 16 * 16 + 16 * 4), 64 + 4 * 64 + 4 * 4 * 64
+    fused, rest = 4 * (8 * 16 + 16 * 16 + 16 * 4), 64 + 4 * 64 + 4 * 4 * 64 + 4 * 16
     assert report.flop_share == pytest.approx(fused / (fused + rest)) and report.layer_counts == (3, 8)
-    assert str(report).endswith("Fused: 3 of 8 layers, with 57% of their FLOPs.")
+    assert str(report).endswith("Fused: 3 of 8 layers, with 56% of their FLOPs.")
     assert "attend.out_proj" in str(report) and len(json.loads(json.dumps(report.to_dict()))["others"]) == 5
 
 
@@ -184,3 +184,38 @@ def test_compare_refuses_a_step_on_the_original_and_undoes_it():
         mlpfuse.compare(model, lambda _: _noisy_step("cpu")(model))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(param.grad is None for param in model.parameters())
+
+
+def test_tied_and_computed_weights_count_for_the_layers_that_run_them():
+    normed = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 16))
+    model = Net(lambda m, x: (m.b(m.a(x).relu()), m.c(x.cumsum(0)), m.normed(x.flip(0))), normed=normed)
+    model.c.weight = model.a.weight
+    report = mlpfuse.explain(model, torch.randn(4, 8), **FORCED)
+    assert report.flop_share == pytest.approx(2 / 5) and "does not run" not in str(report)
+
+
+def test_a_lambda_in_the_model_reaches_only_the_copy():
+    model = Net(lambda m, x: m.call(x), norm=nn.BatchNorm1d(8), net=mlp())
+    model.call = lambda x: model.net(model.norm(x))
+    assert mlpfuse.explain(model, torch.randn(4, 8), **FORCED).layer_counts == (3, 6)
+    assert mlpfuse.compare(model, lambda m: m(torch.ones(4, 8)), seconds=0).output_difference == 0
+    assert model.norm.num_batches_tracked == 0
+
+
+def test_lazy_layers_need_a_real_input():
+    with pytest.raises(ValueError, match="call it once first"):
+        mlpfuse.explain(nn.Sequential(nn.LazyLinear(8), mlp()), torch.empty(4, 8, device="meta"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compare_takes_models_with_state_of_any_kind():
+    def body(m, x):
+        m.count += 1
+        m.seen = x if m.seen is None else torch.cat([m.seen, x])
+        y = m.scripted(m.a(m.links @ x)) * min(1, m.count / 100) + torch.rand(8, generator=m.generator)
+        return y.masked_fill(x > 0, -torch.inf)
+
+    model = Net(body, count=0, scripted=torch.jit.script(nn.Linear(8, 8)), generator=torch.Generator())
+    model.register_buffer("seen", None), model.register_buffer("links", torch.eye(4).to_sparse())
+    assert mlpfuse.compare(model, lambda m: m(torch.randn(4, 8)), seconds=0).output_difference == 0
+    assert not any(module._forward_pre_hooks for module in model.modules()) and model.count == 0

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import gc
 from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -31,7 +33,20 @@ def copy_call(
     return memo[id(model)], pytree.tree_map(lambda value: _copy(value, memo), inputs)
 
 
+def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    """A lambda that a module holds must reach the copy's layers, not the original's."""
+    before = function.__closure__ or ()
+    copies = ([memo[id(one)] for one in gc.get_referents(cell) if id(one) in memo] for cell in before)
+    cells = tuple(CellType(*new) if new else cell for cell, new in zip(before, copies, strict=True))
+    made = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    made.__kwdefaults__ = function.__kwdefaults__
+    vars(made).update(vars(function))
+    return made
+
+
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    if type(value) is FunctionType and value.__closure__:
+        return _rebound(value, memo)
     size = len(memo)
     try:
         return copy.deepcopy(value, memo)

@@ -68,6 +68,8 @@ def prediction(request: Request, options: Options, gpu: str | None, title: str) 
     def report(replica: nn.Module, call: Call) -> Report:
         call()
         traced, observer, flops = entries(replica, counted=False), Observer(replica), None
+        for _, state in install.states(replica):
+            state.close()  # The observer is to see the user's own code.
         with contextlib.suppress(Exception):  # A model that keeps state may not take a second call.
             with observer:
                 call()

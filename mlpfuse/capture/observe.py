@@ -22,6 +22,8 @@ from mlpfuse.match.chains import find_chains
 from mlpfuse.match.dense import as_convolution, as_dense
 from mlpfuse.match.match import Match
 
+_LAYER_CODE = [kind.forward.__code__ for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
+
 
 class Observer(TorchFunctionMode):
     """Writes down the tensor ops that run under it."""
@@ -30,7 +32,8 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self._graph = Graph()
         self._elements: dict[Node, int] = {}
-        self._attention: Counter[str] = Counter()
+        self._counted: Counter[str] = Counter()  # The FLOPs that need no look at the graph.
+        self._modules = {id(module): name for name, module in model.named_modules()}
         self._nodes: Any = WeakTensorKeyDictionary()
         self._names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
 
@@ -53,12 +56,24 @@ class Observer(TorchFunctionMode):
             node.meta["calls"] = list(_optimized_calls(sys._getframe()))
             node.meta["functions"] = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
         if isinstance(result, Tensor):
-            self._nodes[result], self._elements[node] = node, result.numel()
+            self._nodes[result] = node
+            weight = args[1] if len(args) > 1 and ops.op_name(node) in ("linear", *ops.CONVOLUTIONS) else None
+            # A layer's weight may be tied to another's or computed, so it goes by the module that runs it.
+            if weight is not None and set(weight.shape[2:]) <= {1} and (name := self._running_layer()):
+                self._counted[name] += 2 * weight.shape[1] * result.numel()
+            else:
+                self._elements[node] = result.numel()
         elif func is nn.functional.multi_head_attention_forward:
             query, key, value, width, *rest = args
             name = self._names.get(id(rest[7]), "").removesuffix(".weight")
-            self._attention[name] += 2 * width * query.numel()
-            self._attention[""] += 2 * width * (query.numel() + key.numel() + value.numel())
+            self._counted[name] += 2 * width * query.numel()
+            self._counted[""] += 2 * width * (query.numel() + key.numel() + value.numel())
+
+    def _running_layer(self) -> str | None:
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code in _LAYER_CODE:
+                return self._modules.get(id(frame.f_locals["self"]))
+        return None
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -73,7 +88,7 @@ class Observer(TorchFunctionMode):
         """Of each dense layer that ran, by name. None where there were too many ops to write down."""
         if len(self._graph.nodes) >= MAX_NODES:
             return None
-        found = self._attention.copy()
+        found = self._counted.copy()
         for node, elements in self._elements.items():
             if dense := as_dense(node) or as_convolution(node):
                 found[dense.name] += 2 * dense.n_in * elements

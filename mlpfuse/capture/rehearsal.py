@@ -56,6 +56,8 @@ def rehearse(request: Request, policy: Policy, use: Callable[[nn.Module, Call], 
     weights = [param for param in model.parameters() if not nn.parameter.is_lazy(param)]
     device = weights[0].device if weights else torch.device("meta")
     if device.type != "meta" and any(tensor.is_meta for tensor in given):
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise ValueError("the model has lazy layers; call it once first, or give a real input")
         return run(*_without_storage(device))
     large_model = sum(weight.numel() for weight in weights) > _LARGE_MODEL
     if large_model or sum(tensor.numel() for tensor in given) > _LARGE_INPUT:

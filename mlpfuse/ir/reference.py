@@ -92,7 +92,7 @@ def tf32_enabled() -> bool:
 def _own_precision(switch: Any, *parents: Any) -> str:
     """What a switch was set to. One that is unset reads as its parent does, so that is moved to tell."""
     value = switch.fp32_precision
-    if not parents or value == "none":
+    if not parents or value == "none" or torch.backends.flags_frozen():
         return value
     before = _own_precision(*parents)
     parents[0].fp32_precision = "ieee" if value == "tf32" else "tf32"

@@ -21,6 +21,11 @@ def outline(x: Tensor, width: int) -> Tensor:
     return torch.empty((*x.shape[:-1], width), device="meta")
 
 
+def widened(y: Tensor, rank: int) -> Tensor:
+    """An outline after a bias of this rank has been added."""
+    return y[(None,) * (rank - y.dim())]
+
+
 def isolate(graph: Graph, match: Match) -> Match:
     """Make a chain's ops stand together, and others use only its last one. Do so in the graph's order."""
     nodes = match.nodes
@@ -53,6 +58,7 @@ class _Outlines:
     def __init__(self, graph: Graph, match: Match) -> None:
         self.graph, self.members = graph, set(match.nodes)
         self.denses = {dense.nodes[0]: dense for dense in match.denses}
+        self.ranks = {dense.out: dense.ranks[0] for dense in match.denses if dense.ranks}
         self.made: dict[Node, Node] = {}
 
     def needed(self) -> bool:
@@ -70,9 +76,12 @@ class _Outlines:
             recipe: tuple[Any, ...] = ("call_function", outline, (self._of(x), self.denses[node].n_out))
         else:
             inner = self._of(next(arg for arg in node.all_input_nodes if arg in self.members))
-            if not ops.is_reshape(node):
+            if node in self.ranks:
+                recipe = ("call_function", widened, (inner, self.ranks[node]))
+            elif ops.is_reshape(node):
+                recipe = (node.op, node.target, (inner, *node.args[1:]), node.kwargs)
+            else:
                 return inner
-            recipe = (node.op, node.target, (inner, *node.args[1:]), node.kwargs)
         with self.graph.inserting_before(node):
             made = self.graph.create_node(*recipe)
         made.meta["pure"] = True

@@ -4,6 +4,7 @@ import io
 import itertools
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -137,3 +138,20 @@ def test_a_long_wait_shows_one_line_on_a_terminal(monkeypatch, terminal, quiet, 
     *lines, blank, end = screen.getvalue().split("\r")[1:] or ["", ""]
     assert bool(lines) == shows and not (blank.strip() or end)
     assert all(line.endswith(" s, compiling kernels for 8-16-4") for line in lines)
+
+
+def test_standard_error_may_be_any_writer(monkeypatch):
+    monkeypatch.setattr("sys.stderr", SimpleNamespace(write=(written := []).append))
+    with progress.waiting("compiling kernels for", (8, 4)):
+        assert not written
+
+
+def test_the_tf32_switch_is_restored_where_cudnns_is_frozen(monkeypatch):
+    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", False)
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        with matmul_precision("fp32"):
+            assert not tf32_enabled()
+        assert tf32_enabled()
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"

@@ -241,3 +241,19 @@ def test_a_wider_bias_still_promotes():
     model.b.bias, plain.b.bias = (nn.Parameter(plain.b.bias.double()) for _ in range(2))
     agree(model, plain, x)
     assert fused_calls(model) == {("a", "b"): 1}
+
+
+@pytest.mark.usefixtures("reference")
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda m, h: m.b(h) / h.size(0),
+        lambda m, h: m.b(h).reshape(h.shape[0], -1) * h.shape[2],
+        lambda m, h: m.b(h.flatten(0, 1)).unflatten(0, h.shape[:2]),
+    ],
+)
+def test_shapes_after_such_a_bias_have_its_dimensions(rest):
+    model, plain = twins(Net(lambda m, x: rest(m, (x @ m.a.weight.T + m.a.bias[None, None]).relu())))
+    for shape in ((2, 5, 8), (5, 8), (8,)):
+        agree(model, plain, torch.randn(shape))
+    assert fused_calls(model) == {("a", "b"): 1}
