@@ -71,8 +71,7 @@ def prediction(request: Request, options: Options, gpu: str | None, title: str) 
         for _, state in install.states(replica):
             state.close()  # The observer is to see the user's own code.
         with contextlib.suppress(Exception):  # A model that keeps state may not take a second call.
-            with observer:
-                call()
+            observer.watch(call)
             flops = observer.flops()
         chains = _in_order(replica, [*traced, *_untraced(replica, observer, options, traced)])
         return coverage.report(replica, chains, title, flops, options.skip)

@@ -37,6 +37,15 @@ class Observer(TorchFunctionMode):
         self._nodes: Any = WeakTensorKeyDictionary()
         self._names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
 
+    def watch(self, call: Callable[[], object]) -> None:
+        debugger = sys.gettrace()
+        sys.settrace(None)  # It would stop in a call that the user never made.
+        try:
+            with self:
+                call()
+        finally:
+            sys.settrace(debugger)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         gives_tensors = isinstance(result, Tensor) or (type(result) is tuple and func != Tensor.stride)
