@@ -182,7 +182,9 @@ class Sums:
         tiles = -(-piece // TILE)
         counts = [max(1, waves * multiprocessors // self.job_count) for waves in _WAVES]
         count = next((count for count in counts if tiles >= _GOOD_STEPS * count), counts[-1])
-        return max(min(count, -(-tiles // 2)), -(-rows // MOST_ROWS_SUMMED))
+        # In 16 bits a job's whole share goes into one running sum on the tensor cores.
+        most_rows = MOST_ROWS_SUMMED // (2 if self._parts == 1 else 1)
+        return max(min(count, -(-tiles // 2)), -(-rows // most_rows))
 
 
 def _is_turned(term: Term) -> bool:
