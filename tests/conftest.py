@@ -26,6 +26,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Each collection would otherwise walk all that the imports made.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def pytest_runtest_setup(item):
     needs_tcnn = item.get_closest_marker("tcnn")
     if (needs_tcnn or item.get_closest_marker("gpu")) and not torch.cuda.is_available():

@@ -21,6 +21,7 @@ class ReferenceDispatcher(dispatcher.Dispatcher):
     It declines what the real dispatcher would.
     """
 
+    @torch.compiler.disable
     def __call__(self, *tensors):
         try:
             # In float64 it runs as in fp32, so that tests can tell a wrong match from rounding.

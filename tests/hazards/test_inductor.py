@@ -13,6 +13,8 @@ from tests.hazards.twins import N_IN, WIDTH, assert_same, fuse, infer, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
+QUICK_ON_A_CPU = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+
 
 class Everything(nn.Module):
     """Each block is small, and one graph holds them all, since Inductor takes seconds for a graph."""
@@ -40,6 +42,7 @@ class Everything(nn.Module):
 
 @pytest.mark.parametrize("way", ["optimize", pytest.param("backend", marks=pytest.mark.gpu)])
 @torch._inductor.config.patch(fallback_random=True)  # It then draws the masks that eager does.
+@torch._inductor.config.patch(QUICK_ON_A_CPU)
 def test_every_op_compiles_and_gives_eagers_numbers(device, way, monkeypatch):
     torch.compiler.reset()
     ops.calls.clear()

@@ -4,6 +4,7 @@
 // operands only when they are waited for, and shared memory holds NaN until a copy into it has been awaited.
 
 #include <math.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
@@ -13,6 +14,8 @@
 #define KERNEL(NAME) void kernel
 #define UNROLLED
 #define ROLLED
+// The kernels are compiled without optimisation, which is quicker in all but the matmuls.
+#define IN_MATMULS [[gnu::always_inline]] inline
 
 struct Descriptor {
     int line, across, along;
@@ -27,10 +30,11 @@ struct Running {
 };
 struct Fibre {
     ucontext_t context;
+    jmp_buf paused;
     Running jobs[256];
     int first_job, job_count, batch, line;
     float shown;
-    bool ended;
+    bool begun, ended;
 };
 struct Meeting {
     int arrived, round;
@@ -43,7 +47,7 @@ struct Signal {
 Fibre fibres[THREADS];
 Meeting warps[THREADS / 32], barriers[16];
 Signal signals[8];
-ucontext_t scheduler;
+jmp_buf scheduler;
 Line* memory;
 int memory_lines, current, block, blocks;
 bool progressed;
@@ -51,9 +55,17 @@ const char* fault;
 
 inline void fail(const char* why) {
     fault = why;
-    setcontext(&scheduler);
+    _longjmp(scheduler, 1);
 }
-inline void give_way() { swapcontext(&fibres[current].context, &scheduler); }
+// Unlike swapcontext, these jumps make no system call.
+inline void give_way() {
+    if (!_setjmp(fibres[current].paused)) _longjmp(scheduler, 1);
+}
+inline void resume(Fibre& fibre) {
+    if (_setjmp(scheduler)) return;
+    if (fibre.begun) _longjmp(fibre.paused, 1);
+    setcontext(&fibre.context);
+}
 
 inline void meet(Meeting& meeting, int count) {
     int round = meeting.round;
@@ -63,9 +75,9 @@ inline void meet(Meeting& meeting, int count) {
     progressed = true;
 }
 inline void sync_warp() { meet(warps[current / 32], 32); }
-inline Fibre& in_lane(int lane) { return fibres[current / 32 * 32 + lane]; }
+IN_MATMULS Fibre& in_lane(int lane) { return fibres[current / 32 * 32 + lane]; }
 
-inline Line* shared(int line) {
+IN_MATMULS Line* shared(int line) {
     if (line < 0 || line >= memory_lines) fail("an access outside shared memory");
     return memory + line;
 }
@@ -121,15 +133,16 @@ inline void await_signal(int signal, int parity) {
 }
 template <int COUNT> bool is_last_at(int signal) { return ++shared(signal)->words[2] % COUNT == 0; }
 
-inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+IN_MATMULS float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 
-[[gnu::optimize(2)]] inline float first_of(u32 pair) {
+IN_MATMULS float widened(u32 pair) {
     if (BFLOAT) return __uint_as_float(pair << 16);
     float size = (pair & 0x7c00) == 0x7c00 ? (pair & 0x3ff ? NAN : INFINITY)
                                            : __uint_as_float((pair & 0x7fff) << 13) * 0x1p112f;
     return pair & 0x8000 ? -size : size;
 }
+inline float first_of(u32 pair) { return widened(pair); }
 inline float second_of(u32 pair) { return first_of(pair >> 16); }
 
 inline u32 rounded(float value) {
@@ -167,7 +180,7 @@ inline float quick_cos(float x) { return cosf(x); }
     for (int along = 0; along < 16; ++along) {
         int core = matrix.line + across / 8 * matrix.across + along / 8 * matrix.along;
         int line = matrix.transposed ? along % 8 : across % 8, within = matrix.transposed ? across % 8 : along % 8;
-        values[along] = first_of(shared(core + line)->words[within / 2] >> within % 2 * 16);
+        values[along] = widened(shared(core + line)->words[within / 2] >> within % 2 * 16);
     }
 }
 
@@ -179,15 +192,16 @@ inline float quick_cos(float x) { return cosf(x); }
         if (!job.held) read_across(job.a, current % 128 / 32 * 16 + lane / 4 + 8 * half, a[half]);
         for (int along = 0; job.held && along < 16; ++along) {
             u32 pair = in_lane(lane / 4 * 4 + along % 8 / 2).jobs[index].held[along / 8 * 2 + half];
-            a[half][along] = first_of(pair >> along % 2 * 16);
+            a[half][along] = widened(pair >> along % 2 * 16);
         }
     }
     for (int own = 0; own < job.columns / 4; ++own) {
         read_across(job.b, own / 2 * 8 + lane % 4 * 2 + own % 2, b);
         for (int half = 0; half < 2; ++half) {
             float& sum = job.sums[own / 2 * 4 + 2 * half + own % 2];
-            if (!job.add) sum = 0;
-            for (int along = 0; along < 16; ++along) sum += a[half][along] * b[along];
+            float total = job.add ? sum : 0;
+            for (int along = 0; along < 16; ++along) total += a[half][along] * b[along];
+            sum = total;
         }
     }
 }
@@ -228,8 +242,10 @@ const void* arguments;
 void call_kernel();
 
 inline void run_fibre() {
+    fibres[current].begun = true;
     call_kernel();
     fibres[current].ended = progressed = true;
+    give_way();
 }
 
 // Runs one warp until it is stuck, and says whether it got anywhere.
@@ -237,7 +253,7 @@ inline bool run_warp(int warp) {
     for (bool moved = false;; moved = true) {
         progressed = false;
         for (current = 32 * warp; current < 32 * warp + 32 && !fault; ++current) {
-            if (!fibres[current].ended) swapcontext(&scheduler, &fibres[current].context);
+            if (!fibres[current].ended) resume(fibres[current]);
         }
         if (!progressed || fault) return moved;
     }
@@ -253,10 +269,9 @@ extern "C" [[gnu::visibility("default")]] const char* launch(int count, int shar
         memset(memory, 0xff, shared_bytes);
         for (int thread = 0; thread < THREADS; ++thread) {
             Fibre& fibre = fibres[thread];
-            fibre.first_job = fibre.job_count = fibre.ended = 0;
+            fibre.first_job = fibre.job_count = fibre.begun = fibre.ended = 0;
             getcontext(&fibre.context);
             fibre.context.uc_stack = {stacks + size_t(thread) * STACK, 0, STACK};
-            fibre.context.uc_link = &scheduler;
             makecontext(&fibre.context, run_fibre, 0);
         }
         for (bool moved = true; moved && !fault;) {

@@ -13,7 +13,9 @@ import pytest
 HARDWARE = Path(__file__).with_name("emulated_hardware.cuh")
 ENTRY = "\nvoid call_kernel() { kernel(*(const Arguments*)arguments); }\n"
 COMPILE = ["g++", "-std=c++17", "-O0", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-D__constant__="]
-COMPILE.append("-D__grid_constant__=")
+COMPILE += ["-D__grid_constant__=", "-fno-exceptions"]
+#: The C++ library's headers, and linking it, would take longer than most kernels.
+ONLY_C_LIBRARY = ["-nostdinc++", "-fno-threadsafe-statics", "-nodefaultlibs", "-lm", "-lc", "-lgcc"]
 
 
 @functools.cache
@@ -25,7 +27,7 @@ def _library(build):
         texts = build.headers | {"hardware.cuh": HARDWARE.read_text(), "kernel.cpp": build.text + ENTRY}
         for file, text in texts.items():
             (folder / file).write_text(text)
-        command = [*COMPILE, "kernel.cpp", "-o", "kernel.so"]
+        command = [*COMPILE, "kernel.cpp", "-o", "kernel.so", *ONLY_C_LIBRARY]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[:3000]
         library = ctypes.CDLL(str(folder / "kernel.so"))
