@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mlpfuse.cost.decision import Decision
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _COLOURS = {"triton": "#1f6fb4", "cuda": "#2b8a4b", "tcnn": "#d9730d", "torch": "#e4e4e4"}
 _MIXED = "#7b52ab"
+_BESIDE: dict[str, Any] = {"fontsize": 9, "loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
 
 
 def _short(rows: int) -> str:
@@ -43,7 +44,7 @@ def _draw_map(
     axes.set(xlabel="width", ylabel="rows")
     winners = sorted({one.backend for row in decisions for one in row}, key=lambda name: name == "torch")
     patches = [Patch(color=_COLOURS.get(name, _MIXED), label=name) for name in winners]
-    axes.legend(handles=patches, loc="upper right", fontsize=9, framealpha=1)
+    axes.legend(handles=patches, **_BESIDE)
 
 
 def _draw_curves(
@@ -58,7 +59,7 @@ def _draw_curves(
     axes.minorticks_off()
     axes.set(xlabel="rows", ylabel="speed-up", ylim=(0, None))
     axes.grid(alpha=0.25)
-    axes.legend(fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    axes.legend(**_BESIDE)
 
 
 def draw(

@@ -22,6 +22,7 @@ class Features(NamedTuple):
     per_row: list[float]
     host: list[float]
     place: list[float]  # Workloads at a distance under 1 behave alike.
+    weights: int = 0  # Of a fused kernel, with their padding.
 
 
 def family(precision: str) -> str:
@@ -115,7 +116,7 @@ def of_fused(workload: Workload, padded: Sequence[int], config: str) -> Features
     place += [crowded / flops / 4, misaligned / flops / 3]
     host = [1, count, depth, workload.input_dtype != storage(workload.baseline), casts]
     host.append(depth * (config == "layered"))  # It launches kernels for each layer.
-    return Features([1, depth, *work], work, [*map(float, host)], place)
+    return Features([1, depth, *work], work, [*map(float, host)], place, flops)
 
 
 def of_block(workload: Workload, *, fused: bool) -> Features:
@@ -153,4 +154,4 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
     place += [block.channels_first / 2, bool(block.where(*DROPOUTS)) / 4, odd / outputs / 2, casts / 6]
     place.append(2 * bool(encodings))  # The errors on blocks without one say little here.
     host = [1, count, steps, casts, casts * count, block.channels_first * depth]
-    return Features([1, steps, flops, depth, *work[1:]], work, [*map(float, host)], place)
+    return Features([1, steps, flops, depth, *work[1:]], work, [*map(float, host)], place, flops * fused)

@@ -91,6 +91,12 @@ class Model:
         hosts = np.array([max(one.host_us, 0.1) for one in series])
         self.fixed_us = float(np.median([one.fixed_us for one in series]))
         self.tags, self.places = self._tags(points), np.array([p.features.place for p in points], dtype=float)
+        #: By family, the least time in which any series takes one row through one weight.
+        self.best_pace: dict[str, float] = {}
+        for point, longest in zip(points, times[:, -1], strict=True):
+            if point.features.weights:
+                pace = longest / (ROWS[-1] * point.features.weights)
+                self.best_pace[point.family] = min(pace, self.best_pace.get(point.family, pace))
 
         latency, per_row, host = self._terms(points, self.tags)
         flat = np.hstack([np.repeat(latency, len(ROWS), 0), np.kron(per_row, _ROWS[:, None])])
@@ -118,6 +124,9 @@ class Model:
         latency, per_row, host = self._terms(points, tags)
         near = self._likeness(tags, np.array([point.features.place for point in points], dtype=float))
         times = self._device(latency, per_row) * np.exp(near @ self.dual_weights)
+        # On layers wider than any that were timed, the terms alone can outrun the tensor cores.
+        least = [point.features.weights * self.best_pace.get(point.family, 0) for point in points]
+        times = np.maximum(times, np.outer(least, _ROWS))
         unknown = np.sqrt(np.maximum(1 - ((near @ self.inverse) * near).sum(1), 0) + _NUGGET)
         standard_errors = unknown[:, None] * self.scale
         hosts = self._positive(host @ self.host)

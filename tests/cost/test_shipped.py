@@ -1,6 +1,7 @@
 """The tables in profiles/."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -89,6 +90,17 @@ def test_it_prices_every_way_to_run_a_random_chain(path):
         ways = planner.space(case.workload).candidates(0, len(case.workload.chain.layers))
         profiled = [way for way in ways if way.config not in UNPROFILED[path.stem]]
         assert all(planner.estimator.estimates(profiled)), case.workload
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_no_estimate_outruns_the_tensor_cores(path, training):
+    planner = planner_for(path.stem, Options())
+    for widths in ([1024] * 5, [768] * 3, [512] * 9, [256] * 13, [256, 4096, 256]):
+        workload = Workload.of(Chain.of(widths), "bf16", training=training)
+        flops = 2**21 * (1 + 2 * training) * sum(a * b for a, b in pairwise(widths))
+        ways = planner.space(workload).candidates(0, len(widths) - 1)
+        for estimate in filter(None, planner.estimator.estimates(ways)):
+            assert flops / estimate.price(2**20).device < 850e6, widths  # A microsecond's.
 
 
 def test_it_prices_blocks(path):
