@@ -23,7 +23,7 @@ needs_hopper = pytest.mark.skipif(
     ON_GPU and torch.cuda.get_device_capability() != (9, 0), reason="the CUDA kernels need a Hopper card"
 )
 
-_OTHER_PARAMS = {"leaky_relu": 0.2, "softplus": 100.0, "sin": 30.0}
+_OTHER_PARAMS = {"leaky_relu": 0.2, "softplus": 100.0, "sin": 30.0, "cos": 30.0}
 #: The default, and another value where the kind has a parameter.
 PARAMS = {
     kind: [one.default, _OTHER_PARAMS.get(kind, one.default / 2)] if one.default else [0.0]

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from mlpfuse.capture import places, private
 from mlpfuse.ir.activations import SPELLINGS
 from mlpfuse.match import formula, ops
+from mlpfuse.match.blocks.encodings import is_angle
 from mlpfuse.match.dense import as_dense, fixed_shape
 from mlpfuse.match.match import Match
 from mlpfuse.match.readings import reads_shape
@@ -25,6 +26,7 @@ _KNOWN = ops.RESHAPES | ops.ARITHMETIC | {*SPELLINGS, "contiguous", "clone", "ne
 _WIDTHS = "up to 256 features, or 1,024 on Hopper"
 _FUSED_NORMS = f"BatchNorm is in eval mode, and LayerNorm and RMSNorm of {_WIDTHS}"
 _IN_BLOCKS = f"only where no other op uses what lies between, and the layers have {_WIDTHS}"
+_ANGLES = "makes the angles of Fourier features, and stays in PyTorch so that large ones keep their bits"
 
 Namer = Callable[[str], str]
 
@@ -151,6 +153,8 @@ def _obstacle(first: _Layer, second: _Layer, path: list[Node]) -> tuple[str | No
     for layer in (first, second):
         if layer.why:
             return layer.name, layer.why, layer.nodes[0]
+    if is_angle(first.nodes[-1]):
+        return first.name, _ANGLES, first.nodes[0]
     own, start = {first.nodes[-1], *path}, (*path, second.nodes[0])[0]
     for node in path:
         if why := _op_obstacle(node, own):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 # By name, since these run in users' steps, where a patch is meant for the model's own calls alone.
-from torch import Tensor, exp, nn, relu, sigmoid, sin, tanh
+from torch import Tensor, cos, exp, nn, relu, sigmoid, sin, tanh
 from torch.nn.functional import celu, elu, gelu, leaky_relu, mish, silu, softplus
 
 from mlpfuse.ir import expression as ex
@@ -167,6 +167,18 @@ def _tuned_mish(z: Expr, act: Activation, fast: bool) -> tuple[Expr, Expr]:
     return z * gate, gate + 4 * capped * (grown * inverse) * ((grown + 1) * inverse)
 
 
+def _wave(name: str, expression: Callable[[Expr], Expr], reference: Callable[[Tensor], Tensor]) -> Definition:
+    return Definition(
+        lambda z, act: expression(z * act.param),
+        lambda z, act: reference(z if act.param == 1 else act.param * z),
+        {name: lambda: Activation(name, 1.0)},
+        default=1.0,
+        rescaled=lambda act, scale: replace(act, param=act.param * scale),
+        periodic=True,
+        effort=2,
+    )
+
+
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 ACTIVATIONS: dict[str, Definition] = {
@@ -268,15 +280,7 @@ ACTIVATIONS: dict[str, Definition] = {
         from_output=lambda y: y,
         widens=True,
     ),
-    "sin": Definition(
-        lambda z, act: ex.sin(z * act.param),
-        lambda z, act: sin(z if act.param == 1 else act.param * z),
-        {"sin": lambda: Activation("sin", 1.0)},
-        default=1.0,
-        rescaled=lambda act, scale: replace(act, param=act.param * scale),
-        periodic=True,
-        effort=2,
-    ),
+    "sin": _wave("sin", ex.sin, sin),
     "celu": Definition(
         lambda z, act: where(z <= 0, act.param * ex.expm1(z / act.param), z),
         lambda z, act: celu(z, act.param),
@@ -289,6 +293,7 @@ ACTIVATIONS: dict[str, Definition] = {
         nn.CELU,
         default=1.0,
     ),
+    "cos": _wave("cos", ex.cos, cos),
 }
 
 IDENTITY = Activation()

@@ -44,7 +44,7 @@ CONVOLUTIONS = _words("conv1d conv2d conv3d")
 CASTS = _words("to float half bfloat16 double type_as")
 ARITHMETIC = _words("add sub mul div pow")
 POINTWISE = DROPOUTS.union(SPELLINGS) | _words(
-    "relu6 cos erf log log1p abs neg square sqrt rsqrt clamp clip clamp_min clamp_max hardtanh hardswish "
+    "relu6 erf log log1p abs neg square sqrt rsqrt clamp clip clamp_min clamp_max hardtanh hardswish "
     "hardsigmoid softsign prelu log_sigmoid tanhshrink contiguous clone detach"
 )
 SAME_SHAPE = POINTWISE | NORMS | CASTS | _words("softmax log_softmax")

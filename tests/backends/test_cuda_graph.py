@@ -133,14 +133,17 @@ def test_activations_near_zero_and_in_their_tails(device, kind):
     assert_right_in_every_band(runner, activation, [torch.eye(16, device=device)] * 2)
 
 
-def test_a_sine_of_any_size_is_accurate_or_at_least_a_sine(device):
-    runner = prepare(Workload.of(Chain((Layer(16, 16, False, Activation.of("sin")),)), "fp32"), device)
+@pytest.mark.parametrize("wave", [torch.sin, torch.cos])
+def test_a_sine_of_any_size_is_accurate_or_at_least_a_sine(device, wave):
+    runner = prepare(
+        Workload.of(Chain((Layer(16, 16, False, Activation.of(wave.__name__)),)), "fp32"), device
+    )
     x = (
         torch.randint(1, 2**11, (40, 16), device=device)
         * 2.0 ** torch.arange(-20, 100, 3, device=device)[:, None]
     )
     y = output(runner, x, [torch.eye(16, device=device)])
-    assert (y.double() - x.double().sin())[x < 1e7].abs().max() < 4e-7 and y.abs().max() <= 1 + 1e-6
+    assert (y.double() - wave(x.double()))[x < 1e7].abs().max() < 4e-7 and y.abs().max() <= 1 + 1e-6
 
 
 @pytest.mark.parametrize("tail", WIDE_TAILS if ON_GPU else WIDE_TAILS[::3])

@@ -108,11 +108,12 @@ def test_packed_weights_are_read_afresh_and_give_the_same_numbers(device, mode):
     torch.testing.assert_close(output(runner, x, params), before + 1, rtol=2e-3, atol=2e-3)
 
 
-def test_a_sine_of_large_angles_in_fp32(device):
-    workload = Workload.of(Chain((Layer(16, 16, False, Activation.of("sin")),)), "fp32")
+@pytest.mark.parametrize("wave", [torch.sin, torch.cos])
+def test_a_sine_of_large_angles_in_fp32(device, wave):
+    workload = Workload.of(Chain((Layer(16, 16, False, Activation.of(wave.__name__)),)), "fp32")
     x = torch.randn(64, 16, device=device) * torch.logspace(0, 7, 64, device=device)[:, None]
     found = output(prepare(workload, device), x, [torch.eye(16, device=device)])
-    assert_within_contract(found, x.sin(), x.double().sin())
+    assert_within_contract(found, wave(x), wave(x.double()))
 
 
 @pytest.mark.gpu

@@ -140,7 +140,7 @@ def test_equal_blocks_compiled_one_by_one_share_a_graph(graphs, device):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: mlp(8, 8, 8), lambda: Net(lambda m, x: m.net(x).cos(), net=mlp(8, 8, 8))]
+    "make", [lambda: mlp(8, 8, 8), lambda: Net(lambda m, x: m.net(x).atan(), net=mlp(8, 8, 8))]
 )
 def test_a_function_of_equal_blocks_compiles_once(make, graphs, device):
     model, plain = twins(nn.Sequential(*(make() for _ in range(3))).to(device))
@@ -259,7 +259,7 @@ def test_the_backend_hands_the_graph_to_inductor(device):
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_an_exported_program_has_no_trace_of_us(strict, device):
-    model, plain = twins(Net(lambda m, x: m.net(x).cos(), net=mlp()).to(device))
+    model, plain = twins(Net(lambda m, x: m.net(x).atan(), net=mlp()).to(device))
     x = torch.randn(3, 8, device=device)
     program, expected = (torch.export.export(net, (x,), strict=strict) for net in (model, plain))
     paths = [

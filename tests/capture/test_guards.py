@@ -188,7 +188,7 @@ def test_the_rest_of_a_signature_is_not_guessed(read):
 
 
 def test_a_width_that_an_input_sets_does_not_trace_again():
-    model, plain = twins(Net(lambda m, x, keys: (y := F.linear(_chain(m, x).cos(), keys)) / y.shape[-1]))
+    model, plain = twins(Net(lambda m, x, keys: (y := F.linear(_chain(m, x).atan(), keys)) / y.shape[-1]))
     for count in (2, 3):
         agree(model, plain, torch.randn(3, 8), torch.randn(count, 8))
     assert traces(model) == 1 and fused_calls(model) == {("a", "b"): 2}

@@ -71,6 +71,7 @@ ACTIVATIONS = {
     "mish formula": (lambda z: z * F.softplus(z).tanh(), of("mish")),
     "exp": (torch.exp, of("exp")),
     "sine": (lambda z: torch.sin(30 * z), Activation("sin", 30)),
+    "cosine": (lambda z: 0.25 * (2 * z).cos(), Activation("cos", 2, gain=0.25)),
     "sine augmented": (_augmented, Activation("sin", 3, shift=1)),
     "idle dropout": (nn.Sequential(nn.Dropout(0.0), nn.Tanh(), nn.Dropout(0.5).eval()), of("tanh")),
 }

@@ -132,7 +132,7 @@ def test_no_method_is_rewritten_for_a_lone_layer_that_cannot_gain():
 
 @pytest.mark.usefixtures("_reference")
 def test_a_weight_that_is_an_input_makes_no_lone_layer():
-    model, plain = twins(Net(lambda m, x, keys: F.linear(m.b(m.a(x).relu()).cos(), keys)))
+    model, plain = twins(Net(lambda m, x, keys: F.linear(m.b(m.a(x).relu()).atan(), keys)))
     for count in (128, 129):
         agree(model, plain, torch.randn(3, 8), torch.randn(count, 8))
     assert rewritten(model) == [True] and fused_calls(model) == {("a", "b"): 2}

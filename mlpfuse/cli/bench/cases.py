@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, pairwise
 
 import torch
@@ -15,6 +16,7 @@ from mlpfuse.cli.bench.peers import Contestant, Setup, tinycudann_variants
 from mlpfuse.cli.bench.steps import Step, autocast
 from mlpfuse.ir.activations import ACTIVATIONS
 from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.ops.encodings import WAVES
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import BYTES, MODES, Precision, Workload, storage
 
@@ -34,12 +36,17 @@ BENCH_MODES: dict[str, tuple[str, bool]] = {
 }
 
 
-class Sine(nn.Module):
+class Wave(nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.wave = WAVES[name]
+
     def forward(self, z: Tensor) -> Tensor:
-        return torch.sin(z)
+        return self.wave(z)
 
 
-MODULES = {kind: one.module for kind, one in ACTIVATIONS.items() if one.module} | {"sin": Sine}
+MODULES = {kind: one.module for kind, one in ACTIVATIONS.items() if one.module}
+MODULES |= {name: partial(Wave, name) for name in WAVES}
 
 
 def parse_widths(text: str) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, Op
 from mlpfuse.ir.ops.encodings import MAX_COORDINATES
 from mlpfuse.match import ops
+from mlpfuse.match.blocks.encodings import angle_count
 from mlpfuse.match.blocks.units import Unit
 
 
@@ -32,7 +33,8 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
     members = set(units)
     operands = {unit: list(zip(unit.sources, unit.args, strict=True)) for unit in units}
     inputs = list(dict.fromkeys(node for unit in units for node, arg in operands[unit] if arg not in members))
-    steps, index = [Op("input") for _ in inputs], dict[Unit | Node | None, int]()
+    steps = [Op("input", width=angle_count(node)) for node in inputs]
+    index = dict[Unit | Node | None, int]()
     for unit in units:
         if any(arg in members and arg not in index for arg in unit.args):
             return None

@@ -1,4 +1,4 @@
-"""Recognises a concatenation of a tensor's sines and cosines at constant frequencies."""
+"""Recognises concatenations of sines and cosines: at constant frequencies, or as Fourier features."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def read(cat: Node, pieces: Sequence[Node]) -> Encoding | None:
     # A piece that is no wave must be the tensor itself.
     trails = [{one: ()} if name == "x" else _trail(one) for name, one in zip(names, pieces, strict=True)]
     x = next((node for node in trails[0] if all(node in trail for trail in trails)), None)
-    if x is None or not all(_folds(trail[x]) for trail in trails):
+    if x is None or angle_count(x) > MAX_COORDINATES or not all(_folds(trail[x]) for trail in trails):
         return None
     taken = [piece.all_input_nodes[0] for piece in dict.fromkeys(pieces) if piece is not x]
     products = {node for trail in trails for node in list(trail)[: len(trail[x])]}
@@ -45,6 +45,23 @@ def read(cat: Node, pieces: Sequence[Node]) -> Encoding | None:
     waves = tuple((name, float(math.prod(trail[x]))) for name, trail in zip(names, trails, strict=True))
     op = Op("encode", waves=waves, spelling=("bare",) * (x in taken) + ("shared",) * shared)
     return Encoding(op, x, inner | {cat})
+
+
+def is_angle(node: Node) -> bool:
+    """Whether sines or cosines of it, or of a multiple, are concatenated, as Fourier features are."""
+    multiples = [node]
+    for one in multiples:
+        multiples += filter(_product, one.users)
+    waves = (user for one in multiples for user in one.users if _is_wave(user))
+    return any(ops.op_name(user) == "cat" for wave in waves for user in wave.users)
+
+
+def angle_count(node: Node) -> int:
+    """The width of a multiple of a layer's result, where that is an angle. Else 0."""
+    while step := _product(node):
+        node = step[0]
+    layers = filter(None, map(as_dense, (node, *node.all_input_nodes)))
+    return next((layer.n_out for layer in layers if node in layer.nodes and is_angle(layer.out)), 0)
 
 
 def _is_plain(node: Node, operands: int) -> bool:

@@ -85,7 +85,8 @@ class Units:
     def _read(self, node: Node) -> list[Unit]:
         name = ops.op_name(node)
         if dense := as_dense(node) or as_convolution(node):
-            return [] if self._skipped(dense.name) else _layer(dense)
+            # Angles can run to thousands, where their last bits show in the result.
+            return [] if self._skipped(dense.name) or encodings.is_angle(dense.out) else _layer(dense)
         if name in ("chunk", "split", "getitem", "glu"):
             return self._parts(node)
         if name == "cat":
