@@ -1,5 +1,6 @@
 """Rewrite a narrow BERT, unchanged from Hugging Face, and see a wide GPT-2 left alone.
 
+With --train it times BERT's training step instead: bf16 autocast, dropout, the backward and Adam.
 Needs transformers. With no GPU it prints the plans predicted for an H100, and checks BERT on the CPU.
 """
 
@@ -74,6 +75,48 @@ def narrow(options):
     return figures | {"us": us}
 
 
+def training(options):
+    original, weights = load_bert(options.model)
+    original = original.train().to(DEVICE)
+    ids = tokens(original, *((options.batch, options.length) if GPU else (1, 16)))
+    target = torch.randn(*ids.shape, original.config.hidden_size, device=DEVICE)
+    print(f"BERT in training on {len(ids)} x {ids.shape[1]} tokens: {weights}")
+
+    def backward(model):
+        model.zero_grad()
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=GPU):
+            loss = (model(ids).last_hidden_state - target).square().mean()
+        loss.backward()
+
+    def gradients(model):
+        torch.manual_seed(0)  # Fused dropout draws the original's masks.
+        backward(model)
+        return torch.cat([param.grad.flatten() for param in model.encoder.parameters()])
+
+    def step_of(model):
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-5, fused=True)
+        return lambda: (backward(model), optimizer.step())
+
+    def optimized():
+        return mlpfuse.optimize(copy.deepcopy(original), force=not GPU)
+
+    variants = {"eager": original, "mlpfuse": optimized()}
+    difference = relative_error(gradients(variants["mlpfuse"]), gradients(original))
+    print(report := mlpfuse.activity(variants["mlpfuse"]))
+    print(f"With one seed, the gradients differ from eager's by {difference:.1e}.")
+    figures = {"weights": weights, "ran": [one.backend for one in report.chains], "difference": difference}
+    if not GPU:
+        return figures
+
+    if not options.no_compile:
+        variants["compile"] = torch.compile(copy.deepcopy(original))
+        variants["compile + mlpfuse"] = torch.compile(optimized())
+    us = microseconds({name: step_of(model) for name, model in variants.items()}, rounds=11)
+    for name, time in us.items():
+        print(f"{name:>18}: {time:7.0f} us  {us['eager'] / time:.2f}x eager")
+    return figures | {"us": us}
+
+
 def wide():
     config = transformers.GPT2Config(
         n_layer=12 if GPU else 1, vocab_size=50257 if GPU else 256, use_cache=False
@@ -112,10 +155,14 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=positive, default=1024 if GPU else 32)
     parser.add_argument("--length", type=positive, default=128)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--train", action="store_true", help="time a training step, and leave out GPT-2")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    with torch.no_grad():
-        figures = save(options.out, "transformer", {"bert": narrow(options)})
-        save(options.out, "transformer", figures | {"gpt2": wide()})
+    if options.train:
+        save(options.out, "transformer", {"training": training(options)})
+    else:
+        with torch.no_grad():
+            figures = save(options.out, "transformer", {"bert": narrow(options)})
+            save(options.out, "transformer", figures | {"gpt2": wide()})

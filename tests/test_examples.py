@@ -45,6 +45,12 @@ def test_transformer_offline(tmp_path):
     assert wide["backend"] == "torch" and wide["reason"]
 
 
+def test_transformer_in_training(tmp_path):
+    pytest.importorskip("transformers")
+    figures, _ = run("transformer", tmp_path, "--train", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    assert figures["training"]["ran"].count("triton") == 2 and figures["training"]["difference"] < 1e-5
+
+
 def test_fit_image(tmp_path):
     figures, _ = run("fit_image", tmp_path, "--size", "8", "--steps", "3")
     eager, fused = figures["results"]["eager"], figures["results"]["mlpfuse"]
