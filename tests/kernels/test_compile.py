@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from mlpfuse.autotune.block_shapes import gated
 from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.backends.triton import launch
 from mlpfuse.backends.triton.backend import BACKEND as TRITON
@@ -62,6 +63,17 @@ def test_off_hopper_wide_fp32_chains_get_only_small_tiles(training):
     ampere = replace(INTERPRETER, capability=(8, 0), shared_memory=SHARED_MEMORY["80"])
     assert {name.partition("+")[0] for name in TRITON.configs(workload, ampere)} <= {"streamed-64", "layered"}
     assert "streamed" in {name.partition("+")[0] for name in TRITON.configs(workload, INTERPRETER)}
+
+
+@pytest.mark.parametrize(
+    ("graph", "config"), [(Chain.of([32, 64, 3]), "resident+recompute"), (gated(16, 32), "block-recompute")]
+)
+def test_with_tensor_memory_recomputing_is_not_pipelined(graph, config):
+    """Triton 3.6 would print a failed assertion and the whole kernel."""
+    workload, blackwell = Workload.of(graph, "bf16", training=True), replace(INTERPRETER, capability=(10, 0))
+    there, here = (builds_of(workload, gpu, config) for gpu in (blackwell, INTERPRETER))
+    role = "both" if workload.is_chain else "backward"
+    assert there[role].stages == 1 < here[role].stages
 
 
 def test_a_kernel_that_needs_too_much_tensor_memory_does_not_fit(monkeypatch):

@@ -50,9 +50,11 @@ def resident(workload: Workload, gpu: Gpu) -> Tiling:
     return Tiling(rows, rows // 16, 3, resident=True, whole_bytes=2**15)
 
 
-def recomputing(workload: Workload) -> Tiling:
+def recomputing(workload: Workload, gpu: Gpu) -> Tiling:
     """Every value is one tile."""
     weights, widest = weight_count(workload), max(workload.graph.widths)
     rows = 64 if widest <= 64 or weights <= 3 * 2**12 else 128
     stages = 3 if weights <= 2**13 and is_half(workload) else 2
+    if gpu.capability[0] in (10, 11):
+        stages = 1  # With sums in tensor memory, Triton 3.6's pipeliner fails an assertion on this loop.
     return Tiling(rows, rows // 16, stages, resident=True)

@@ -153,7 +153,7 @@ def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
     widths = workload.chain.widths
     forward = _forward(workload, gpu, forward_name, widths)
     if method == "recompute":
-        return Config(forward, method, weights=recomputing(workload))
+        return Config(forward, method, weights=recomputing(workload, gpu))
     if method == "pair":
         if max(widths[::2]) <= 64:
             return Config(forward, method, Tiling(64, 4, 2), Tiling(64, 4, 3))

@@ -62,7 +62,7 @@ def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
 
 def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
     if name == "block-recompute":
-        return Config(resident(workload, gpu), "recompute", recomputing(workload))
+        return Config(resident(workload, gpu), "recompute", recomputing(workload, gpu))
     if name == "block-resident":
         # Saving passes through shared memory, where a third stage would crowd out the second program.
         tiling = replace(resident(workload, gpu), stages=2 if workload.training else 3)
