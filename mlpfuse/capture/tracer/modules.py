@@ -22,6 +22,7 @@ from mlpfuse.runtime.checkpoints import is_replaying
 # PyTorch's own layers of these families hold no surprise. They are called, unless a block could use them.
 _NORMS = ("normalization", "batchnorm", "instancenorm")
 _TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelshuffle", "fold")
+_FUSES_ITSELF = "mlpfuse.tcnn.network"
 #: The ranks of input that each takes.
 _BATCH_NORMS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 _APPLY = getattr(torch.autograd.Function.apply, "__func__", None)  # Newer versions have it in C.
@@ -48,7 +49,7 @@ class ModuleCaller(AttributeBuilder):
         kind, meta = type(module), describe(module, referent(callee).name)
         why = self._call_obstacle(callee, module)
         family = kind.__module__.removeprefix("torch.nn.modules.")
-        if why is None and family in _TAME:
+        if why is None and family in (*_TAME, _FUSES_ITSELF):
             with contextlib.suppress(Untraceable, Exception), self.recorder.attempt():
                 if kind in (nn.LayerNorm, nn.RMSNorm) or _is_pointwise(module):
                     return self._forward(callee, args, kwargs)

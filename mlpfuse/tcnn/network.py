@@ -1,0 +1,106 @@
+"""The MLP, on matrices laid out as in tinycudann's parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from mlpfuse.capture.state import disabled
+from mlpfuse.ir.activations import IDENTITY, Activation, activate
+from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.graph import Graph
+from mlpfuse.options import Options
+from mlpfuse.runtime.dispatcher import Dispatcher
+from mlpfuse.schedule.tiling import round_up
+from mlpfuse.tcnn.config import Config
+from mlpfuse.tcnn.encodings import Encoder
+from mlpfuse.tcnn.loss_scale import LossScale
+
+MAX_WIDTH, MAX_HIDDEN_LAYERS = 2**16, 1024
+_PADDED_TO = 16
+
+ACTIVATIONS: dict[str, Activation | None] = {
+    "None": IDENTITY,
+    "ReLU": Activation("relu"),
+    "LeakyReLU": Activation("leaky_relu", 0.01),
+    "SiLU": Activation("silu"),
+    "Exponential": Activation("exp"),
+    "Sine": Activation("sin", 1.0),
+    "Sigmoid": Activation("sigmoid"),
+    "Squareplus": None,  # The kernels lack it.
+    "Softplus": Activation("softplus", 10.0),
+    "Tanh": Activation("tanh"),
+}
+
+
+def _squareplus(z: Tensor) -> Tensor:
+    wide = z.to(torch.promote_types(z.dtype, torch.float32))  # The sum cancels where z is negative.
+    return ((wide + (wide * wide + 0.04).sqrt()) / 2).to(z.dtype)
+
+
+class Layers(nn.Module):
+    """It is given its matrices at each call, since they are parts of one parameter."""
+
+    def __init__(self, config: Config, encoder: Encoder, n_out: int) -> None:
+        super().__init__()
+        config.name("otype", "MLP", ["FullyFusedMLP", "CutlassMLP", "MegakernelMLP", "MLP"])
+        self.hidden = config.name("activation", "ReLU", ACTIVATIONS)
+        self.last = config.name("output_activation", "None", ACTIVATIONS)
+        inner = [config.integer("n_neurons", 128, 1, MAX_WIDTH)]
+        inner *= config.integer("n_hidden_layers", 5, 0, MAX_HIDDEN_LAYERS)
+        if not encoder.width:
+            raise ValueError("the encoding has no features for the network to take")
+        padded = [round_up(encoder.width, _PADDED_TO), *inner, round_up(n_out, _PADDED_TO)]
+        self.shapes = [(after, before) for before, after in pairwise(padded)]
+        self.widths, self.padding = (encoder.width, *inner, n_out), encoder.padding
+        self.activations = [ACTIVATIONS[name] for name in (*[self.hidden] * len(inner), self.last)]
+        self.has_bias = padded[0] > encoder.width and self.padding[1] != 0
+        self.dispatcher = (
+            None if None in self.activations or disabled() else Dispatcher(self._graph(), Options())
+        )
+
+    def _graph(self) -> Graph:
+        steps = enumerate(zip(pairwise(self.widths), filter(None, self.activations), strict=True))
+        layers = tuple(Layer(*sides, self.has_bias and not at, one) for at, (sides, one) in steps)
+        return Graph.of(Chain(layers), "wide" * layers[-1].activation.definition.widens)
+
+    def bounds(self) -> list[float]:
+        """Each matrix starts uniform within its own: Xavier's, or SIREN's for sines."""
+        if self.hidden != "Sine":
+            return [math.sqrt(6 / sum(shape)) for shape in self.shapes]
+        return [math.sqrt(6 / n_in) if at else 30 / n_in for at, (_, n_in) in enumerate(self.shapes)]
+
+    def forward(self, x: Tensor, matrices: Sequence[Tensor], dtype: torch.dtype, loss_scale: float) -> Tensor:
+        scale, half = LossScale(loss_scale), dtype.itemsize == 2
+        x, *params = map(scale.at_input, (x, *self._unpadded(matrices)))
+        # Under autocast the kernels round the operands themselves, and leave weight gradients in fp32.
+        with torch.autocast(x.device.type, dtype if half else None, enabled=half):
+            outputs = None if self.dispatcher is None else self.dispatcher(x, *params)
+            y = self._in_torch(x, params) if outputs is None else outputs[0]
+        return scale.at_output(y.to(dtype))
+
+    def _unpadded(self, matrices: Sequence[Tensor]) -> list[Tensor]:
+        """The weights, and after the first the bias that constant padding amounts to."""
+        weights = [one.view(shape) for one, shape in zip(matrices, self.shapes, strict=True)]
+        weights[-1] = weights[-1][: self.widths[-1]]
+        (at, value), missing = self.padding, self.shapes[0][1] - self.widths[0]
+        if missing:
+            before, padding, after = weights[0].split([at, missing, self.widths[0] - at], 1)
+            weights[:1] = [torch.cat([before, after], 1), *([value * padding.sum(1)] if value else [])]
+        return weights
+
+    def _in_torch(self, x: Tensor, params: list[Tensor]) -> Tensor:
+        bias = params.pop(1) if self.has_bias else None
+        for weight, activation in zip(params, self.activations, strict=True):
+            z, bias = nn.functional.linear(x, weight, bias), None
+            x = _squareplus(z) if activation is None else activate(z, activation)
+        return x
+
+    def extra_repr(self) -> str:
+        latest = self.dispatcher and self.dispatcher.last
+        ran = f", last on {latest.backend}: {latest.reason}" if latest else ""
+        return f"{'-'.join(map(str, self.widths))}, {self.hidden}, {self.last}{ran}"
