@@ -1,5 +1,6 @@
 """Fit a coordinate network to a photograph with eager PyTorch, tinycudann and mlpfuse.
 
+With --hash-grid the network has a hash grid, and mlpfuse.tcnn stands against tinycudann alone.
 Saves the pictures, a plot of PSNR against wall-clock time, and a checkpoint. Needs matplotlib.
 With no GPU it takes a few steps on a thumbnail, through Triton's interpreter.
 """
@@ -7,6 +8,7 @@ With no GPU it takes a few steps on a thumbnail, through Triton's interpreter.
 import json
 import math
 import statistics
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,6 +30,7 @@ from PIL import Image
 from torch import nn
 
 import mlpfuse
+import mlpfuse.tcnn
 
 FEATURES = WIDTH = 64
 POINTS = 40  # On each curve. Reading one waits for the GPU.
@@ -46,9 +49,26 @@ def builders():
     return found | {"mlpfuse": lambda seed: mlpfuse.optimize(network(), force=not GPU)}
 
 
-def fourier_features(height, width):
+def grid_builders():
+    """The same lines, but for the package."""
+    grid = {"otype": "HashGrid", "log2_hashmap_size": 15, "per_level_scale": 1.37}
+    config = {"otype": "FullyFusedMLP", "activation": "ReLU", "n_neurons": WIDTH, "n_hidden_layers": 2}
+    packages = {"tinycudann": load_tinycudann(), "mlpfuse": mlpfuse.tcnn}
+    return {
+        name: partial(tcnn.NetworkWithInputEncoding, 2, 3, grid, config)
+        for name, tcnn in packages.items()
+        if tcnn
+    }
+
+
+def backend_of(model):
+    if isinstance(model, nn.Sequential):
+        return mlpfuse.activity(model).chains[0].backend
+    return model.layers.dispatcher.last.backend
+
+
+def fourier_features(grid):
     """Sines and cosines of each pixel's position, at random frequencies."""
-    grid = torch.cartesian_prod(torch.arange(height), torch.arange(width)) / max(height, width)
     frequencies = 6 * torch.randn(2, FEATURES // 2, generator=torch.Generator().manual_seed(0))
     angles = 2 * math.pi * grid @ frequencies
     return torch.cat([angles.sin(), angles.cos()], 1).to(DEVICE, torch.half)
@@ -102,12 +122,14 @@ def plot(figures, folder):
 def fit(image, options):
     keep_backward_on_this_thread()
     height, width, _ = image.shape
-    features = fourier_features(height, width)
+    grid = torch.cartesian_prod(torch.arange(height), torch.arange(width)) / max(height, width)
+    features = grid.to(DEVICE) if options.hash_grid else fourier_features(grid)
+    makers = grid_builders() if options.hash_grid else builders()
     pixels = image.to(DEVICE).view(-1, 3) / 255
     options.out.mkdir(parents=True, exist_ok=True)
     Image.fromarray(image.numpy()).save(options.out / "fit_image_target.png")
     results = {}
-    for name, build in builders().items():
+    for name, build in makers.items():
         start = now()
         train(build(0), features, pixels, 1)  # Compiling and loading kernels is reported apart.
         result = results[name] = {"warm_up_seconds": now() - start, "curves": [], "psnr": []}
@@ -116,7 +138,7 @@ def fit(image, options):
             model = build(seed)
             result["curves"].append(train(model, features, pixels, options.steps))
             if name == "mlpfuse":
-                result["backend"] = mlpfuse.activity(model).chains[0].backend
+                result["backend"] = backend_of(model)
             result["psnr"].append(score(model, features, pixels))
         result["mean_psnr"] = statistics.mean(result["psnr"])
         result["mean_seconds"] = statistics.mean(curve[-1][0] for curve in result["curves"])
@@ -127,15 +149,13 @@ def fit(image, options):
         picture.save(options.out / f"fit_image_{name}.png")
 
     torch.save(model.state_dict(), options.out / "fit_image.pt")
-    plain = network()
+    peer = next(iter(makers))
+    plain = makers[peer](0)
     plain.load_state_dict(torch.load(options.out / "fit_image.pt"))
-    reloaded, gap = score(plain, features, pixels), result["mean_psnr"] - results["eager"]["mean_psnr"]
-    print(
-        f"mlpfuse trained on {result['backend']}, and is {gap:+.2f} dB from eager over {options.seeds} seeds."
-    )
-    print(
-        f"Its last checkpoint scores {result['psnr'][-1]:.2f} dB, and {reloaded:.2f} dB in the plain model."
-    )
+    reloaded, gap = score(plain, features, pixels), result["mean_psnr"] - results[peer]["mean_psnr"]
+    against = f", and is {gap:+.2f} dB from {peer} over {options.seeds} seeds" if peer != "mlpfuse" else ""
+    print(f"mlpfuse trained on {result['backend']}{against}.")
+    print(f"Its last checkpoint scores {result['psnr'][-1]:.2f} dB, and {reloaded:.2f} dB loaded by {peer}.")
     return {"size": (width, height), "steps": options.steps, "results": results, "reloaded_psnr": reloaded}
 
 
@@ -145,6 +165,7 @@ if __name__ == "__main__":
     parser.add_argument("--size", type=positive, default=1024 if GPU else 8, help="resize its longer side")
     parser.add_argument("--steps", type=positive, default=500 if GPU else 5)
     parser.add_argument("--seeds", type=positive, default=3 if GPU else 1)
+    parser.add_argument("--hash-grid", action="store_true", help="encode positions by a hash grid")
     parser.add_argument("--redraw", type=Path, metavar="JSON", help="only plot the figures of an earlier run")
     options = parser.parse_args()
     if options.redraw:

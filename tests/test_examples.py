@@ -60,6 +60,12 @@ def test_fit_image(tmp_path):
     assert all((tmp_path / f"fit_image{part}.png").stat().st_size for part in ("", "_eager", "_mlpfuse"))
 
 
+def test_fit_image_with_a_hash_grid(tmp_path):
+    figures, _ = run("fit_image", tmp_path, "--hash-grid", "--steps", "40")
+    (ours,) = figures["results"].values()
+    assert ours["mean_psnr"] > 20 and figures["reloaded_psnr"] == ours["psnr"][-1]
+
+
 def test_siren(tmp_path):
     figures, text = run("siren", tmp_path, "--steps", "3")
     assert figures["results"]["mlpfuse"]["ran"] == ["triton"] and not figures["results"]["eager"]["ran"]
