@@ -28,6 +28,9 @@ SPELLINGS = {
     "scaled twice": lambda m, x: cat([cos(TURN * (p := x @ m.basis)), sin(TURN * p)], dim=1),
     "projected twice": lambda m, x: cat([sin(x @ m.basis), cos(x @ m.basis)], -1),
     "normalised": lambda m, x: waves(x @ m.basis) / math.sqrt(ANGLES),
+    "scaled in place": lambda m, x: waves((x @ m.basis).mul_(TURN)),
+    "divided": lambda m, x: waves(x @ m.basis / 0.3),
+    "halved apart": lambda m, x: cat([0.5 * sin(p := x @ m.basis), 0.5 * cos(p)], -1),
     "learned": lambda m, x: waves(TURN * m.projection(x)),
     "with the input": lambda m, x: waves(x @ m.basis, x),
     "with a phase": lambda m, x: waves(x @ m.basis + m.projection.bias, x),
@@ -68,6 +71,14 @@ def test_large_angles_are_as_accurate_as_pytorchs(device, scale):
     for ours, theirs, true in zip(results(model, x), results(plain, x), exact, strict=True):
         assert error(ours, true) <= 1.05 * error(theirs, true) + 1e-6
     assert ran(model) == [(("net.0", "net.2"), ("concat",))]
+
+
+def test_a_siren_with_a_skip_stays_one_block():
+    siren = Net(lambda m, x: m.net(cat([sin(30 * m.b(sin(30 * m.a(x)))), x], -1)), net=mlp(16, 8, 2))
+    with reference_dispatchers():
+        model, plain = twins(siren)
+        agree(model, plain, torch.rand(5, 8))
+    assert ran(model) == [(("a", "b", "net.0", "net.2"), ("concat",))]
 
 
 def test_a_laplacian(device):

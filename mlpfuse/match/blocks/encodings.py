@@ -48,20 +48,37 @@ def read(cat: Node, pieces: Sequence[Node]) -> Encoding | None:
 
 
 def is_angle(node: Node) -> bool:
-    """Whether sines or cosines of it, or of a multiple, are concatenated, as Fourier features are."""
-    multiples = [node]
-    for one in multiples:
-        multiples += filter(_product, one.users)
-    waves = (user for one in multiples for user in one.users if _is_wave(user))
-    return any(ops.op_name(user) == "cat" for wave in waves for user in wave.users)
+    """Whether a sine or cosine of it is concatenated with another, as Fourier features are."""
+    waves = (user for one in _with_multiples(node) for user in one.users if _is_wave(user))
+    users = (user for wave in waves for one in _with_multiples(wave) for user in one.users)
+    joined = (user.all_input_nodes for user in users if ops.op_name(user) == "cat")
+    return any(sum(_is_wave(_unscaled(piece)) for piece in pieces) > 1 for pieces in joined)
 
 
 def angle_count(node: Node) -> int:
     """The width of a multiple of a layer's result, where that is an angle. Else 0."""
-    while step := _product(node):
-        node = step[0]
+    node = _unscaled(node)
     layers = filter(None, map(as_dense, (node, *node.all_input_nodes)))
     return next((layer.n_out for layer in layers if node in layer.nodes and is_angle(layer.out)), 0)
+
+
+def _scales(node: Node) -> Node | None:
+    """The tensor that it multiplies or divides by a number, in place or not."""
+    tensors = [arg for arg in node.all_input_nodes if not arg.meta.get("pure")]
+    return tensors[0] if ops.op_name(node) in ("mul", "div") and len(tensors) == 1 else None
+
+
+def _with_multiples(node: Node) -> list[Node]:
+    found = [node]
+    for one in found:
+        found += filter(_scales, one.users)
+    return found
+
+
+def _unscaled(node: Node) -> Node:
+    while inner := _scales(node):
+        node = inner
+    return node
 
 
 def _is_plain(node: Node, operands: int) -> bool:
