@@ -224,6 +224,12 @@ def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+@constant_for_dynamo
+def is_exporting() -> bool:
+    """Dynamo 2.11 folds PyTorch's own to True wherever it meets it."""
+    return torch.compiler.is_exporting()
+
+
 def hidden_from_dynamo(function: Function) -> Function:
     """As ``torch.compiler.disable``, without importing Dynamo and at no cost for a call."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]

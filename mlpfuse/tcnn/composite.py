@@ -128,7 +128,8 @@ def _composite(config: Config, n_in: int, device: torch.device, depth: int) -> C
 def _joined_widths(encoders: list[Encoder]) -> list[int]:
     widths: list[int] = []
     for one, following in zip(encoders, [*encoders[1:], Encoder(0)], strict=True):
-        widths.append(round_up(sum(widths) + one.width, following.alignment) - sum(widths))
+        stop = sum(widths) + round_up(one.width, one.alignment)
+        widths.append(round_up(stop, following.alignment) - sum(widths))
     return widths
 
 

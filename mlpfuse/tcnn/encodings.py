@@ -114,7 +114,8 @@ class SphericalHarmonics(Encoder):
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
         a, b, z = (2 * x - 1).unbind(-1)
-        found, cosine, sine = dict[int, Tensor](), 1 + 0 * z, 0 * z  # The parts of (a + ib)^m.
+        found: dict[int, Tensor] = {}
+        cosine, sine = 1 + 0 * z, 0 * z  # The parts of (a + ib)^m.
         for m in range(self.degree):
             before: Tensor | float = 0.0
             legendre: Tensor | float = (-1) ** m * math.prod(range(1, 2 * m, 2))

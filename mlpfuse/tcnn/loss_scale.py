@@ -14,12 +14,14 @@ class LossScale:
     """For one call.
 
     Higher derivatives reach the inputs without passing the output, so the first backward with
-    ``create_graph=True`` ends the scaling for all later ones. Under ``torch.func`` there is none.
+    ``create_graph=True`` ends the scaling for all later ones. Tracers would lose the
+    gradient, so under them and ``torch.func`` there is none.
     """
 
     def __init__(self, factor: float) -> None:
-        transformed = not torch.compiler.is_compiling() and private.transformation()
-        self.factor = 1 if transformed else factor
+        compiling = torch.compiler.is_compiling()
+        traced = private.is_exporting() if compiling else private.interception()
+        self.factor = 1 if traced else factor
 
     def at_input(self, x: Tensor) -> Tensor:
         return self._scaled(x, -1)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mlpfuse.tcnn import composite
 from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
+from mlpfuse.tcnn.first_order import guarded
 from mlpfuse.tcnn.network import MAX_WIDTH, Layers
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -54,7 +55,7 @@ class Module(nn.Module):
             )
         # On the CPU, so that a seed gives the same numbers on every machine.
         params, generator = torch.empty(count, dtype=torch.float32, device="cpu"), torch.Generator("cpu")
-        generator.manual_seed(self.seed)
+        generator.manual_seed(int(self.seed))
         for part, bound in zip(params.split(sizes), bounds, strict=True):
             part.uniform_(-bound, bound, generator=generator)
         self.params = nn.Parameter(params.to(device))
@@ -93,9 +94,11 @@ class Encoding(Module):
         self._initialise([self._encoder.n_params], [_TABLE_BOUND])
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(self.params.device.type, enabled=False):
-            y = self._encoder(*self._operands(x))
-        return y.to(self.dtype, copy=y is x)
+        x, params = self._operands(x)
+        y = self._encoder(x, params)
+        if not self._encoder.n_params:
+            y = y + params.sum()  # DDP waits for the gradient of an empty parameter too.
+        return guarded(y.to(self.dtype), x, params)
 
     def extra_repr(self) -> str:
         return f"{self.n_input_dims}, {self.encoding_config}, dtype={self.dtype}"
@@ -113,8 +116,7 @@ class _WithNetwork(Module):
     def forward(self, x: Tensor) -> Tensor:
         x, params = self._operands(x)
         *matrices, table = params.split(self._sizes)
-        with torch.autocast(x.device.type, enabled=False):
-            return self.layers(self._encoder(x, table), matrices, self.dtype, self.loss_scale)
+        return guarded(self.layers(self._encoder(x, table), matrices, self.dtype, self.loss_scale), x, params)
 
 
 class Network(_WithNetwork):

@@ -78,7 +78,8 @@ class Layers(nn.Module):
         scale, half = LossScale(loss_scale), dtype.itemsize == 2
         x, *params = map(scale.at_input, (x, *self._unpadded(matrices)))
         # Under autocast the kernels round the operands themselves, and leave weight gradients in fp32.
-        with torch.autocast(x.device.type, dtype if half else None, enabled=half):
+        where = "cpu" if x.is_meta else x.device.type
+        with torch.autocast(where, dtype if half else None, enabled=half, cache_enabled=False):
             outputs = None if self.dispatcher is None else self.dispatcher(x, *params)
             y = self._in_torch(x, params) if outputs is None else outputs[0]
         return scale.at_output(y.to(dtype))
@@ -93,9 +94,9 @@ class Layers(nn.Module):
             weights[:1] = [torch.cat([before, after], 1), *([value * padding.sum(1)] if value else [])]
         return weights
 
-    def _in_torch(self, x: Tensor, params: list[Tensor]) -> Tensor:
-        bias = params.pop(1) if self.has_bias else None
-        for weight, activation in zip(params, self.activations, strict=True):
+    def _in_torch(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
+        weights, bias = (params[0], *params[1 + self.has_bias :]), params[1] if self.has_bias else None
+        for weight, activation in zip(weights, self.activations, strict=True):
             z, bias = nn.functional.linear(x, weight, bias), None
             x = _squareplus(z) if activation is None else activate(z, activation)
         return x

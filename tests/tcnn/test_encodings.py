@@ -122,6 +122,7 @@ def test_any_leading_dimensions_and_none_of_autocast(case, device):
         assert torch.equal(module(x.view(2, 3, -1)), y.view(2, 3, -1)) and torch.equal(module(x[0]), y[0])
     (empty := module(x[:0].requires_grad_())).sum().backward()
     assert empty.shape == (0, module.n_output_dims)
+    assert module.params.grad is not None  # DDP waits for it, even where it is empty.
 
 
 def composite(*nested, **others):

@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,12 +111,15 @@ def test_the_kernels_have_each_activation_and_the_bias_of_the_padding(device, na
     assert calls(model) == 1
 
 
-def test_the_loss_scale_keeps_small_gradients(device):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_loss_scale_keeps_small_gradients(device, compiled):
+    torch.compiler.reset()
     model, x = field(), torch.rand(50, 3, device=device)
     grad = torch.full((50, 2), 2.0**-23, device=device)
 
     def gradient(net):
-        return torch.autograd.grad(y := net(x), net.params, grad.to(y.dtype))[0]
+        call = torch.compile(net, backend="aot_eager") if compiled and net is model else net
+        return torch.autograd.grad(y := call(x), net.params, grad.to(y.dtype))[0]
 
     exact = gradient(field(torch.float64))
     assert model.loss_scale == 128 and error(gradient(model), exact) < 5e-3
@@ -187,11 +191,48 @@ def test_it_compiles_to_one_graph(device):
     assert ops.calls["triton backward"] == 1
 
 
-def test_it_exports(device):
-    model, x = forced(field(torch.float32)), torch.rand(6, 3, device=device)
-    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
-    assert "mlpfuse" not in program.graph_module.code
-    torch.testing.assert_close(program.module()(x[:4]), model(x[:4]))
+@pytest.mark.parametrize("config", [config for config, *_ in PADDED[:3]])
+def test_each_kind_of_padding_compiles_unfused(device, config):
+    torch.compiler.reset()
+    model, x = tcnn.NetworkWithInputEncoding(3, 2, config, NETWORK), torch.rand(6, 3, device=device)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert all(error(*pair) < 2e-3 for pair in zip(step(model, x, compiled), step(model, x), strict=True))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("make", [lambda: tcnn.Network(3, 2, NETWORK), lambda: tcnn.Encoding(3, GRID)])
+def test_compiled_a_second_derivative_raises_and_is_not_dropped(device, backend, make):
+    torch.compiler.reset()
+    x = torch.rand(6, 3, device=device, requires_grad=True)
+    y = torch.compile(make(), fullgraph=True, backend=backend)(x)
+    with pytest.raises(RuntimeError, match=r"double backward|donated buffers"):
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        (slope.square().sum() + y.sum()).backward()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+def test_it_exports_with_its_gradients(device, dtype, strict):
+    model, x = forced(field(dtype)), torch.rand(6, 3, device=device)
+    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}], strict=strict)
+    assert "ops.mlpfuse" not in program.graph_module.code
+    pairs = zip(step(program.module(), x[:4]), step(model, x[:4]), strict=True)
+    assert all(error(*pair) < (1e-5 if dtype else 3e-3) for pair in pairs)
+
+
+def test_on_the_meta_device():
+    model = field().to("meta")
+    y = model(torch.empty(5, 3, device="meta"))
+    assert (y.shape, y.dtype, y.is_meta) == ((5, 2), torch.float16, True)
+
+
+def test_it_shares_no_cast_with_an_outer_autocast(device):
+    model, x = tcnn.Network(3, 2, NETWORK, np.int64(3), torch.bfloat16), torch.rand(4, 3, device=device)
+    expected, leaf = model(x), (2 * x).requires_grad_()
+    with torch.autocast(device.type, torch.float16):
+        F.linear(leaf, x), model(leaf)
+        leaf.data.copy_(x)
+        assert torch.equal(model(leaf), expected)
 
 
 def test_in_an_optimized_parent_both_are_fused(device):
