@@ -59,6 +59,10 @@ class Composite(Encoder):
             return self.width - self.parts[-1].width + at, value
         return at, sum(values) if self.reduction == "Sum" else math.prod(values)
 
+    @property
+    def rounded_resolutions(self) -> list[int]:
+        return [side for part in self.parts for side in part.encoder.rounded_resolutions]
+
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
         shares = params.split([part.encoder.n_params for part in self.parts])
         found = [part(x, share) for part, share in zip(self.parts, shares, strict=True)]

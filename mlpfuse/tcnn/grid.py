@@ -37,6 +37,7 @@ class Grid(Encoder):
     levels: tuple[Level, ...]
     features: int
     interpolation: str
+    borderline: tuple[int, ...]  # The levels that another exp2 could lay out otherwise.
 
     @property
     def width(self) -> int:
@@ -53,6 +54,10 @@ class Grid(Encoder):
     @property
     def padding(self) -> tuple[int, float]:
         return self.width, 0.0
+
+    @property
+    def rounded_resolutions(self) -> list[int]:
+        return [_vertices(self.levels[at].scale) for at in self.borderline]
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
         traced = torch.compiler.is_compiling() or private.interception()
@@ -135,17 +140,19 @@ def read(config: Config, n_in: int, default_type: str, device: torch.device) -> 
         # A level with too many vertices to count has only its first entry, unless it is hashed.
         strides = tuple(_vertices(scale) ** axis * (whole < _WORD) for axis in range(n_in))
         levels.append(Level(scale, start, size, hashed, _PRIMES[:n_in] if hashed else strides))
-    for at, step in enumerate(steps.tolist() if device.type != "cuda" else ()):
-        fewest, most = (_vertices(2**step * base * (1 + error) - 1) for error in (-_EXP2_ERROR, _EXP2_ERROR))
-        if step % 1 and fewest != most and fewest**n_in <= (table if kind == "Hash" else _WORD):
-            warnings.warn(
-                f"level {at} of {config.path} may have {fewest} or {most} vertices on a side, as a GPU "
-                "rounds it, so checkpoints may not carry over between this machine and one with a GPU",
-                stacklevel=2,
-            )
-            break
+    borderline: list[int] = []
+    for at, step in enumerate(steps.tolist()):
+        low, high = (_vertices(2**step * base * (1 + error) - 1) for error in (-_EXP2_ERROR, _EXP2_ERROR))
+        if step % 1 and low != high and low**n_in <= (table if kind == "Hash" else _WORD):
+            if not borderline and device.type != "cuda":
+                warnings.warn(
+                    f"level {at} of {config.path} may have {low} or {high} vertices on a side, as a GPU "
+                    "rounds it, so checkpoints may not carry over between this machine and one with a GPU",
+                    stacklevel=2,
+                )
+            borderline.append(at)
     interpolation = config.name("interpolation", "Linear", ["Nearest", "Linear", "Smoothstep"])
-    return Grid(n_in, tuple(levels), features, interpolation)
+    return Grid(n_in, tuple(levels), features, interpolation, tuple(borderline))
 
 
 def _level_count(config: Config, features: int) -> int:
