@@ -190,11 +190,11 @@ class AttributeBuilder(VariableBuilder):
 
     def _is_unsettled(self, module: nn.Module, name: str, member: object) -> bool:
         """Whether only the real call can tell this attribute. Tensors are always read when they are used."""
-        if not self.recorder.opaque_calls or name in private.REGISTRIES or isinstance(member, property):
+        if not self.recorder.reach.calls or name in private.REGISTRIES or isinstance(member, property):
             return False
         of_class = member is not _ABSENT and not _binds(member) and name not in vars(module)
         holders = (module, *(type(module).__mro__ if of_class else ()))
-        changed = any(map(self.recorder.may_have_changed, holders))
+        changed = any(map(self.recorder.reach.may_have_changed, holders))
         return changed and not isinstance(getattr(module, name, None), Tensor)
 
     def _read_late(self, module: nn.Module, source: Source, path: str, name: str) -> Any:

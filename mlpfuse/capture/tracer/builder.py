@@ -188,23 +188,23 @@ class VariableBuilder(Builder):
     # What an opaque call may have changed since the guards were tested
 
     def check_container(self, seen: Referent) -> None:
-        if not self.recorder.opaque_calls:
+        if not self.recorder.reach.calls:
             return
         items = seen.real.values() if isinstance(seen.real, dict) else seen.real
         holds_code = id(seen.real) in self._registries or (items and all(map(callable, items)))
-        if not holds_code or self.recorder.may_have_changed(seen.real):
+        if not holds_code or self.recorder.reach.may_have_changed(seen.real):
             raise Untraceable(f"reads {seen.name or 'a container'} after a call that may have changed it")
 
     def next_item(self, seen: Referent, key: object, item: Any) -> Any:
         """What a loop that is under way gets from a container."""
-        if not self.recorder.may_have_changed(seen.real):
+        if not self.recorder.reach.may_have_changed(seen.real):
             return item
         if not isinstance(seen.real, dict):
             raise Untraceable(f"loops over {seen.name or 'a list'} while a call may change it")
         return self._late(seen.real[key], self.guards.item(seen.source, key), join(seen.name, key))
 
     def _late(self, value: object, source: Source, name: str) -> Any:
-        why = self.recorder.why_unsettled()
+        why = self.recorder.reach.why_unsettled()
         return self.recorder.late(
             source, describe(value, name) | {"why": why} if isinstance(value, nn.Module) else {}
         )
@@ -213,7 +213,7 @@ class VariableBuilder(Builder):
         """For what belongs to no module. Data is never trusted after an opaque call, and code mostly is."""
         recorder = self.recorder
         if (
-            not recorder.opaque_calls
+            not recorder.reach.calls
             or isinstance(value, (Tensor, types.ModuleType))
             or isinstance(owner, nn.Module)
         ):
@@ -223,7 +223,7 @@ class VariableBuilder(Builder):
                 return
         elif callable(value):
             scope = type(owner) in (dict, types.CellType)
-            if not (id(owner) in recorder.reached if scope else recorder.may_have_changed(owner)):
+            if not (id(owner) in recorder.reach.reached if scope else recorder.reach.may_have_changed(owner)):
                 return
         raise Untraceable(f"reads {name} after a call that may have changed it")
 

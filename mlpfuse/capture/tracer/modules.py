@@ -119,8 +119,8 @@ class ModuleCaller(AttributeBuilder):
                 count = len(_forward_hooks(module))
                 guards.require("len({0}) + len({1}) == {2}" + excuse, *tables[:2], count, None, is_replaying)
                 return why
-        if self.recorder.may_have_changed(module):
-            return self.recorder.why_unsettled()
+        if self.recorder.reach.may_have_changed(module):
+            return self.recorder.reach.why_unsettled()
         if vars(module).get(private.COMPILED_CALL) is not None:
             return "is compiled on its own"
         if instance.overrides(module, "forward"):

@@ -9,6 +9,7 @@ import contextlib
 import dis
 import functools
 import gc
+import itertools
 import re
 import sys
 import weakref
@@ -18,6 +19,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Node
 
 from mlpfuse.capture import bytecode, private
 from mlpfuse.capture.guards import Guards, Source
@@ -33,6 +35,41 @@ _INSTALLED = re.compile(r"\b(site|dist)-packages\b")
 _REBINDS = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF")}
 _CONTAINERS = (list, tuple, dict, deque)
 _STANDARD = frozenset(vars(nn.Module()))
+
+
+class Reach:
+    """The opaque calls of one trace so far."""
+
+    def __init__(self, guards: Guards) -> None:
+        self._guards = guards
+        self.calls: list[Node] = []
+        self.reached: dict[int, object] = {}  # By id, what the opaque calls can get hold of.
+        self._handed: dict[Source, nn.Module] = {}  # The modules that they were given.
+        self._watched: dict[Source, None] = {}  # Those of them on whose reach the trace relies.
+        self.journals: list[dict[Any, Any]] = [self.reached, self._handed, self._watched]
+
+    def add(self, call: Node) -> None:
+        handed = [node.meta["known"] for node in call.all_input_nodes if "known" in node.meta]
+        call.meta["hooked"] = extend(self.reached, [value for _, value in handed])
+        self._handed |= {source: value for source, value in handed if isinstance(value, nn.Module)}
+        self.calls.append(call)
+
+    def after_hook(self, since: int = 0) -> bool:
+        """Whether a user's hook has run, which may have changed any part of the model."""
+        return any(call.meta.get("hooked") for call in self.calls[since:])
+
+    def may_have_changed(self, thing: object) -> bool:
+        """Whether an opaque call could have changed it. Where none could, guards keep it so."""
+        if id(thing) in self.reached or self.after_hook():
+            return True
+        for source, module in itertools.islice(self._handed.items(), len(self._watched), None):
+            guard(self._guards, module, source)
+            self._watched[source] = None
+        return False
+
+    def why_unsettled(self) -> str:
+        cause = "a module with a hook" if self.after_hook() else "code that is not traced"
+        return f"is called after {cause}, which could change it"
 
 
 def extend(reached: dict[int, object], roots: Iterable[object]) -> bool:

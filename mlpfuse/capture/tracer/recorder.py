@@ -25,13 +25,12 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
 from torch.fx import Graph, Node
 
 from mlpfuse.capture import bytecode, patches
 from mlpfuse.capture.guards import Guards, Source, Untraceable
 from mlpfuse.capture.tracebacks import Position
-from mlpfuse.capture.tracer import metadata, reach
+from mlpfuse.capture.tracer import metadata
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
 from mlpfuse.capture.tracer.object_proxy import (
     Frozen,
@@ -41,6 +40,7 @@ from mlpfuse.capture.tracer.object_proxy import (
     is_singleton,
     referent,
 )
+from mlpfuse.capture.tracer.reach import Reach
 from mlpfuse.match import ops
 
 MAX_NODES = 10_000
@@ -65,19 +65,14 @@ class Recorder:
         self.callee: object | None = None
         self.unseen_nodes: list[Node] = []
         self.unsettled_nodes: list[Node] = []
-        self.opaque_calls: list[Node] = []  # Those of foreign code.
+        self.reach = Reach(self.guards)
         self.regions = 0
         self._keys: dict[Source, int] = {}  # The tensors that were hashed.
-        self.reached: dict[int, object] = {}  # By id, what the opaque calls can get hold of.
-        self._handed: dict[Source, nn.Module] = {}  # The modules that they were given.
-        self._watched: dict[Source, None] = {}  # Those of them on whose reach the trace relies.
         # What an attempt takes back.
         self.journals: list[dict[Any, Any]] = [
             self.guards.all,
             self._keys,
-            self.reached,
-            self._handed,
-            self._watched,
+            *self.reach.journals,
             self.guards.derived,
         ]
 
@@ -85,7 +80,7 @@ class Recorder:
 
     def given(self, op: str, source: Source, value: Any, **meta: Any) -> NodeProxy:
         """An input or an attribute, read anew at each call."""
-        meta |= {"known": metadata.Known(source, value), "late": bool(self.opaque_calls)}
+        meta |= {"known": metadata.Known(source, value), "late": bool(self.reach.calls)}
         proxy = self._add(op, "value", (), {}, meta)
         self.givens.append(proxy._node)
         return proxy
@@ -178,10 +173,7 @@ class Recorder:
         if _holds_own_container((*args, *kwargs.values())):
             raise Untraceable("hands a list or dict of its own to code that cannot be traced")
         proxy = self.unseen(ops.invoke, (callee, *args), kwargs, **meta)
-        handed = [node.meta["known"] for node in proxy._node.all_input_nodes if "known" in node.meta]
-        proxy._node.meta["hooked"] = reach.extend(self.reached, [value for _, value in handed])
-        self._handed |= {source: value for source, value in handed if isinstance(value, nn.Module)}
-        self.opaque_calls.append(proxy._node)
+        self.reach.add(proxy._node)
         return proxy
 
     def output(self, result: Any) -> None:
@@ -299,23 +291,6 @@ class Recorder:
             ids = ", ".join(f"id({{{index}}})" for index in range(len(firsts)))
             require("len({{" + ids + "}}) == " + str(len(firsts)), *firsts.values(), portable=False)
 
-    def after_hook(self, since: int = 0) -> bool:
-        """Whether a user's hook has run, which may have changed any part of the model."""
-        return any(call.meta.get("hooked") for call in self.opaque_calls[since:])
-
-    def may_have_changed(self, thing: object) -> bool:
-        """Whether an opaque call could have changed it. Where none could, guards keep it so."""
-        if id(thing) in self.reached or self.after_hook():
-            return True
-        for source, module in itertools.islice(self._handed.items(), len(self._watched), None):
-            reach.guard(self.guards, module, source)
-            self._watched[source] = None
-        return False
-
-    def why_unsettled(self) -> str:
-        cause = "a module with a hook" if self.after_hook() else "code that is not traced"
-        return f"is called after {cause}, which could change it"
-
     def _propagate_plain(self, proxy: NodeProxy) -> metadata.Known:
         if not proxy._node.meta.get("pure"):
             raise Untraceable("depends on the values of a tensor")
@@ -349,7 +324,7 @@ class Recorder:
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """Leave no nodes or guards behind if the block fails."""
-        lists = (self.nodes, self.unseen_nodes, self.unsettled_nodes, self.opaque_calls)
+        lists = (self.nodes, self.unseen_nodes, self.unsettled_nodes, self.reach.calls)
         lengths = [len(each) for each in lists]
         sizes = [len(journal) for journal in self.journals]
         regions = self.regions

@@ -215,13 +215,13 @@ class Tracer(ModuleCaller):
         given = dict(zip(code.co_varnames, args, strict=False), **kwargs)
         self.recorder.check_identity_tests(code, given, -1)
         self._running.append(function)
-        calls = len(self.recorder.opaque_calls)
+        calls = len(self.recorder.reach.calls)
         try:
             result = copy(*args, **kwargs)
         finally:
             self._running.pop()
         # A closure is read on entry, so a call that rebinds one of its variables would go unseen.
-        hooked, reached = self.recorder.after_hook(calls), self.recorder.reached
+        hooked, reached = self.recorder.reach.after_hook(calls), self.recorder.reach.reached
         if any(
             id(cell) in reached or (hooked and not _holds_code(cell)) for cell in function.__closure__ or ()
         ):
