@@ -140,17 +140,17 @@ def read(config: Config, n_in: int, default_type: str, device: torch.device) -> 
         # A level with too many vertices to count has only its first entry, unless it is hashed.
         strides = tuple(_vertices(scale) ** axis * (whole < _WORD) for axis in range(n_in))
         levels.append(Level(scale, start, size, hashed, _PRIMES[:n_in] if hashed else strides))
-    borderline: list[int] = []
+    borderline: dict[int, str] = {}
     for at, step in enumerate(steps.tolist()):
         low, high = (_vertices(2**step * base * (1 + error) - 1) for error in (-_EXP2_ERROR, _EXP2_ERROR))
         if step % 1 and low != high and low**n_in <= (table if kind == "Hash" else _WORD):
-            if not borderline and device.type != "cuda":
-                warnings.warn(
-                    f"level {at} of {config.path} may have {low} or {high} vertices on a side, as a GPU "
-                    "rounds it, so checkpoints may not carry over between this machine and one with a GPU",
-                    stacklevel=2,
-                )
-            borderline.append(at)
+            borderline[at] = f"level {at} of {config.path} may have {low} or {high} vertices on a side"
+    if borderline and device.type != "cuda":
+        warnings.warn(
+            f"{borderline[min(borderline)]}, as a GPU rounds it, "
+            "so checkpoints may not carry over between this machine and one with a GPU",
+            stacklevel=2,
+        )
     interpolation = config.name("interpolation", "Linear", ["Nearest", "Linear", "Smoothstep"])
     return Grid(n_in, tuple(levels), features, interpolation, tuple(borderline))
 

@@ -44,8 +44,9 @@ class Module(nn.Module):
         self.jit_fusion = False
 
     def _read(self, config: Mapping[str, Any]) -> Encoder:
-        encoder = composite.read(Config("encoding_config", config), self.n_input_dims, _device())
-        checkpoints.guard(self, encoder.rounded_resolutions, _device().type == "cuda")
+        device = _device()
+        encoder = composite.read(Config("encoding_config", config), self.n_input_dims, device)
+        checkpoints.guard(self, encoder.rounded_resolutions, device.type == "cuda")
         return encoder
 
     def _initialise(self, sizes: list[int], bounds: list[float]) -> None:

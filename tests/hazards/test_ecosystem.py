@@ -1,7 +1,6 @@
 """Copying, saving, checkpointing, higher derivatives, function transforms and threads."""
 
 import copy
-import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,12 +11,18 @@ from torch.autograd import forward_ad
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from tests.hazards.twins import N_IN, Twins, assert_same, cotangent, gradients, infer, python, step, through
-
-
-def saved_and_loaded(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+from tests.hazards.twins import (
+    N_IN,
+    Twins,
+    assert_same,
+    cotangent,
+    gradients,
+    infer,
+    python,
+    saved_and_loaded,
+    step,
+    through,
+)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, saved_and_loaded, lambda m: pickle.loads(pickle.dumps(m))])

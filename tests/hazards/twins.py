@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import os
 import subprocess
 import sys
@@ -192,3 +193,8 @@ def python(source, *args, **environment):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def saved_and_loaded(value, weights_only=False):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)

@@ -1,11 +1,11 @@
 import copy
-import io
 
 import pytest
 import torch
 from torch import nn
 
 from mlpfuse import tcnn
+from tests.hazards.twins import saved_and_loaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:level .* may have")
 
@@ -32,14 +32,9 @@ def make(request, monkeypatch):
     return made
 
 
-def reloaded(value, weights_only=True):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)
-
-
 def test_a_checkpoint_loads_where_the_levels_are_rounded_alike(make):
     source, target, x = make(1), copy.deepcopy(make(2)), torch.rand(8, 2)
-    state = reloaded(source.state_dict())
+    state = saved_and_loaded(source.state_dict(), weights_only=True)
     target.load_state_dict(state)
     assert list(state) == ["0.params"] and torch.equal(target(x), source(x))
 
@@ -48,9 +43,9 @@ def test_one_that_was_rounded_otherwise_is_refused_and_the_whole_module_carries_
     source, target, x = make(1, 1 + 2**-22), make(2), torch.rand(8, 2)
     before = target(x)
     with pytest.raises(RuntimeError, match=r"0\.params: it has grid levels of \[25\] .* to \[24\]"):
-        target.load_state_dict(reloaded(source.state_dict()))
+        target.load_state_dict(saved_and_loaded(source.state_dict(), weights_only=True))
     assert torch.equal(target(x), before)
-    whole = reloaded(source, weights_only=False)
+    whole = saved_and_loaded(source)
     whole.load_state_dict(source.state_dict())
     assert torch.equal(whole(x), source(x))
 
