@@ -245,12 +245,21 @@ def test_in_an_optimized_parent_both_are_fused(device):
     assert fused_calls(parent) == {("1", "3"): 2} and calls(inner) == 3
 
 
+@pytest.fixture
+def deterministic():
+    """On a GPU a grid's gradient is otherwise summed with atomics, in any order."""
+    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS may want a variable set.
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint(device, reentrant):
+def test_a_checkpoint(device, deterministic, reentrant):
     model, x = forced(field()), torch.rand(6, 3, device=device, requires_grad=True)
     expected = step(model, x)[1:]
     checkpoint(model, x, use_reentrant=reentrant).float().square().sum().backward()
-    assert all(map(torch.equal, (x.grad, model.params.grad), expected)) and calls(model) == 3
+    torch.testing.assert_close([x.grad, model.params.grad], expected, rtol=0, atol=0)
+    assert calls(model) == 3
 
 
 def test_function_transforms(device):
