@@ -59,10 +59,6 @@ class Composite(Encoder):
             return self.width - self.parts[-1].width + at, value
         return at, sum(values) if self.reduction == "Sum" else math.prod(values)
 
-    @property
-    def rounded_resolutions(self) -> list[int]:
-        return [side for part in self.parts for side in part.encoder.rounded_resolutions]
-
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
         shares = params.split([part.encoder.n_params for part in self.parts])
         found = [part(x, share) for part, share in zip(self.parts, shares, strict=True)]
@@ -71,10 +67,10 @@ class Composite(Encoder):
         return reduce(torch.add if self.reduction == "Sum" else torch.mul, found)
 
 
-def read(config: Config, n_in: int, device: torch.device, depth: int = 0) -> Encoder:
+def read(config: Config, n_in: int, depth: int = 0) -> Encoder:
     otype = config.name("otype", "OneBlob", _OTYPES)
     if otype in _GRIDS:
-        return grid.read(config, n_in, _GRIDS[otype], device)
+        return grid.read(config, n_in, _GRIDS[otype])
     if otype in ("Frequency", "TriangleWave"):
         kind = Frequency if otype == "Frequency" else TriangleWave
         return kind(n_in, config.integer("n_frequencies", 12, 0, 64))
@@ -92,7 +88,7 @@ def read(config: Config, n_in: int, device: torch.device, depth: int = 0) -> Enc
         return Encoder(n_in)
     if depth == MAX_NESTING:
         raise ValueError(f"{config.path} nests composites over {MAX_NESTING} deep")
-    return _composite(config if otype == "Composite" else _radiance_cache(config), n_in, device, depth + 1)
+    return _composite(config if otype == "Composite" else _radiance_cache(config), n_in, depth + 1)
 
 
 def _radiance_cache(config: Config) -> Config:
@@ -106,7 +102,7 @@ def _radiance_cache(config: Config) -> Config:
     return Config(config.path, {"nested": nested})
 
 
-def _composite(config: Config, n_in: int, device: torch.device, depth: int) -> Composite:
+def _composite(config: Config, n_in: int, depth: int) -> Composite:
     nested, key = config.nested("nested"), "n_dims_to_encode"
     counts = [one.integer(key, 0, 0, n_in) for one in nested]
     open_ended = [one for one in nested if key not in one]
@@ -119,7 +115,7 @@ def _composite(config: Config, n_in: int, device: torch.device, depth: int) -> C
         if first + count > n_in:
             one.refuse(key, f"at most {n_in - first}, which is what remains of the {n_in} dimensions")
         if count:
-            encoders.append(read(one, count, device, depth))
+            encoders.append(read(one, count, depth))
             firsts.append(first)
         first += count
     if not encoders:

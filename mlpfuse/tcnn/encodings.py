@@ -33,11 +33,6 @@ class Encoder:
         """The column at which tinycudann pads it, and with what."""
         return self.width, 1.0
 
-    @property
-    def rounded_resolutions(self) -> list[int]:
-        """The vertices on a side of each grid level whose layout depends on how exp2 is rounded."""
-        return []
-
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
         return x[..., :0]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
@@ -16,12 +15,11 @@ from torch import Tensor
 from mlpfuse import private
 from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
+from mlpfuse.tcnn.rounding import gpu_exp2, on_host
 
 MAX_LEVELS = 128
 _PRIMES = (1, 2654435761, 805459861, 3674653429)
 _WORD = 2**32  # tinycudann's indices wrap here.
-
-_EXP2_ERROR = 2.0**-21  # A GPU's is within two units of the last place.
 
 
 class Level(NamedTuple):
@@ -37,7 +35,6 @@ class Grid(Encoder):
     levels: tuple[Level, ...]
     features: int
     interpolation: str
-    borderline: tuple[int, ...]  # The levels that another exp2 could lay out otherwise.
 
     @property
     def width(self) -> int:
@@ -54,10 +51,6 @@ class Grid(Encoder):
     @property
     def padding(self) -> tuple[int, float]:
         return self.width, 0.0
-
-    @property
-    def rounded_resolutions(self) -> list[int]:
-        return [_vertices(self.levels[at].scale) for at in self.borderline]
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
         traced = torch.compiler.is_compiling() or private.interception()
@@ -109,7 +102,7 @@ def _over_corners(sides: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) ->
     return corners
 
 
-def read(config: Config, n_in: int, default_type: str, device: torch.device) -> Grid:
+def read(config: Config, n_in: int, default_type: str) -> Grid:
     if not 2 <= n_in <= len(_PRIMES):
         raise ValueError(f"{config.path} is a grid, which takes 2 to {len(_PRIMES)} dimensions, not {n_in}")
     config.name("hash", "CoherentPrime", ["CoherentPrime"])
@@ -120,7 +113,7 @@ def read(config: Config, n_in: int, default_type: str, device: torch.device) -> 
     count = _level_count(config, features)
     kind = config.name("type", default_type, ["Hash", "Dense", "Tiled"])
     base = config.integer("base_resolution", 16, 1, 2**24)
-    to_256 = (256 / base) ** (1 / max(1, count - 1))
+    to_256 = on_host("expf", on_host("logf", 256 / base) / max(1, count - 1))
     growth = config.number("per_level_scale", to_256 if kind == "Dense" else 2.0)
     if not (2**-126 < growth < 2**127 and (count - 1) * math.log2(growth) + math.log2(base) <= 31):
         config.refuse("per_level_scale", f"positive, and keep the last of {count} levels within 2^31 cells")
@@ -129,10 +122,10 @@ def read(config: Config, n_in: int, default_type: str, device: torch.device) -> 
 
     # tinycudann sizes the levels on the host, and indexes them by scales that the GPU finds. Where a scale
     # is nearly whole the two can differ by a vertex, so each is computed as it is there, in fp32.
-    steps = torch.arange(count, dtype=torch.float32, device="cpu") * _single(math.log2(_single(growth)))
-    on_host = (steps.double().exp2().float() * base - 1).tolist()
-    scales = (steps.to(device).exp2().double() * base - 1).float().tolist()
-    sizes = [min(most, -(-(_vertices(scale) ** n_in) // 8) * 8) for scale in on_host]
+    steps = torch.arange(count, dtype=torch.float32, device="cpu") * on_host("log2f", growth)
+    powers = steps.new_tensor([on_host("exp2f", step) for step in steps.tolist()])
+    sizes = [min(most, -(-(_vertices(scale) ** n_in) // 8) * 8) for scale in (powers * base - 1).tolist()]
+    scales = (gpu_exp2(steps).double() * base - 1).float().tolist()
     levels = []
     for scale, start, size in zip(scales, accumulate(sizes, initial=0), sizes, strict=False):
         whole = _vertices(scale) ** n_in
@@ -140,19 +133,8 @@ def read(config: Config, n_in: int, default_type: str, device: torch.device) -> 
         # A level with too many vertices to count has only its first entry, unless it is hashed.
         strides = tuple(_vertices(scale) ** axis * (whole < _WORD) for axis in range(n_in))
         levels.append(Level(scale, start, size, hashed, _PRIMES[:n_in] if hashed else strides))
-    borderline: dict[int, str] = {}
-    for at, step in enumerate(steps.tolist()):
-        low, high = (_vertices(2**step * base * (1 + error) - 1) for error in (-_EXP2_ERROR, _EXP2_ERROR))
-        if step % 1 and low != high and low**n_in <= (table if kind == "Hash" else _WORD):
-            borderline[at] = f"level {at} of {config.path} may have {low} or {high} vertices on a side"
-    if borderline and device.type != "cuda":
-        warnings.warn(
-            f"{borderline[min(borderline)]}, as a GPU rounds it, "
-            "so checkpoints may not carry over between this machine and one with a GPU",
-            stacklevel=2,
-        )
     interpolation = config.name("interpolation", "Linear", ["Nearest", "Linear", "Smoothstep"])
-    return Grid(n_in, tuple(levels), features, interpolation, tuple(borderline))
+    return Grid(n_in, tuple(levels), features, interpolation)
 
 
 def _level_count(config: Config, features: int) -> int:
@@ -163,10 +145,6 @@ def _level_count(config: Config, features: int) -> int:
         config.refuse("n_levels", f"left out, since {key!r} sets it")
     count, rest = divmod(config.integer(key, 0, features, MAX_LEVELS * features), features)
     return config.refuse(key, f"a multiple of the {features} features of a level") if rest else count
-
-
-def _single(value: float) -> float:
-    return torch.tensor(value, dtype=torch.float32, device="cpu").item()
 
 
 def _vertices(scale: float) -> int:

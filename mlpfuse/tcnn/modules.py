@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlpfuse.tcnn import checkpoints, composite
+from mlpfuse.tcnn import composite
 from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
 from mlpfuse.tcnn.first_order import guarded
@@ -44,10 +44,7 @@ class Module(nn.Module):
         self.jit_fusion = False
 
     def _read(self, config: Mapping[str, Any]) -> Encoder:
-        device = _device()
-        encoder = composite.read(Config("encoding_config", config), self.n_input_dims, device)
-        checkpoints.guard(self, encoder.rounded_resolutions, device.type == "cuda")
-        return encoder
+        return composite.read(Config("encoding_config", config), self.n_input_dims)
 
     def _initialise(self, sizes: list[int], bounds: list[float]) -> None:
         device, count = _device(), sum(sizes)

@@ -24,20 +24,19 @@ def part(count, config):
 
 
 @pytest.mark.parametrize("case", VALUES)
-def test_outputs_and_input_gradients_are_tinycudanns(case, device):
+def test_outputs_and_input_gradients_are_tinycudanns(case, device, monkeypatch):
+    # They were recorded on a CPU, with its exp2.
+    monkeypatch.setattr("mlpfuse.tcnn.grid.gpu_exp2", lambda x: x.double().exp2().float())
     module = filled(case["n_in"], case["config"])
     assert len(module.params) == case["n_params"]
     x = (torch.tensor(case["x"], device=device).view(-1, case["n_in"]) / 4096).requires_grad_()
     y = module(x)
     (dx,) = torch.autograd.grad(y, x, noise(y.numel()).view_as(y).to(device))
-    # A GPU's exp2 may differ in its last bit, which moves a point by that share of 2,048 cells.
-    bound = 1e-3 if device.type == "cuda" and "grid" in case["config"]["otype"].lower() else 2e-5
     for found, key in ((y, "y"), (dx, "dx")):
         expected = torch.tensor(case[key]).view_as(found)
-        assert ((found.cpu() - expected).norm(dim=1) <= bound * (1 + expected.norm(dim=1))).all()
+        assert ((found.cpu() - expected).norm(dim=1) <= 2e-5 * (1 + expected.norm(dim=1))).all()
 
 
-@pytest.mark.filterwarnings("ignore:level .* may have")
 @pytest.mark.parametrize("case", SIZES)
 def test_sizes_are_tinycudanns(case, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "uniform_", lambda *_, **__: None)
@@ -75,16 +74,6 @@ def test_a_wild_coordinate_stays_in_the_table_and_in_its_row(kind, device):
     assert y[:3].isnan().all() and (y[3:].abs() <= 1).all() and torch.equal(y[6:], before[6:])
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU rounds for itself")
-def test_a_resolution_that_depends_on_the_gpus_rounding_is_not_guessed_in_silence(recwarn):
-    small = {"otype": "HashGrid", "log2_hashmap_size": 14}
-    for growth in (2.0, math.exp(math.log(2048 / 16) / 15)):
-        tcnn.Encoding(3, small | {"per_level_scale": growth})
-    assert not recwarn
-    with pytest.warns(UserWarning, match="level 1 of encoding_config may have 24 or 25 vertices"):
-        tcnn.Encoding(2, small | {"per_level_scale": 1.5})
-
-
 def test_a_grid_trains_after_inference_mode_and_after_export(device):
     module, x = filled(2, GRID | {"base_resolution": 7}), torch.rand(4, 2, device=device)
     exported = torch.export.export(module, (x,)).module()
@@ -111,6 +100,13 @@ def test_a_composite_reduces_grids_over_shared_dimensions(reduction, combine, de
     for plane, table in zip(planes, module.params.chunk(2), strict=True):
         plane.load_state_dict({"params": table})
     assert torch.equal(module(x), combine(planes[0](x[:, :2]), planes[1](x[:, 1:])))
+
+
+def test_the_gradient_of_a_shared_dimension_is_a_sum_and_that_of_an_unused_one_is_zero(device):
+    nested = [part(2, {"otype": "Identity", "scale": 2 + at, "dims_to_encode_begin": at}) for at in (0, 1)]
+    x = torch.rand(5, 4, device=device, requires_grad=True)
+    filled(4, composite(*nested))(x).sum().backward()
+    assert x.grad.tolist() == [[2, 5, 3, 0]] * 5
 
 
 @pytest.mark.parametrize("case", VALUES[2::2])
