@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -134,7 +135,8 @@ def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Te
         return matrix.unflatten(0, (_PLANES, -1)).mT.contiguous() if graph.channels_first else matrix
 
     def leaves(cast: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        pairs = zip(tensors, runner.needs, strict=False)
+        # Also those that are not needed: on many rows PyTorch 2.11 raises for a LayerNorm's bias alone.
+        pairs = zip(tensors, graph.trainable, strict=False)
         return [
             *(cast(one.detach()).requires_grad_(need and bool(grads)) for one, need in pairs),
             *tensors[count:],
@@ -161,9 +163,10 @@ def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Te
         ]
     ours = Fused(runner).backward([*map(arranged, grads)], [given[at] for at in runner.reads], saved)
     owners = [*range(graph.input_count), *(at for at, _ in graph.param_names)]
-    found = [(1 + owner, one) for owner, one in zip(owners, ours, strict=True) if one is not None]
-    for (row, one), *others in zip(found, *references, strict=True):
-        add(row, one, *others)
+    found = compress(zip(owners, ours, strict=True), graph.trainable)
+    for (owner, one), *others in zip(found, *references, strict=True):
+        if one is not None:
+            add(1 + owner, one, *others)
     return squares
 
 

@@ -32,9 +32,12 @@ from tests.chains import (
     assert_right_over_very_many_rows,
     assert_within_contract,
     chains,
+    error,
+    exact_output,
     gradients,
     needs_hopper,
     output,
+    run_chain,
 )
 from tests.kernels.emulator import Emulated
 
@@ -43,7 +46,7 @@ pytestmark = needs_hopper
 CUDA = backends.get("cuda")
 #: On a GPU, several tiles for each warpgroup and several pieces. The last tile is partial.
 ROWS = 120_001 if ON_GPU else 70
-SMALL = Chain.of([20, 40, 3])
+SMALL = Chain.of([20, 40, 5])
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -146,6 +149,16 @@ def test_a_sine_of_any_size_is_accurate_or_at_least_a_sine(device, wave):
     assert (y.double() - wave(x.double()))[x < 1e7].abs().max() < 4e-7 and y.abs().max() <= 1 + 1e-6
 
 
+def test_a_sine_of_a_single_large_product_is_as_accurate_as_pytorchs(device):
+    chain = Chain((Layer(1, 16, False, Activation("sin", 30.0)),))
+    x, params = torch.rand(ROWS, 1, device=device), [100 * torch.rand(16, 1, device=device)]
+    found, exact = (
+        output(prepare(Workload.of(chain, "fp32"), device), x, params),
+        exact_output(chain, x, params),
+    )
+    assert error(found, exact) <= 1.25 * error(run_chain(chain, x, params), exact)
+
+
 @pytest.mark.parametrize("tail", WIDE_TAILS if ON_GPU else WIDE_TAILS[::3])
 def test_an_fp32_output_far_in_its_tail(device, tail):
     assert_right_in_a_wide_tail(lambda workload: prepare(workload, device), device, *tail)
@@ -163,14 +176,14 @@ def test_values_may_span_the_range_of_fp32(device, span, scale):
     """Small inputs meet large weights, and every entry of every result must keep its digits."""
     x, first, *rest = check.sample(trained(SMALL), 70, device)
     sizes = torch.logspace(-math.log10(span), math.log10(span), 20, device=device)
-    grad, units = (torch.randn(70, 3, device=device) + 0.25) * scale, [1, sizes, 1 / sizes, 1, 1, 1]
+    grad, units = (torch.randn(70, 5, device=device) + 0.25) * scale, [1, sizes, 1 / sizes, 1, 1, 1]
     assert_right_in_units(prepare(trained(SMALL), device), x * sizes, [first / sizes, *rest], grad, units)
 
 
 def test_small_rows_may_meet_large_gradients(device):
     x, first, bias, *rest = check.sample(trained(SMALL), 70, device)
     sizes = torch.logspace(-20, 20, 70, device=device)[:, None]
-    params, grad = [first, bias * 0, rest[0], rest[1] * 0], torch.randn(70, 3, device=device) / sizes
+    params, grad = [first, bias * 0, rest[0], rest[1] * 0], torch.randn(70, 5, device=device) / sizes
     runner = prepare(trained(SMALL), device)
     assert_right_in_units(runner, x * sizes, params, grad, [1 / sizes, sizes, 1, 1, 1, 1])
 
@@ -179,7 +192,7 @@ def test_small_rows_may_meet_large_gradients(device):
 def test_only_rows_that_would_lose_digits_are_computed_again(device, kind):
     runner = prepare(trained(SMALL), device)
     x, first, _, second, _ = tensors = check.sample(runner.workload, 30, device)
-    grad = torch.randn(30, 3, device=device) * torch.logspace(-30, 10, 30, device=device)[:, None]
+    grad = torch.randn(30, 5, device=device) * torch.logspace(-30, 10, 30, device=device)[:, None]
     if kind == "pruned":
         first *= torch.rand_like(first) < 0.1
     elif kind == "dead rows and units":
@@ -196,7 +209,7 @@ def test_only_rows_that_would_lose_digits_are_computed_again(device, kind):
 def test_infinity_and_nan_show_where_pytorchs_do(device, where):
     runner = prepare(trained(SMALL), device)
     x, *params = check.sample(runner.workload, 40, device)
-    spoiled, grad = x if where == "input" else params[0], torch.randn(40, 3, device=device)
+    spoiled, grad = x if where == "input" else params[0], torch.randn(40, 5, device=device)
     spoiled[3, 5] = -math.inf
     x[7, 19] = math.nan
     ours = [output(runner, x, params), *gradients(runner, grad, x, params)]

@@ -120,8 +120,9 @@ template <bool CAREFUL> struct Tile {
         if (__builtin_expect(checks, false)) {
             u32 lowest[2] = {~0u, ~0u};
             UNROLLED for (int i = 0; i < K / 2; ++i) lowest[row_of(i)] = least(lowest[row_of(i)], rank(slice[i]));
+            // Compared as floats, since ptxas 13.0 folds the rank of this product to that of zero.
             UNROLLED for (int row = 0; row < 2; ++row) {
-                if (lowest[row] < rank(LEAST_SCALED * a.scales[row]) && a.scales[row] != 0) sums.lost = 1;
+                if (size_at(lowest[row]) < LEAST_SCALED * a.scales[row]) sums.lost = 1;
             }
         }
         UNROLLED for (int i = 0; i < K / 2; i += 2) {

@@ -23,6 +23,8 @@ struct Scale {
 
 // Orders values by their size, but with zero, which loses nothing, last.
 INLINE u32 rank(float value) { return 2 * __float_as_uint(value) - 1; }
+// To within its last bit. That of zero is NaN.
+INLINE float size_at(u32 rank) { return __uint_as_float(rank / 2); }
 
 // Of two scaled values.
 INLINE u32 low_halves(float first, float second, u32 high) {

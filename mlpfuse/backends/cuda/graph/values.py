@@ -14,6 +14,9 @@ from mlpfuse.ir.expression import ZERO, Expr, Z, differentiate, where
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import ROWS, Op
 
+#: Sums of so few products are exact enough in PyTorch for the error of fp16 halves to show.
+_MOST_PLAIN_PRODUCTS = 4
+
 
 class Window(NamedTuple):
     """Part of a parameter as an (out, in) matrix. A vector is one row."""
@@ -182,11 +185,11 @@ class Lowering:
             case "activate_vjp", (grad, z):
                 return self._activate_vjp(op.activation, int(op.number), grad, z)
             case "repeat", (x,):
-                repeated = self._gathered(x, self.row(x).width, width)
+                repeated = self._folded(x, self.row(x).width, width)
                 repeated.bits = self.row(x).bits
                 return repeated
             case "fold", (x,):
-                return self._gathered(x, width, width)
+                return self._folded(x, width, width)
             case "waves", (x,):
                 return self._waves(op, x, width)
             case "row_mean", (x,):
@@ -209,20 +212,40 @@ class Lowering:
         if len(windows) < len(params):
             raise Unsupported("a matmul's weight is computed within the graph")
         bias = windows.pop() if len(args) % 2 else None
-        operands = (
+        operands = [
             self._operand(x, one.shape[not turned]) for x, one in zip(args[::2], windows, strict=False)
-        )
+        ]
         weights = tuple(one._replace(turned=turned) for one in windows)
-        value = self._value("matmul", width, *operands, windows=weights, bias=bias)
+        if self.format.precision == "fp32" and sum(one.width for one in operands) <= _MOST_PLAIN_PRODUCTS:
+            value = self._plain_matmul(width, operands, weights, bias)
+        else:
+            value = self._value("matmul", width, *operands, windows=weights, bias=bias)
         value.bits, value.worth_saving = self.format.bits, True
         return value
 
-    def _gathered(self, x: Lowered, period: int, width: int) -> Value:
-        """Each column is the sum of those of ``x`` that are a multiple of ``period`` away."""
+    def _plain_matmul(
+        self, width: int, operands: Sequence[Value], weights: Sequence[Window], bias: Window | None
+    ) -> Value:
+        """Without the tensor cores: each column of an operand times a vector of weights."""
+        args, code = list[Value](), "0.f"
+        for x, (tensor, _, (row, column), turned) in zip(operands, weights, strict=True):
+            for at, number in enumerate(self._columns(x, x.width)):
+                place = ((1, width), (row + at, column)) if turned else ((width, 1), (row, column + at))
+                code = f"fmaf({{{len(args)}}}, {{{len(args) + 1}}}, {code})"
+                args += number, self._value("vector", width, windows=(Window(tensor, *place),))
+        if bias:
+            return self._map(f"{code} + {{{len(args)}}}", *args, bias)
+        return self._map(code, *args)
+
+    def _columns(self, x: Lowered, period: int) -> list[Value]:
+        """For each place in a period, the sum of the columns of ``x`` that are there."""
         picks = (self._map(f"column % {period} == {at} ? {{0}} : 0", x) for at in range(period))
-        sums = [self._value("row_sum", 0, pick) for pick in picks]
+        return [self._value("row_sum", 0, pick) for pick in picks]
+
+    def _folded(self, x: Lowered, period: int, width: int) -> Value:
+        """Each column is the sum of those of ``x`` that are a multiple of ``period`` away."""
         choices = "".join(f"column % {period} == {at} ? {{{at}}} : " for at in range(1, period))
-        return self._map(choices + "{0}", *sums, width=width)
+        return self._map(choices + "{0}", *self._columns(x, period), width=width)
 
     def _waves(self, op: Op, x: Lowered, width: int) -> Value:
         order, rows = int(op.number), []

@@ -156,7 +156,9 @@ class Section:
         vectors = [one.windows[0] if one.kind == "vector" else one.bias for one in values]
         #: The line of each vector in shared memory.
         self.vectors = {
-            one: packed.copy(one, format.padded(*one.shape)) - first for one in dict.fromkeys(vectors) if one
+            one: packed.copy(one, format.padded(math.prod(one.shape))) - first
+            for one in dict.fromkeys(vectors)
+            if one
         }
         scales = {key: packed.take(columns // 4 * format.scaled) for key, (columns, _) in sides.items()}
         packed.take(-(packed.lines - first) % 8)  # Cores then lie within one row of banks.
