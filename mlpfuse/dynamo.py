@@ -72,7 +72,7 @@ def _fused(graph: Graph, match: Match, options: Options) -> Node | None:
     # An earlier match's results have been replaced since this one was found.
     given = [*((node, False) for node in match.inputs), *match.params]
     given = [(node.meta.get("replaced_by", node), flip) for node, flip in given]
-    tensors = [example(node).t() if flip else example(node) for node, flip in given]
+    tensors = [example(node).mT if flip else example(node) for node, flip in given]
     if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         return None
     training = any(example(node).requires_grad for node in match.results)
@@ -87,7 +87,7 @@ def _fused(graph: Graph, match: Match, options: Options) -> Node | None:
     for node in match.nodes:
         for number in formula.symbolic_floats(node):
             float(number)  # Makes Dynamo guard on the value that the kernel is built for.
-    flat = [graph.call_method("t", (node,)) if flip else node for node, flip in given]
+    flat = [graph.call_method("transpose", (node, -2, -1)) if flip else node for node, flip in given]
     return graph.call_function(torch.ops.mlpfuse.route, (flat, key))
 
 

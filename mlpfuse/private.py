@@ -132,23 +132,23 @@ def batched(grad: Tensor) -> Tensor:
 
 
 def beneath_vmap(
-    run: Callable[..., Sequence[Tensor] | None], inputs: Sequence[Tensor], params: Sequence[Tensor]
+    run: Callable[[Sequence[Tensor], Sequence[bool]], Sequence[Tensor] | None], tensors: Sequence[Tensor]
 ) -> Sequence[Tensor] | None:
-    """Call ``run`` on the whole batch, where the innermost transform maps all inputs and no parameter."""
+    """If the innermost transform is a vmap, call ``run`` with the batch first in the tensors it flags."""
     layer = _functorch.peek_interpreter_stack()
     if layer is None or layer.key() != _functorch.TransformType.Vmap:
         return None
-    level = layer.level()
-
-    def is_mapped(tensor: object) -> bool:
-        return isinstance(tensor, Tensor) and _functorch.maybe_get_level(tensor) == level
-
-    if not all(is_mapped(x) and x.dim() for x in inputs) or any(map(is_mapped, params)):
+    if not all(isinstance(one, Tensor) and one.dim() for one in tensors):
         return None
-    wholes = [(_functorch.get_unwrapped(x), _functorch.maybe_get_bdim(x)) for x in inputs]
+    level = layer.level()
+    mapped = [_functorch.maybe_get_level(one) == level for one in tensors]
+    wholes = [
+        (_functorch.get_unwrapped(one), _functorch.maybe_get_bdim(one)) if flag else (one, 0)
+        for one, flag in zip(tensors, mapped, strict=True)
+    ]
     layer = _functorch.pop_dynamic_layer_stack()
     try:
-        outputs = run(*(x.movedim(dim, 0) if dim else x for x, dim in wholes), *params)
+        outputs = run([one.movedim(dim, 0) if dim else one for one, dim in wholes], mapped)
     finally:
         _functorch.push_dynamic_layer_stack(layer)
     return outputs and [_functorch._add_batch_dim(y, 0, level) for y in outputs]

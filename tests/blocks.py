@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.backends.triton.graph.configs import refusal
 from mlpfuse.ir.activations import IDENTITY
-from mlpfuse.ir.ops import DROPOUTS, KINDS
+from mlpfuse.ir.ops import DROPOUTS, KINDS, Op
+from mlpfuse.ir.ops.indexing import SELECT
 from mlpfuse.ir.workload import Workload
 from tests.chains import ON_GPU, activations
 
@@ -68,6 +69,32 @@ def blocks(draw, widest=264):
     block = sketch.block(channels_first=channels_first)
     assume(not refusal(Workload.of(block, training=True)))
     return block
+
+
+def with_tables(rows, indices, tables):
+    """A sketch whose inputs are values of these widths, so many indices, and tables of these widths."""
+    sketch = Sketch(*rows)
+    sketch.ops += [Op("input", width=1, holds="indices")] * indices
+    sketch.ops += (Op("input", width=width, holds="nodes") for width in tables)
+    return sketch
+
+
+def convolution(width, activation):
+    """SchNet's: a filter made from each edge's features, times the sender's, summed at the receiver."""
+    sketch = with_tables([6], 2, [width, width])
+    sent = sketch.op(
+        "mul", sketch.op("gather", 3, 1, spelling=SELECT), sketch.layers(0, [24, width], activation)
+    )
+    sketch.op("index_add", 4, 2, sent)
+    return sketch.block()
+
+
+def edge_update(edge, node):
+    """MeshGraphNet's: both ends of each edge are joined to its features."""
+    sketch = with_tables([edge], 2, [node])
+    joined = sketch.op("concat", 0, sketch.op("gather", 3, 1), sketch.op("gather", 3, 2))
+    sketch.op("add", 0, sketch.norm(sketch.layers(joined, [32, edge], "relu")))
+    return sketch.block()
 
 
 def needs_of(block):

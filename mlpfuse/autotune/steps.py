@@ -34,7 +34,7 @@ def rows_that_fit(workload: Workload, budget: int) -> int:
     graph = workload.graph
     held = 3 * max(graph.sizes) + (sum(graph.sizes) if workload.training else 0)
     held += 2 * sum(graph.sizes[: graph.input_count]) + sum(graph.sizes) * (not workload.is_chain)
-    weights = sum(layer.n_in * layer.n_out for layer in graph.layers)
+    weights = sum(layer.n_in * layer.n_out for layer in graph.layers) * (graph.members or 1)
     return (budget - weights * (16 if workload.training else 8)) // (held * BYTES[workload.baseline])
 
 
@@ -117,7 +117,13 @@ class Harness:
     def _random(self, at: int, rows: int, bound: float) -> Tensor:
         graph = self.workload.graph
         width, dtype = graph.sizes[at], DTYPES[self.workload.dtypes[at]]
-        shape = (max(1, rows // PLANE), width, min(rows, PLANE)) if graph.channels_first else (rows, width)
+        if graph.ops[at].holds == "indices":
+            return check.indices(rows, self._generator)
+        shape = check.sized(graph.shapes[at], rows)
+        if graph.channels_first:
+            shape = max(1, rows // PLANE), width, min(rows, PLANE)
+        elif graph.members:
+            shape = graph.members, max(1, rows // graph.members), width
         return torch.empty(shape, dtype=dtype, device=self.device).uniform_(
             -bound, bound, generator=self._generator
         )
@@ -126,8 +132,9 @@ class Harness:
         graph, training = self.workload.graph, self.workload.training
         if rows != self._rows:
             self._rows, self._inputs, self._grads = rows, [], []  # Frees the last size first.
+            inputs = enumerate(graph.trainable[: graph.input_count])
             self._inputs = [
-                self._random(at, rows, 1.7).requires_grad_(training) for at in range(graph.input_count)
+                self._random(at, rows, 1.7).requires_grad_(training and can) for at, can in inputs
             ]
             self._grads = [self._random(at, rows, 0.01) for at in graph.outputs * training]
         return self._step(forward, self._inputs, self._grads, self.params)

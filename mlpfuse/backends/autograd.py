@@ -20,6 +20,8 @@ from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.saving import saved_by_torch
 
+UNORDERED = "in deterministic mode PyTorch sums by index, since the kernels do so in no fixed order"
+
 
 def dense(tensor: Tensor) -> Tensor:
     """The tensor, or a copy where it is not contiguous and aligned, or its sign is only a flag."""
@@ -63,7 +65,7 @@ class Fused:
         self.runner, self.workload, self.on_unfused = runner, runner.workload, on_unfused
         workload, graph = runner.workload, runner.workload.graph
         self._count, self._has_masks = graph.input_count, bool(graph.where(*DROPOUTS))
-        self.first_weight = graph.first_weight
+        self.first_weight, self._scatters = graph.first_weight, graph.scatters(runner.needs)
         checked, self.keeps_output = saved_by_torch(workload, runner.needs)
         #: No derivative depends on their values, or the runner recalls those. So their memory is let go.
         self.freed = tuple(at for at in range(self._count) if at not in runner.reads and self.frees_inputs)
@@ -119,7 +121,9 @@ class Fused:
         return [None if one is None else one.div_(scale) for one in found]
 
     def can_launch(self, grads: Sequence[Tensor]) -> bool:
-        """Not where the gradients are batched, or a mode is watching the ops."""
+        """Not where the gradients are batched, a mode is watching the ops, or sums must be in order."""
+        if self._scatters and torch.are_deterministic_algorithms_enabled():
+            return False
         return all(map(private.has_storage, grads)) and not private.interception()
 
     def restored(self, at: int | None, tensor: Tensor) -> Tensor:
@@ -142,6 +146,8 @@ class Fused:
             self.on_unfused()
         differentiable, needs = torch.is_grad_enabled(), self.runner.needs
         like = next(grad for grad in grads if grad is not None)
+        if (last := self.workload.graph.ops[-1]).kind == "index_add":  # Its indices have the rows.
+            like = cast(Tensor, given[last.args[1]])
         tensors = [
             self._blank(at, one, like) if at in self.freed else cast(Tensor, one)
             for at, one in enumerate(given)

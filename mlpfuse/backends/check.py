@@ -14,13 +14,15 @@ from torch import Tensor
 
 from mlpfuse.backends.autograd import Fused
 from mlpfuse.backends.protocol import Backend, Runner
-from mlpfuse.ir.ops import DROPOUTS
+from mlpfuse.ir.ops import DROPOUTS, NODES, ROWS
 from mlpfuse.ir.reference import DTYPES, evaluate, matmul_precision
 from mlpfuse.ir.workload import Layout, Workload
 
 #: Within this many standard deviations of a kink, rounding may put a value on its other side.
 KINK_MARGIN = {"fp16": 3e-3, "tf32": 3e-3, "bf16": 2.4e-2, "fp32": 1e-5}
 _PLANES = 2
+#: In random data, each node of a table has about this many rows.
+_DEGREE = 8
 
 
 class WrongNumbers(RuntimeError):
@@ -43,7 +45,7 @@ def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -
     Torch's own generators are not touched.
     """
     graph, params, generator = workload.graph, [], torch.Generator(device).manual_seed(seed)
-    for (at, role), shape in zip(graph.param_names, graph.param_shapes, strict=True):
+    for (at, role), shape in zip(graph.param_names, graph.given_shapes, strict=True):
         centre, bound = float(role in ("weight", "var")), 0.5
         if graph.ops[at].kind == "linear":
             # The layer before a steep sine is started small, as its users do; otherwise it is chaotic.
@@ -54,9 +56,25 @@ def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -
     return [*(_normal(workload, at, rows, generator) for at in range(graph.input_count)), *params]
 
 
+def sized(shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    """A shape of the IR, for random data of so many rows."""
+    return tuple({ROWS: rows, NODES: 2 + rows // _DEGREE}.get(size, size) for size in shape)
+
+
+def indices(rows: int, generator: torch.Generator) -> Tensor:
+    (nodes,) = sized((NODES,), rows)
+    return torch.randint(nodes, (rows, 1), device=generator.device, generator=generator)
+
+
 def _normal(workload: Workload, at: int, rows: int, generator: torch.Generator, mean: float = 0.0) -> Tensor:
-    shape, dtype = (rows, workload.graph.sizes[at]), DTYPES[workload.dtypes[at]]
+    if workload.graph.ops[at].holds == "indices":
+        return indices(rows, generator)
+    shape, dtype = sized(workload.graph.shapes[at], rows), DTYPES[workload.dtypes[at]]
     return torch.empty(shape, device=generator.device, dtype=dtype).normal_(mean, 1.0, generator=generator)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def laid_out(tensors: Sequence[Tensor], layout: Layout) -> list[Tensor]:
@@ -82,18 +100,18 @@ class _Tf32Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _Tf32Linear._round(x) @ _Tf32Linear._round(weight).T
+        return _Tf32Linear._round(x) @ _Tf32Linear._round(weight).mT
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         (x, weight), (grad,) = ctx.saved_tensors, grads
-        return _Tf32Linear.apply(grad, weight.T), _Tf32Linear.apply(grad.T, x.T)
+        return _Tf32Linear.apply(grad, weight.mT), _Tf32Linear.apply(grad.mT, x.mT)
 
 
 def linear_in(precision: str) -> Callable[..., Tensor] | None:
     if precision != "tf32":
         return None
-    return lambda x, weight, bias: _Tf32Linear.apply(x, weight) + (0 if bias is None else bias)
+    return lambda op, x, weight, bias=0: _Tf32Linear.apply(x, weight) + bias
 
 
 def _references(
@@ -127,7 +145,7 @@ def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Te
     squares = torch.zeros(1 + len(graph.ops), 3, dtype=torch.float64, device=tensors[0].device)
 
     def add(row: int, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
-        ours, exact = ours.mT.flatten(0, 1) if ours.dim() == 3 else ours, exact.detach()
+        ours, exact = ours.mT.flatten(0, 1) if ours.dim() > exact.dim() else ours, exact.detach()
         parts = (ours.double() - exact, theirs.detach().to(ours.dtype).double() - exact, exact)
         squares[row] += torch.stack([part.square().sum() for part in parts])
 
@@ -142,9 +160,18 @@ def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Te
             *tensors[count:],
         ]
 
+    if sums := graph.where("index_add"):  # Rows have no gradients of their own, so those on a kink must go.
+        clear = _references(workload, leaves(widened), leaves(Tensor.clone))[2][:, 0]
+        by_row = [
+            *(ROWS in shape for shape in graph.shapes[: graph.input_count]),
+            *[False] * len(graph.param_names),
+        ]
+        by_row += [True] * (len(tensors) - count)
+        pairs = zip(tensors, by_row, strict=True)
+        tensors = [one[clear] if flag and clear.float().mean() > 0.1 else one for one, flag in pairs]
     given = [one if graph.input_count <= at < count else arranged(one) for at, one in enumerate(tensors)]
     outputs, saved = runner.forward(given)
-    exact_leaves, torch_leaves = leaves(Tensor.double), leaves(Tensor.clone)
+    exact_leaves, torch_leaves = leaves(widened), leaves(Tensor.clone)
     with torch.enable_grad(), matmul_precision("fp32" if workload.baseline == "fp32" else "fp16"):
         exact, theirs, clear = _references(workload, exact_leaves, torch_leaves)
         for parts in zip(outputs, theirs, exact, strict=True):
@@ -152,7 +179,7 @@ def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Te
         if not grads:
             return squares
         # Rows that sit on a kink get no gradient. With so many kinks that too few remain, errors average out.
-        grads = [grad * clear for grad in grads] if clear.float().mean() > 0.1 else grads
+        grads = [grad * clear for grad in grads] if clear.float().mean() > 0.1 and not sums else grads
         references = [
             torch.autograd.grad(
                 ends,
@@ -180,6 +207,7 @@ def errors(runner: Runner, device: torch.device, rows: int | None = None) -> Err
     """The runner's errors on random data. With channels first, the rows are a multiple of 16."""
     workload, graph = runner.workload, runner.workload.graph
     rows = rows or (1008 if device.type == "cuda" else 48 if graph.channels_first else 60)
+    rows += -rows % (graph.members or 1)
     layout = replace(runner.layout, input="dense") if graph.channels_first else runner.layout
     # The error of a handful of numbers is a matter of luck, so the smallest get several draws.
     sizes = [2 * graph.sizes[at] for at, op in enumerate(graph.ops) if op.params and op.kind != "linear"]

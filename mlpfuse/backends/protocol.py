@@ -45,7 +45,8 @@ class Runner(ABC):
     """One workload, ready to launch. Autograd does not see inside these calls, and any thread may make them.
 
     ``tensors`` are the inputs, the parameters and then the masks of dropouts. Inputs have any leading
-    dimensions and at least one row. Parameters are read at every call. Results are new and contiguous.
+    dimensions and at least one row. Parameters are read at every call. Results are new and contiguous,
+    but the gradient of a transposed weight may be transposed too.
     """
 
     reads: tuple[int, ...] = (0,)  # The tensors that the backward reads.

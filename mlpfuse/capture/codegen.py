@@ -272,7 +272,7 @@ class _Body:
     def _dispatcher_call(self, route: Route) -> str:
         writer, match = self.writer, route.match
         tensors = [self.names[node] for node in match.inputs]
-        tensors += [self.names[node] + ".t()" * transposed for node, transposed in match.params]
+        tensors += [self.names[node] + ".mT" * transposed for node, transposed in match.params]
         call = f"{writer.constant(route.dispatcher)}({', '.join(tensors)})"
         if match.is_lone and not writer.portable:
             least = compiling.LONE_ROWS * match.denses[0].n_in

@@ -52,7 +52,7 @@ def _ask(route: Route, values: dict[Node, Any]) -> bool | None:
     site, given = route.dispatcher, [*((node, False) for node in route.match.inputs), *route.match.params]
     if not isinstance(site, Site) or not all(isinstance(values.get(node), Tensor) for node, _ in given):
         return None
-    tensors = [values[node].t() if transposed else values[node] for node, transposed in given]
+    tensors = [values[node].mT if transposed else values[node] for node, transposed in given]
     site.last, key = compiling.choose(site, tensors, training=is_training(tensors))
     return bool(key)
 

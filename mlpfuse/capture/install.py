@@ -87,12 +87,18 @@ def _count_matrices(module: nn.Module, counts: dict[int, int]) -> int:
         counts[id(module)] = 0
         held = [*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()]
         children = (child for child in vars(module)["_modules"].values() if child is not None)
-        counts[id(module)] = sum(map(_is_matrix, held)) + sum(_count_matrices(c, counts) for c in children)
+        own = sum(map(_is_weight, held))
+        if isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):  # A wide kernel would pass for a stack.
+            own *= module.kernel_size == (1,)
+        counts[id(module)] = own + sum(_count_matrices(child, counts) for child in children)
     return counts[id(module)]
 
 
-def _is_matrix(value: object) -> bool:
-    return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or is_matrix(value.shape))
+def _is_weight(value: object) -> bool:
+    """Whether it could be a layer's, or a stack of such."""
+    if not isinstance(value, Tensor):
+        return False
+    return nn.parameter.is_lazy(value) or is_matrix(value.shape) or (value.dim() == 3 and value.shape[1] > 1)
 
 
 def _can_cover(module: nn.Module) -> bool:
@@ -123,7 +129,7 @@ def _methods(module: nn.Module, counts: dict[int, int]) -> tuple[str, ...]:
                         getattr(inspect.unwrap(member), "__code__", member.__code__)
                     )
     members = {name for name, child in vars(module)["_modules"].items() if counts.get(id(child))}
-    members |= {name for name, value in module.named_parameters(recurse=False) if _is_matrix(value)}
+    members |= {name for name, value in module.named_parameters(recurse=False) if _is_weight(value)}
     members |= {name for name, value in vars(module).items() if _lists_modules(value)}
     chosen = {name for name in used if name == "forward" or used[name] & members}
     chosen |= {name for name in used if used[name] & (chosen - {"forward"})}

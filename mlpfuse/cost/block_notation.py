@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, get_args
 
 from mlpfuse.cost.notation import MAX_WIDTH, activation_text, parse_activation
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import KINDS, Op
-from mlpfuse.ir.workload import MODES, DType, Precision, Workload
+from mlpfuse.ir.ops import INDEXING, KINDS, Op
+from mlpfuse.ir.workload import INDEX, MODES, DType, Precision, Workload
 
 MAX_OPS = 256
 _GIVES = ("first", "wide", *get_args(DType))
@@ -16,7 +17,8 @@ _GIVES = ("first", "wide", *get_args(DType))
 
 def block_text(block: Graph) -> str:
     """For example ``input width=8; linear 0 width=8 params=weight; add 0 1``. Numbers name earlier ops."""
-    return "; ".join(["planar"] * block.channels_first + list(map(_op_text, block.ops)))
+    head = ["planar"] * block.channels_first + [f"members={block.members}"] * bool(block.members)
+    return "; ".join([*head, *map(_op_text, block.ops)])
 
 
 def _op_text(op: Op) -> str:
@@ -24,7 +26,7 @@ def _op_text(op: Op) -> str:
     fields = {"width": op.width, "params": ",".join(op.params), "by": activation}
     fields |= {"number": op.number and repr(float(op.number)), "gives": op.gives}
     fields["waves"] = ",".join(name if name == "x" else f"{name}:{float(w)!r}" for name, w in op.waves)
-    fields["spelling"] = ",".join(op.spelling)
+    fields |= {"spelling": ",".join(op.spelling), "holds": op.holds}
     return " ".join(
         [op.kind, *map(str, op.args), *(f"{name}={value}" for name, value in fields.items() if value)]
     )
@@ -50,9 +52,10 @@ def _parse_op(text: str) -> Op:
         fields.pop("gives", ""),
         waves=tuple(map(_parse_wave, filter(None, fields.pop("waves", "").split(",")))),
         spelling=tuple(filter(None, fields.pop("spelling", "").split(","))),
+        holds=fields.pop("holds", ""),
     )
-    stray = kind != "encode" and (op.waves or op.spelling)
-    known = not (fields or stray) and op.gives in ("", *_GIVES)
+    stray = kind != "encode" and (op.waves or (op.spelling and kind not in INDEXING))
+    known = not (fields or stray) and op.gives in ("", *_GIVES) and op.holds in ("", "nodes", "indices")
     if not known or op.width > MAX_WIDTH or not 0 <= op.number <= MAX_WIDTH:
         raise ValueError(f"cannot read the op {text.strip()[:60]!r}")
     return op
@@ -63,9 +66,11 @@ def parse_block(text: str) -> Graph:
     if len(parts) > MAX_OPS:
         raise ValueError(f"a block has at most {MAX_OPS} ops")
     channels_first = parts[0].strip() == "planar"
-    ops = tuple(map(_parse_op, parts[channels_first:]))
+    stacked = re.fullmatch("members=([1-9][0-9]{0,8})", parts[0].strip())
+    ops = tuple(map(_parse_op, parts[channels_first or bool(stacked) :]))
     used = {arg for op in ops for arg in op.args}
-    block = Graph(ops, tuple(at for at in range(len(ops)) if at not in used), channels_first)
+    outputs = tuple(at for at in range(len(ops)) if at not in used)
+    block = Graph(ops, outputs, channels_first, int(stacked[1]) if stacked else 0)
     if flaw := block.flaw():
         raise ValueError(flaw)
     return block
@@ -85,7 +90,10 @@ def parse_workload(block: Graph, mode: str, training: bool) -> Workload:
         return Workload.of(block, mode, training=training)
     formats: list[Any] = mode.removesuffix("/autocast").split("/")
     inputs = tuple(formats[2].split(",")) if len(formats) == 4 else ()
-    known = {*formats[:2]} <= {*get_args(Precision)} and {*inputs, formats[-1]} <= {*get_args(DType)}
+    floats = {
+        one for one, op in zip(inputs, block.ops, strict=False) if (one, op.holds) != (INDEX, "indices")
+    }
+    known = {*formats[:2]} <= {*get_args(Precision)} and {*floats, formats[-1]} <= {*get_args(DType)}
     if not known or len(inputs) != block.input_count:
         raise ValueError(
             f"expected one of {', '.join(MODES)}, or precision/baseline/inputs/parameters[/autocast]"

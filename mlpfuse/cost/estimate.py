@@ -157,7 +157,12 @@ class Estimator:
             return [None] * len(members)
         points = [self._point(candidate) for candidate in members]
         guesses = model.predict(points)
-        return [guess if model.covers(point) else None for point, guess in zip(points, guesses, strict=True)]
+        # No profile times indices or ensembles, whose costs no other block shows.
+        graphs = (candidate.workload.graph for candidate in members)
+        return [
+            guess if model.covers(point) and not (graph.is_indexed or graph.members) else None
+            for graph, point, guess in zip(graphs, points, guesses, strict=True)
+        ]
 
     def _shape(self, candidate: Candidate) -> Hashable:
         """Equal for fused candidates that do the same arithmetic."""

@@ -13,6 +13,9 @@ from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, Op
 from mlpfuse.ir.ops.definition import Value, apply
 
+#: Zero wherever an operand is.
+_LINEAR = ("mul", "outer", "sum_rows", "row_mean", "window", "pad", "repeat", "fold", "gather", "scatter")
+
 
 def _graph(outputs: Sequence[Value], kept: Iterable[Value]) -> tuple[Graph, dict[Value, int]]:
     """The graph of these values and all that they need, and the place of each. Equal ops become one."""
@@ -80,7 +83,7 @@ def _gradients(values: Sequence[Value], seeds: Iterable[tuple[int, Value]]) -> d
         g = grads[y] = reduce(operator.add, parts[y])
         if (rule := y.op.definition.vjp) is None:
             raise NotImplementedError(f"the op {y.op.kind!r} has no derivative rule")
-        for arg, part in zip(y.args, [*rule(y.op, g, y, *y.args)], strict=y.op.kind != "zeros"):
+        for arg, part in zip(y.op.varying(y.args), [*rule(y.op, g, y, *y.args)], strict=True):
             if part.op.kind == "matmul_t" and part is not g:
                 terms[arg] += part.args
             else:
@@ -126,7 +129,7 @@ def sources(graph: Graph) -> list[frozenset[int]]:
     """For each op, the inputs that it has a gradient for."""
     found: list[frozenset[int]] = []
     for at, op in enumerate(graph.ops):
-        reached = (found[arg] for arg in op.args if op.kind != "zeros")
+        reached = (found[arg] for arg in op.varying(op.args))
         found.append(frozenset().union(*reached) if op.args else frozenset([at]))
     return found
 
@@ -163,5 +166,5 @@ def _folded(value: Value) -> Value:
         case "activate_vjp" | "standardise_vjp":
             vanishes = zero[0]
         case kind:
-            vanishes = kind in ("mul", "outer", "sum_rows", "row_mean", "window", "pad", "repeat", "fold")
+            vanishes = kind in _LINEAR
     return apply("zeros", value) if vanishes else value

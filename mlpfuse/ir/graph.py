@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.ops import KINDS, ROW_NORMS, Op
+from mlpfuse.ir.ops import DROPOUTS, KINDS, ROW_NORMS, Op
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Graph:
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
     channels_first: bool = False  # Tensors are (batch, features, positions...); layers are 1x1 convolutions.
+    #: Of an ensemble. Each has its own parameters, and an equal share of the rows, one after another.
+    members: int = 0
 
     @staticmethod
     @lru_cache(4096)
@@ -73,6 +75,10 @@ class Graph:
         return len(self.where("input"))
 
     @cached_property
+    def is_indexed(self) -> bool:
+        return any(op.holds for op in self.ops)
+
+    @cached_property
     def layers(self) -> tuple[Layer, ...]:
         """The linear ops alone, without activations."""
         ops = (self.ops[at] for at in self.where("linear"))
@@ -97,6 +103,12 @@ class Graph:
         )
 
     @cached_property
+    def given_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the parameters as tensors. An ensemble's are stacked, and its vectors broadcast over rows."""
+        shapes = self.param_shapes
+        return tuple((self.members, *(1, *one)[-2:]) for one in shapes) if self.members else shapes
+
+    @cached_property
     def first_weight(self) -> int:
         """The place of the first layer's weight among the tensors."""
         return self.input_count + self.param_names.index((self.where("linear")[0], "weight"))
@@ -104,12 +116,14 @@ class Graph:
     @property
     def trainable(self) -> tuple[bool, ...]:
         """For each tensor, whether it can have a gradient."""
-        return (*[True] * self.input_count, *(role in ("weight", "bias") for _, role in self.param_names))
+        inputs = (op.holds != "indices" for op in self.ops[: self.input_count])
+        return (*inputs, *(role in ("weight", "bias") for _, role in self.param_names))
 
     @property
     def extras(self) -> tuple[str, ...]:
         """In words, what makes it more than a chain."""
-        words = ["1x1 conv" * self.channels_first, *(KINDS[op.kind].word for op in self.ops)]
+        words = ["1x1 conv" * self.channels_first, f"ensemble of {self.members}" * bool(self.members)]
+        words += (KINDS[op.kind].word for op in self.ops)
         return tuple(filter(None, dict.fromkeys([*words, "heads" * (len(self.outputs) > 1)])))
 
     def with_inputs(self, widths: Sequence[int]) -> Graph:
@@ -137,6 +151,8 @@ class Graph:
                 return f"op {at} has the wrong width"
         if not self.where("linear") or self.where("input") != tuple(range(self.input_count)):
             return "it needs its inputs first, and a layer"
+        if self.ops[0].holds == "nodes" or (self.members and (self.is_indexed or self.channels_first)):
+            return "its first input must give the rows, and an ensemble takes only rows"
         unused = tuple(at for at, users in enumerate(self.users) if not users)
         if self.outputs != unused or any(self.ops[at].kind in ("input", "part") for at in unused):
             return "its outputs must be the results that it does not use itself"
@@ -146,6 +162,13 @@ class Graph:
         op, users = self.ops[at], [self.ops[user] for user in self.users[at]]
         if flaw := op.definition.flaw(op, *(self.shapes[arg] for arg in op.args)):
             return f"op {at} {flaw}"
+        held, takes = tuple(self.ops[arg].holds for arg in op.args), KINDS[op.kind].takes
+        if (held != takes if takes else any(held)) or (op.kind == "index_add" and users):
+            return f"op {at} confuses rows, nodes and indices"
+        if op.holds and (op.args or (op.holds == "indices" and op.width != 1)):
+            return f"op {at} must be an input, with one index in a row"
+        if self.members and op.params and not KINDS[op.kind].on_members:
+            return f"op {at} has no form for an ensemble"
         if self._is_joined(at) and not (users and all(one.kind in ("linear", "activate") for one in users)):
             return f"only layers may take the concatenation at op {at}"
         if self.channels_first and not KINDS[op.kind].on_channels:
@@ -164,7 +187,16 @@ class Graph:
     @cached_property
     def chains(self) -> tuple[Chain, ...]:
         """The plain chains inside, which are fused alone where the whole is not."""
-        return tuple(run for run in self._runs() if len(run.layers) > 1 and not self.channels_first)
+        plain = not (self.channels_first or self.members)
+        return tuple(run for run in self._runs() if len(run.layers) > 1 and plain)
+
+    @cached_property
+    def may_share_inputs(self) -> bool:
+        """Whether broadcasting one batch against an ensemble's parameters equals a copy for each member."""
+        own = self.spread([False] * self.input_count + [True] * len(self.param_names))
+        joins = (self.ops[at].args for at in self.where("concat"))
+        even = all(len({own[arg] for arg in args}) == 1 for args in joins)
+        return even and all(own[at] for at in (*self.where(*DROPOUTS), *self.outputs))
 
     def _runs(self) -> list[Chain]:
         runs: dict[int, tuple[Layer, ...]] = {}  # By the op at which each ends so far.
@@ -176,6 +208,10 @@ class Graph:
                 layer = replace(layer, activation=self.ops[at].activation)
             runs[at] = (*before, layer)
         return [Chain(run) for run in runs.values()]
+
+    def scatters(self, needs: Sequence[bool]) -> bool:
+        """Whether finding these gradients takes a sum by index."""
+        return any(needs[self.ops[at].args[0]] for at in self.where("gather"))
 
     def spread(self, flags: Sequence[bool]) -> list[bool]:
         """For each op, whether it depends on one of the flagged tensors."""

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, KINDS
-from mlpfuse.ir.workload import Precision, Workload, storage
+from mlpfuse.ir.workload import INDEX, Precision, Workload, storage
 
 DTYPES: dict[str, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES[INDEX] = torch.int64
 
 
 def evaluate(
@@ -26,7 +27,8 @@ def evaluate(
 ) -> list[Tensor]:
     """The outputs, with each op computed in its entry of ``dtypes``.
 
-    Dropouts draw their own masks unless ``tensors`` ends with them. ``watch`` may replace each op's result.
+    Dropouts draw their own masks unless ``tensors`` ends with them. ``linear`` may replace that op's
+    reference, and ``watch`` each op's result.
     """
     count = graph.input_count + len(graph.param_names)
     given, masks = iter(tensors), list(tensors[count:])
@@ -44,11 +46,15 @@ def evaluate(
         params = dict(zip(op.params, taken[len(op.args) :], strict=True)) if op.params else {}
         if masks and op.kind in DROPOUTS:
             params["mask"] = masks.pop(0)
-        if linear and op.kind == "linear":
-            result = linear(taken[0], params["weight"], params.get("bias"))
+        function = KINDS[op.kind].on_channels if graph.channels_first else definition.reference
+        stacked = graph.members and op.params
+        function = KINDS[op.kind].on_members if stacked else function
+        function = linear if linear and op.kind == "linear" else function
+        assert function, f"{op.kind} has no form for these tensors"
+        if stacked and taken[0].shape[:-2] != (graph.members,):
+            result = function(op, taken[0].reshape(graph.members, -1, taken[0].shape[-1]), **params)
+            result = result.reshape(*taken[0].shape[:-1], -1)
         else:
-            function = KINDS[op.kind].on_channels if graph.channels_first else definition.reference
-            assert function, f"{op.kind} does not act on channels"
             result = function(op, *taken[: len(op.args)], **params)
         result = result if result.dtype is dtype else result.to(dtype)
         results[at] = watch(at, result) if watch else result

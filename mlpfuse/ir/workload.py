@@ -11,6 +11,8 @@ from mlpfuse.ir.graph import Graph
 
 Precision = Literal["fp16", "bf16", "tf32", "fp32"]
 DType = Literal["fp16", "bf16", "fp32"]
+#: That of indices. It stands among the dtypes of inputs, and no other value has it.
+INDEX = cast(DType, "i64")
 
 #: The ways in which PyTorch runs a model, as (precision, dtype of the parameters).
 MODES: dict[str, tuple[Precision, DType]] = {
@@ -22,7 +24,7 @@ MODES: dict[str, tuple[Precision, DType]] = {
     "bf16-autocast": ("bf16", "fp32"),
 }
 
-BYTES: dict[str, int] = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4}
+BYTES: dict[str, int] = {"fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, INDEX: 8}
 
 
 def storage(precision: Precision) -> DType:
@@ -48,9 +50,9 @@ class Workload:
             raise ValueError(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
         precision, param_dtype = MODES[mode]
         graph = Graph.of(graph) if isinstance(graph, Chain) else graph.under("autocast" in mode)
-        return cls(
-            graph, precision, precision, (storage(precision),) * graph.input_count, param_dtype, training
-        )
+        inputs = graph.ops[: graph.input_count]
+        dtypes = tuple(INDEX if op.holds == "indices" else storage(precision) for op in inputs)
+        return cls(graph, precision, precision, dtypes, param_dtype, training)
 
     @property
     def is_chain(self) -> bool:

@@ -28,6 +28,7 @@ class Dense:
     n_out: int
     name: str
     ranks: tuple[int, ...] = ()  # Of the inputs that a bias with leading dimensions fits. Empty for any.
+    members: int = 0  # Of an ensemble, whose weights are stacked.
 
     @property
     def out(self) -> Node:
@@ -58,7 +59,7 @@ def as_dense(node: Node) -> Dense | None:
         weight, transposed = weight.args[0], not transposed
     if bias is not None and fixed_shape(bias, inputs=True) != (n_out,):
         return None
-    dense = Dense((node,), x, weight, transposed, bias, n_in, n_out, _layer_name(weight))
+    dense = Dense((node,), x, weight, transposed, bias, n_in, n_out, layer_name(weight))
     return _with_added_bias(dense) if bias is None else dense
 
 
@@ -79,12 +80,12 @@ def as_convolution(node: Node) -> Dense | None:
             return None
     if len(shape) != 2 + int(ops.op_name(node)[4]) or (bias is not None and fixed_shape(bias) != shape[:1]):
         return None
-    return Dense((node,), x, weight, False, bias, shape[1], shape[0], _layer_name(weight))
+    return Dense((node,), x, weight, False, bias, shape[1], shape[0], layer_name(weight))
 
 
 def input_of(matmul: Node) -> Node:
     """Read from the node itself, since rewriting an earlier chain may have replaced it."""
-    return ops.argument(matmul, int(ops.op_name(matmul) == "addmm"), "input")
+    return ops.argument(matmul, int(ops.op_name(matmul) in ("addmm", "baddbmm", "einsum")), "input")
 
 
 def _with_added_bias(dense: Dense) -> Dense:
@@ -158,7 +159,7 @@ def _is_transpose(node: Node) -> bool:
     return name in ("t", "T", "mT") and not ops.is_in_place(node)
 
 
-def _layer_name(weight: Node) -> str:
+def layer_name(weight: Node) -> str:
     matrices = sorted(origins(weight), key=lambda origin: not isinstance(example(origin), nn.Parameter))
     name = matrices[0].meta.get("name", "") if matrices else ""
     return re.sub(r"(^|\.)(weight|weight_v|parametrizations\.weight\.original\d*)$", "", name)

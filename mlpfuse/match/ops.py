@@ -42,6 +42,7 @@ SHAPE_READS = _words("shape size dim ndim ndimension numel len")
 NORMS = _words("layer_norm rms_norm batch_norm frozen_norm group_norm instance_norm normalize")
 CONVOLUTIONS = _words("conv1d conv2d conv3d")
 CASTS = _words("to float half bfloat16 double type_as")
+ZEROS = _words("zeros zeros_like new_zeros")
 ARITHMETIC = _words("add sub mul div pow")
 POINTWISE = DROPOUTS.union(SPELLINGS) | _words(
     "relu6 erf log log1p abs neg square sqrt rsqrt clamp clip clamp_min clamp_max hardtanh hardswish "

@@ -15,7 +15,8 @@ from mlpfuse import private
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.workload import Layout
 from mlpfuse.runtime import describe, ops
-from mlpfuse.runtime.describe import Site, Unsupported
+from mlpfuse.runtime.arrange import Unsupported
+from mlpfuse.runtime.describe import Site
 from mlpfuse.runtime.route import Routes, is_capturing
 
 #: On fewer rows, a layer that is in no chain is not even shown to the planner.

@@ -6,20 +6,21 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from mlpfuse import private
+from mlpfuse.backends.autograd import UNORDERED
 from mlpfuse.backends.device import interpreting
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.reference import tf32_enabled
 from mlpfuse.ir.saving import cut, exposed_activation
-from mlpfuse.ir.workload import DType, Layout, Precision, Workload, storage
+from mlpfuse.ir.workload import INDEX, DType, Layout, Precision, Workload, storage
 from mlpfuse.options import Options
+from mlpfuse.runtime.arrange import ONE_CHANNEL, Unsupported, arranged, positions
 
 NAMES: dict[torch.dtype, DType] = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -32,11 +33,6 @@ LEAST_PLANE = 256
 InputKind = Literal["dense", "aligned", "strided"]
 
 HEADS = "in training each head must be differentiated on its own"
-_ONE_CHANNEL = "after a channels-last tensor of one channel, the memory format is PyTorch's to choose"
-
-
-class Unsupported(Exception):
-    """The call goes to the original layers. The message is the reason, for the report."""
 
 
 class Site:
@@ -70,45 +66,6 @@ def convolves_in_tf32() -> bool:
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-def positions(x: Tensor, channels_first: bool) -> tuple[int, ...]:
-    """The shape without the features."""
-    return (x.shape[0], *x.shape[2:]) if channels_first else tuple(x.shape[:-1])
-
-
-def arranged(template: Graph, inputs: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
-    """Views of the inputs with their dimensions as the kernels take them, and whether channels come first."""
-    as_rows = template.channels_first and all(map(_stays_channels_last, inputs))
-    first = template.channels_first and not as_rows
-    if any(x.dim() < 1 + first or x.layout != torch.strided or x.is_nested for x in inputs):
-        raise Unsupported("an input is sparse, nested or has too few dimensions")
-    if first and any(x.dim() > 3 and x.shape[1] == x.stride(1) == 1 for x in inputs):
-        raise Unsupported(_ONE_CHANNEL)
-    found = [x.movedim(1, -1) for x in inputs] if as_rows else list(inputs)
-    for at, x in enumerate(found):
-        if at and positions(x, first) != positions(found[0], first):
-            raise Unsupported("its inputs differ in shape, and broadcasting is not fused")
-        if not x.is_contiguous() and _shows_its_order(template, at, x):
-            raise Unsupported("an input is permuted, as the output would then be; make it contiguous")
-    return found, first
-
-
-def _stays_channels_last(x: Tensor) -> bool:
-    """Such a tensor is rows already. PyTorch goes by all strides, even those of dimensions of size 1."""
-    if x.dim() < 4 or x.is_contiguous() or (x.is_cuda and not torch.backends.cudnn.enabled):
-        return False
-    rows = x.movedim(1, -1)
-    return all(stride == math.prod(rows.shape[at + 1 :]) for at, stride in enumerate(rows.stride()))
-
-
-def _shows_its_order(graph: Graph, at: int, x: Tensor) -> bool:
-    """Whether the order of an input's dimensions in memory would show in the strides of an output."""
-    resets = ("linear", "layer_norm") if x.dim() <= 3 or not graph.channels_first else ()
-    if all(graph.ops[user].kind in resets for user in graph.users[at]):
-        return False
-    strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if stride and size > 1]
-    return any(outer < inner for outer, inner in pairwise(strides))
-
-
 def check_plane(plane: int, options: Options) -> None:
     if not options.force and (plane < LEAST_PLANE or plane % 8):
         raise Unsupported(
@@ -134,20 +91,22 @@ def sized(template: Graph, tensors: Sequence[Tensor], *, channels_first: bool) -
     inputs, params = tensors[: template.input_count], tensors[template.input_count :]
     widths = [int(x.shape[1 if channels_first else -1]) for x in inputs]
     graph = replace(template.with_inputs(widths), channels_first=channels_first)
-    shapes = tuple(tuple(param.shape[:2]) for param in params)
-    if graph.flaw() or graph.param_shapes != shapes:
-        if shapes != template.param_shapes:
+    rank = 3 if template.members else 2
+    shapes = tuple(tuple(param.shape[:rank]) for param in params)
+    if graph.flaw() or graph.given_shapes != shapes:
+        if shapes != template.given_shapes:
             raise Unsupported("a parameter has changed shape, or fits only by broadcasting")
         expected = " and ".join(map(str, template.sizes[: len(inputs)]))
         raise Unsupported(f"the input does not have {expected} features, or fits only by broadcasting")
     if any(
-        param.dim() > 2 and not (template.channels_first and set(param.shape[2:]) == {1}) for param in params
+        param.dim() > rank and not (template.channels_first and set(param.shape[2:]) == {1})
+        for param in params
     ):
         raise Unsupported("a parameter has changed shape")
     if channels_first and any(param.dim() > 3 and param.stride(-1) != 1 for param in params):
         raise Unsupported("the weights are channels-last and the input is not")
     if template.channels_first and not channels_first and 1 in graph.sizes:
-        raise Unsupported(_ONE_CHANNEL)
+        raise Unsupported(ONE_CHANNEL)
     return graph.without_expected_widths()
 
 
@@ -168,27 +127,29 @@ def job_of(
     site: Site, tensors: Sequence[Tensor], *, channels_first: bool, training: bool, on_gpu: bool
 ) -> Job:
     """What PyTorch would compute here. Calls that it would reject are left to it, for its own error."""
-    template, options, ranks = site.graph, site.options, site.ranks
+    template, options = site.graph, site.options
     inputs, params = tensors[: template.input_count], tensors[template.input_count :]
-    for tensor in tensors:
+    floats = [*(x for op, x in zip(template.ops, inputs, strict=False) if op.holds != "indices"), *params]
+    for tensor in floats:
         if tensor.dtype not in NAMES:
             name = str(tensor.dtype).removeprefix("torch.")
             raise Unsupported(f"{name} is not fused; use float32, float16 or bfloat16")
     if len({param.dtype for param in params}) > 1:
         raise Unsupported("the layers' parameters have different dtypes; cast them to one")
-    if ranks and inputs[0].dim() not in ranks:
-        raise Unsupported(f"its ops act on the features only with {' or '.join(map(str, ranks))} dimensions")
     may_round = not template.channels_first or convolves_in_tf32()
-    precision, baseline, autocast = _precisions(inputs[0], options, on_gpu=on_gpu, tf32=may_round)
+    precision, baseline, autocast = _precisions(floats[0], options, on_gpu=on_gpu, tf32=may_round)
     graph = sized(template, tensors, channels_first=channels_first).under(autocast and on_gpu)
-    dtypes = tuple(NAMES[x.dtype] for x in inputs)
+    dtypes = tuple(NAMES.get(x.dtype, INDEX) for x in inputs)
     workload = Workload(graph, precision, baseline, dtypes, NAMES[params[0].dtype], training)
     fed = {workload.dtypes[graph.ops[at].args[0]] for at in graph.where("linear")}
-    if not autocast and {*fed, *dtypes} != {workload.param_dtype}:
+    if not autocast and {*fed, *dtypes} - {INDEX} != {workload.param_dtype}:
         raise Unsupported("the input and the parameters have different dtypes")
-    return (
-        _for_training(workload, [one.requires_grad for one in tensors]) if training else Job(workload, None)
-    )
+    needs, sums = [training and one.requires_grad for one in tensors], graph.where("index_add")
+    if any(workload.dtypes[at] != workload.dtypes[graph.ops[at].args[-1]] for at in sums):
+        raise Unsupported("the rows that are summed by index differ in dtype from their table")
+    if (sums or graph.scatters(needs)) and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported(UNORDERED)
+    return _for_training(workload, needs) if training else Job(workload, None)
 
 
 def call_of(
@@ -199,7 +160,7 @@ def call_of(
         raise Unsupported(private.MISSING)
     if gpu is None:
         check_device(tensors, site.options)
-    inputs, first = arranged(site.graph, tensors[: site.graph.input_count])
+    inputs, first = arranged(site.graph, tensors[: site.graph.input_count], site.ranks)
     given, on_gpu = (*inputs, *tensors[len(inputs) :]), gpu is not None or tensors[0].is_cuda
     job = job_of(site, given, channels_first=first, training=training, on_gpu=on_gpu)
     shape = positions(inputs[0], first)
@@ -241,7 +202,9 @@ def layout_of(workload: Workload, tensors: Sequence[Tensor], kind: InputKind) ->
     needs = tuple(tensor.requires_grad for tensor in tensors)
     return Layout(
         input=kind if graph.channels_first or (workload.is_chain and not workload.training) else "dense",
-        param_strides=None if contiguous else tuple(param.stride()[:2] for param in params),
+        param_strides=None
+        if contiguous
+        else tuple(param.stride()[: 2 + bool(graph.members)] for param in params),
         params_aligned=not any(param.data_ptr() % 16 for param in params),
         needs_grad=needs if workload.training and needs != graph.trainable else None,
     )

@@ -6,6 +6,7 @@ import functools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -26,8 +27,9 @@ from mlpfuse.ir.reference import tf32_enabled
 from mlpfuse.options import Options
 from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
 from mlpfuse.runtime import checkpoints, describe
+from mlpfuse.runtime.arrange import Unsupported, arranged, positions
 from mlpfuse.runtime.compiling import traced
-from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Site, Unsupported, is_training
+from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Site, is_training
 from mlpfuse.runtime.orders import TrainingRoutes, for_unknown_order, stems_from_data
 from mlpfuse.runtime.route import Route, Routes, is_capturing
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
@@ -75,7 +77,7 @@ def _mode(x: Tensor) -> Hashable:
     where = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(where):
         return torch.is_grad_enabled(), torch.get_autocast_dtype(where), is_deterministic()
-    return torch.is_grad_enabled(), x.dtype is torch.float32 and tf32_enabled(), is_deterministic()
+    return torch.is_grad_enabled(), x.itemsize > 2 and tf32_enabled(), is_deterministic()
 
 
 class Dispatcher(Site):
@@ -86,12 +88,13 @@ class Dispatcher(Site):
         #: Calls outside compiled graphs, by the backend that ran them.
         self.calls: Counter[str] = Counter()
         self._count = graph.input_count
-        self._plain = self._count == 1 and not graph.channels_first and not ranks
+        self._plain = self._count == 1 and not (graph.channels_first or graph.members or ranks)
         self._declined: Hashable = None
         self._repeats = 0
         #: A call that was lately fused twice is known again by its size and one test of all its tensors.
         self._previous = deque[tuple[Route, int]](maxlen=USUAL_CALLS)
         self._again: dict[int, tuple[Callable[..., bool], Hashable, Routes, Route | None, int]] = {}
+        self._ensembles: dict[int, Dispatcher] = {}  # For a vmap over the parameters, by its size.
         self._kinds: dict[Hashable, Routes | str] = {}
         #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
         self._latest: dict[Hashable, tuple[Callable[..., bool], Routes | str]] = {}
@@ -172,7 +175,7 @@ class Dispatcher(Site):
             return None
         if turn:
             turn.routes, turn.route = routes, route
-        elif (route, rows) in self._previous and not self.graph.channels_first:
+        elif (route, rows) in self._previous and not (self.graph.channels_first or self.graph.is_indexed):
             self._remember(tensors, routes, route, rows)
         self._previous.append((route, rows))
         return route.run(tensors) if ready else self._run_arranged(route, routes, tensors)
@@ -187,22 +190,47 @@ class Dispatcher(Site):
             self._again = known | {x.numel(): usual}
 
     def _transformed(self, tensors: tuple[Tensor, ...], reason: str) -> Sequence[Tensor] | None:
-        """A vmap over the inputs alone only adds rows. Dropout under it follows rules of its own."""
+        """Under a vmap dropout follows rules of its own, and so does autocast, which then spares biases."""
         graph, calls = self.graph, self.calls.total()
-        by_rows = not (private.MISSING or self.ranks or graph.channels_first or graph.where(*DROPOUTS))
-        if by_rows and private.transforms_active() and not hooks_on_saved_tensors():
-            outputs = private.beneath_vmap(self, tensors[: self._count], tensors[self._count :])
+        by_rows = not (self.ranks or graph.channels_first or graph.is_indexed or graph.members)
+        plain = not (private.MISSING or graph.where(*DROPOUTS) or hooks_on_saved_tensors())
+        if (
+            by_rows
+            and plain
+            and private.transforms_active()
+            and not torch.is_autocast_enabled(tensors[0].device.type)
+        ):
+            outputs = private.beneath_vmap(self._whole_batch, tensors)
             if outputs or self.calls.total() > calls:
                 return outputs
         return self._decline(reason)
+
+    def _whole_batch(self, tensors: Sequence[Tensor], mapped: Sequence[bool]) -> Sequence[Tensor] | None:
+        """A vmap over the inputs alone only adds rows, and one over all parameters makes an ensemble."""
+        inputs, params = tensors[: self._count], tensors[self._count :]
+        if all(mapped[: self._count]) and not any(mapped[self._count :]):
+            return self(*tensors)
+        if not all(mapped[self._count :]) or not (members := len(params[0])):
+            return None
+        if members not in self._ensembles and len(self._ensembles) < MAX_KINDS_OF_CALL:
+            self._ensembles[members] = Dispatcher(replace(self.graph, members=members), self.options)
+        if not (ensemble := self._ensembles.get(members)) or ensemble.graph.flaw():
+            return None
+        ensemble.calls = self.calls
+        outputs = ensemble(
+            *(x if own else x.expand(members, *x.shape) for x, own in zip(inputs, mapped, strict=False)),
+            *(param.unsqueeze(1) if param.dim() == 2 else param for param in params),
+        )
+        self.last = ensemble.last
+        return outputs
 
     def _arranged(self, tensors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Any, ...], int]:
         """Views for the kernels, all that a job and a layout depend on in the inputs, and the rows."""
         if any(type(one) not in PLAIN_TYPES for one in tensors[: self._count]):
             raise Unsupported(SUBCLASS)
-        inputs, first = describe.arranged(self.graph, tensors[: self._count])
+        inputs, first = arranged(self.graph, tensors[: self._count], self.ranks)
         x = inputs[0]
-        shape, kind = describe.positions(x, first), "dense"
+        shape, kind = positions(x, first), "dense"
         if first:
             describe.check_plane(plane := math.prod(shape[1:]), self.options)
             kind = "strided" if plane % 8 else "dense"
@@ -265,8 +293,9 @@ class Dispatcher(Site):
     def sized(self, tensors: Sequence[Tensor]) -> Graph:
         """The graph with the widths of these inputs, if they fit it."""
         try:
-            describe.arranged(self.graph, tensors[: self._count])
-            return describe.sized(self.graph, tensors, channels_first=self.graph.channels_first)
+            inputs, first = arranged(self.graph, tensors[: self._count], self.ranks)
+            sized = describe.sized(self.graph, [*inputs, *tensors[self._count :]], channels_first=first)
+            return replace(sized, channels_first=self.graph.channels_first)
         except Unsupported:
             return self.graph.without_expected_widths()
 

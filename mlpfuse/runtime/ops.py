@@ -18,15 +18,16 @@ from torch import Tensor
 from mlpfuse import backends, private
 from mlpfuse.backends.autograd import Fused, dense
 from mlpfuse.backends.device import on_device
+from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.reference import DTYPES, shaped
-from mlpfuse.runtime.describe import positions
+from mlpfuse.runtime.arrange import positions, shared
 from mlpfuse.runtime.route import Route, Run, in_turn
 from mlpfuse.runtime.runners import Request, runner_for
 
 #: What ran inside compiled graphs, by backend. Backward passes count as "<backend> backward".
 calls: Counter[str] = Counter()
 
-_routes: dict[str, tuple[Run, int]] = {}
+_routes: dict[str, tuple[Run, int, Graph]] = {}
 _segments: dict[str, _ThroughOp] = {}
 
 
@@ -70,12 +71,14 @@ def register(route: Route, moved: int) -> str:
     """The key of a route. ``moved`` counts the channels-last inputs, which its kernels take as rows."""
     parts = [_ThroughOp(one.request).key if one.request else one.workload for one in route.segments]
     key = _key(parts, moved)
-    _routes[key] = in_turn(route.segments, _ThroughOp), moved
+    _routes[key] = in_turn(route.segments, _ThroughOp), moved, route.segments[0].workload.graph
     return key
 
 
 def _route(tensors: list[Tensor], key: str) -> list[Tensor]:
-    run, moved = _routes[key]
+    run, moved, graph = _routes[key]
+    if graph.members:
+        tensors = [*shared(tensors[: graph.input_count], graph.members), *tensors[graph.input_count :]]
     tensors = [*(x.movedim(1, -1) for x in tensors[:moved]), *tensors[moved:]]
     outputs = run([tensor.contiguous() for tensor in tensors])  # Inductor then makes them so to begin with.
     return [y.movedim(-1, 1) if moved else y for y in outputs]
@@ -105,7 +108,7 @@ def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
         return like.new_empty(shaped(graph, like, graph.sizes[at]), dtype=DTYPES[workload.dtypes[at]])
 
     if backward:
-        params = (like.new_empty(shape, dtype=DTYPES[workload.param_dtype]) for shape in graph.param_shapes)
+        params = (like.new_empty(shape, dtype=DTYPES[workload.param_dtype]) for shape in graph.given_shapes)
         grads = (*map(value, range(graph.input_count)), *params)
         return [grad for grad, needed in zip(grads, runner.needs, strict=True) if needed]
     rows = math.prod(positions(like, graph.channels_first))

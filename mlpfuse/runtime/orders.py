@@ -117,6 +117,8 @@ class TrainingRoutes(Routes):
 
 def _backend_for(workload: Workload, planner: Planner) -> str | None:
     """The first that could run its higher derivatives."""
+    if workload.graph.members:
+        return None
     graph = decompose(workload.graph)[0]
     for name, backend in planner.backends.items():
         if backend.runs_derivatives and not backend.program_refusal(graph, workload.baseline, planner.gpu):

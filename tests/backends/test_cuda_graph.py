@@ -12,7 +12,6 @@ from mlpfuse import backends
 from mlpfuse.autotune.block_shapes import Sketch, encoder_layer, message, normalised
 from mlpfuse.backends import check
 from mlpfuse.backends.autograd import Fused
-from mlpfuse.backends.cuda import backend
 from mlpfuse.backends.cuda.graph import plans, stage
 from mlpfuse.backends.derivatives import check as derivative_check
 from mlpfuse.backends.derivatives.derivative import Derivative, Part
@@ -39,22 +38,13 @@ from tests.chains import (
     output,
     run_chain,
 )
-from tests.kernels.emulator import Emulated
 
-pytestmark = needs_hopper
+pytestmark = [needs_hopper, pytest.mark.usefixtures("cuda_kernels")]
 
 CUDA = backends.get("cuda")
 #: On a GPU, several tiles for each warpgroup and several pieces. The last tile is partial.
 ROWS = 120_001 if ON_GPU else 70
 SMALL = Chain.of([20, 40, 5])
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _emulated():
-    with pytest.MonkeyPatch.context() as patch:
-        if not ON_GPU:
-            patch.setattr(backend, "loader", lambda device: Emulated)
-        yield
 
 
 def prepare(workload, device, layout=PLAIN):

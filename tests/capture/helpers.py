@@ -11,7 +11,7 @@ from mlpfuse.capture.install import state_of
 from mlpfuse.cost.decision import Decision, Span
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.runtime import describe, dispatcher
-from mlpfuse.runtime.describe import Unsupported, arranged
+from mlpfuse.runtime.arrange import Unsupported, arranged
 from mlpfuse.runtime.route import Segment, in_turn
 
 
@@ -35,7 +35,7 @@ class ReferenceDispatcher(dispatcher.Dispatcher):
             return self._decline(str(reason))
         self.last = self.predict(tensors)
         self.calls["reference"] += 1
-        inputs, first = arranged(self.graph, tensors[: self._count])
+        inputs, first = arranged(self.graph, tensors[: self._count], self.ranks)
         run = in_turn([Segment(part) for part in job if part], None)
         with mock.patch.dict(DTYPES, {"fp32": torch.float64} if exact else {}):
             outputs = run((*inputs, *tensors[self._count :]))

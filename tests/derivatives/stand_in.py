@@ -64,7 +64,7 @@ class StandIn:
             assert [one.dtype for one in tensors] == [DTYPES.get(one, torch.bool) for one in input_dtypes]
             assert all(one.is_contiguous() and not one.data_ptr() % 16 for one in tensors)
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                wide = [one.double() for one in tensors]
+                wide = [one if one.dtype is torch.int64 else one.double() for one in tensors]
                 found = reference.evaluate(graph, wide, [torch.float64] * len(graph.ops))
                 pairs = zip(found, output_dtypes, strict=True)
                 return [(one * self.gain).to(DTYPES[dtype]).contiguous() for one, dtype in pairs]

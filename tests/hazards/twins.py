@@ -71,10 +71,10 @@ def launches():
             this_thread.verifying = False
 
     def spy(kind):
-        def spied(self, *args, real=kind.launch):
+        def spied(self, *args, real=kind.launch, **kwargs):
             if not getattr(this_thread, "verifying", False):
                 seen.append(self)
-            real(self, *args)
+            real(self, *args, **kwargs)
 
         return mock.patch.object(kind, "launch", spied)
 

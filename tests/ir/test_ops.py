@@ -14,12 +14,12 @@ from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir import reference
 from mlpfuse.ir.activations import IDENTITY, activate
 from mlpfuse.ir.differentiate import decompose, vjp
-from mlpfuse.ir.ops import DROPOUTS, KINDS, OPS
+from mlpfuse.ir.ops import DROPOUTS, INDEXING, KINDS, OPS
 from mlpfuse.ir.ops.definition import Definition
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from mlpfuse.schedule.lowering import Forward, Lowering
 from tests.backends.test_blocks import TRITON, prepare
-from tests.blocks import blocks, needs_of
+from tests.blocks import blocks, convolution, needs_of
 from tests.chains import ON_GPU, activations
 
 WIDTH = 17
@@ -55,6 +55,8 @@ PYTORCH = {
     "concat": lambda op, *pieces: torch.cat(pieces, -1),
     "part": lambda op, x: x[:, int(op.number) :][:, : op.width],
     "encode": lambda op, x: torch.cat([(2 * x).sin(), x, x.cos(), (2 * x).cos(), (-0.7 * x).sin()], -1),
+    "gather": lambda op, table, index: table[index[:, 0]],
+    "index_add": lambda op, base, index, x: base.scatter_add(0, index.expand_as(x), x),
 }
 MATCHED = [kind for kind in KINDS if kind != "input"]
 
@@ -62,6 +64,9 @@ MATCHED = [kind for kind in KINDS if kind != "input"]
 def block_around(kind, activation=IDENTITY, left_out=(), channels_first=False):
     """The op between layers, with the first fields that its definition allows; and its place."""
     rules = KINDS[kind]
+    if kind in INDEXING:
+        block = convolution(WIDTH, "tanh")
+        return block, block.where(kind)[0]
     params = tuple(role for at, role in enumerate(rules.roles) if at < rules.required or role not in left_out)
     for number in (0.25, 0.0):
         sketch = Sketch(8, 5)
@@ -83,7 +88,7 @@ def in_float64(graph, tensors, **options):
 
 
 def rows_for(block):
-    tensors = [one.double() for one in check.sample(Workload.of(block, "fp32"), 7, torch.device("cpu"))]
+    tensors = [*map(check.widened, check.sample(Workload.of(block, "fp32"), 7, torch.device("cpu")))]
     return tensors, [torch.rand(7, block.sizes[at]) > 0.25 for at in block.where(*DROPOUTS)]
 
 
@@ -136,8 +141,8 @@ def test_an_op_has_a_reference_derivatives_and_a_lowering(
     assert_reference(block, at)
     assert_derivatives(block, needs)
     workload = Workload.of(block, "fp32", training=True)
-    if kind == "encode":  # Only the CUDA kernels lower it, and their own tests cover that.
-        assert "encoding" in TRITON.refusal(workload, INTERPRETER)
+    if kind in ("encode", *INDEXING):  # Only the CUDA kernels lower these, and their own tests cover that.
+        assert "only the CUDA kernels" in TRITON.refusal(workload, INTERPRETER)
         return
     runner = prepare(workload, device, Layout(needs_grad=needs))
     check.enforce(TRITON, workload, check.errors(runner, device, 2048 if ON_GPU else 48))
@@ -160,7 +165,9 @@ def test_those_blocks_reach_the_vjp_of_every_primitive():
     for kind in MATCHED:
         block, _ = block_around(kind)
         first = vjp(block, block.trainable)
-        second = vjp(first, [op.gives != "u8" for op in first.ops[: first.input_count]])
+        second = vjp(
+            first, [op.gives != "u8" and op.holds != "indices" for op in first.ops[: first.input_count]]
+        )
         seen |= {op.kind for graph in (block, first, second) for op in graph.ops}
     assert seen == set(OPS)
 

@@ -49,7 +49,7 @@ Meeting warps[THREADS / 32], barriers[16];
 Signal signals[8];
 jmp_buf scheduler;
 Line* memory;
-int memory_lines, current, block, blocks;
+int memory_lines, current, block, blocks, row_of_blocks;
 bool progressed;
 const char* fault;
 
@@ -84,6 +84,8 @@ IN_MATMULS Line* shared(int line) {
 inline int thread_index() { return current; }
 inline int block_index() { return block; }
 inline int block_count() { return blocks; }
+inline int grid_row() { return row_of_blocks; }
+#define REQUIRE(CONDITION) if (!(CONDITION)) fail("an assertion failed: " #CONDITION)
 inline int uniform(int value) { return value; }
 inline float exchanged(float value, int bits) {
     fibres[current].shown = value;
@@ -164,6 +166,10 @@ inline u32 gated(u32 pair, u32 gate) {
     return pair & ((first_of(gate) == 0 ? 0 : 0xffff) | (second_of(gate) == 0 ? 0 : 0xffff0000));
 }
 
+template <int COUNT> void add_floats(void* to, const u32* words) {
+    if (size_t(to) % (4 * COUNT)) fail("a misaligned addition");
+    for (int i = 0; i < COUNT; ++i) ((float*)to)[i] += __uint_as_float(words[i]);
+}
 inline void add_one(u16* to, u16 value) { *to = rounded(first_of(*to) + first_of(value)); }
 template <int COUNT> void add_pairs(void* to, const u32* pairs) {
     for (int i = 0; i < 2 * COUNT; ++i) add_one((u16*)to + i, pairs[i / 2] >> i % 2 * 16);
@@ -260,11 +266,12 @@ inline bool run_warp(int warp) {
 }
 
 // Gives the fault, or null. In odd blocks the last warp leads.
-extern "C" [[gnu::visibility("default")]] const char* launch(int count, int shared_bytes, const void* fields) {
+extern "C" [[gnu::visibility("default")]] const char* launch(int count, int row, int shared_bytes,
+                                                             const void* fields) {
     constexpr int STACK = 1 << 16, WARPS = THREADS / 32;
     char* stacks = (char*)malloc(size_t(THREADS) * STACK);
     memory = (Line*)malloc(shared_bytes), memory_lines = shared_bytes / 16;
-    arguments = fields, blocks = count, fault = nullptr;
+    arguments = fields, blocks = count, row_of_blocks = row, fault = nullptr;
     for (block = 0; block < blocks && !fault; ++block) {
         memset(memory, 0xff, shared_bytes);
         for (int thread = 0; thread < THREADS; ++thread) {

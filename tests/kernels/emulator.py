@@ -9,6 +9,10 @@ from array import array
 from pathlib import Path
 
 import pytest
+import torch
+
+from mlpfuse.autotune import planner
+from mlpfuse.backends.cuda import backend
 
 HARDWARE = Path(__file__).with_name("emulated_hardware.cuh")
 ENTRY = "\nvoid call_kernel() { kernel(*(const Arguments*)arguments); }\n"
@@ -39,6 +43,19 @@ class Emulated:
     def __init__(self, build):
         self._library, self._shared_bytes = _library(build), build.shared_bytes
 
-    def launch(self, blocks, *fields):
-        fault = self._library.launch(blocks, self._shared_bytes, array("q", fields).tobytes())
-        assert not fault, fault.decode()
+    def launch(self, blocks, *fields, members=1):
+        for member in reversed(range(members)):
+            fault = self._library.launch(blocks, member, self._shared_bytes, array("q", fields).tobytes())
+            assert not fault, fault.decode()
+
+
+@pytest.fixture(scope="module")
+def cuda_kernels():
+    """Makes the CUDA backend usable without a GPU, behind ``optimize`` too."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.setattr(backend, "loader", lambda device: Emulated)
+            patch.setattr(backend.CudaBackend, "missing", lambda _: None)
+        planner._planner.cache_clear()
+        yield
+    planner._planner.cache_clear()

@@ -38,13 +38,13 @@ class Kernel:
             most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._function, most_shared, self._shared))
 
-    def launch(self, blocks: int, *fields: int) -> None:
+    def launch(self, blocks: int, *fields: int, members: int = 1) -> None:
         # The driver takes a list of pointers to arguments. Here that list is the word before the struct.
         words = array("q", (0, *fields))
         start = words.buffer_info()[0]
         words[0] = start + 8
         stream = _current_stream(self._device)
-        call = (self._function, blocks, 1, 1, self._threads, 1, 1, self._shared, stream, start, 0)
+        call = (self._function, blocks, members, 1, self._threads, 1, 1, self._shared, stream, start, 0)
         outcome = _launch(*call)
         if outcome[0]:
             # A thread that has made no CUDA call yet, such as autograd's, has no context.

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from mlpfuse import private
-from mlpfuse.backends.autograd import thawed
+from mlpfuse.backends.autograd import UNORDERED, thawed
 from mlpfuse.backends.derivatives.derivative import Derivative, Part
 from mlpfuse.backends.protocol import Program
 from mlpfuse.ir import reference
@@ -206,6 +206,8 @@ def _obstacle(work: _Work, create_graph: bool) -> str | None:
         return "a tensor has changed dtype since the forward"
     if create_graph and private.hooks_on_saved_tensors():
         return "hooks on saved tensors are active"
+    if work.share[0].function.workload.graph.is_indexed and torch.are_deterministic_algorithms_enabled():
+        return UNORDERED
     return private.interception()
 
 
@@ -260,7 +262,7 @@ def _in_rows(node: _Node, work: _Work) -> tuple[_Node, _Work] | None:
     seeds = [seed for seed in map(private.unbatched, work.seeds) if seed is not None]
     repeated = {*compress(form.slots, form.function.by_row)}
     by_row = repeated.issuperset([*wanted, *map(form.slots.__getitem__, form.function.gives)])
-    if not by_row or len(seeds) < len(work.seeds):
+    if not by_row or form.function.workload.graph.is_indexed or len(seeds) < len(work.seeds):
         return None
     batch = len(seeds[0])
 

@@ -13,7 +13,6 @@ from mlpfuse.backends import check
 from mlpfuse.backends.derivatives.derivative import Derivative
 from mlpfuse.backends.protocol import Program
 from mlpfuse.ir.expression import Z
-from mlpfuse.ir.ops import ROWS
 from mlpfuse.ir.reference import DTYPES, evaluate, matmul_precision
 
 #: A few rows can dominate the error of a steep derivative, so one that is over the limit gets more draws.
@@ -26,7 +25,7 @@ def sample(derivative: Derivative, rows: int, seed: int = 0) -> list[Tensor]:
     tensors = check.sample(derivative.workload, rows, device, seed)
     generator = torch.Generator(device).manual_seed(seed + 100)
     for at in range(len(tensors), len(derivative.dtypes)):
-        shape = [rows if size == ROWS else size for size in derivative.graph.shapes[at]]
+        shape = check.sized(derivative.graph.shapes[at], rows)
         # With a mean of zero, sums over the rows could cancel, and leave an error that is all luck.
         drawn = torch.empty(shape, device=device).normal_(0.25, 1.0, generator=generator)
         dtype = derivative.torch_dtypes[at]
@@ -35,7 +34,7 @@ def sample(derivative: Derivative, rows: int, seed: int = 0) -> list[Tensor]:
 
 
 def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [one.double() if one.is_floating_point() else one for one in tensors]
+    return [*map(check.widened, tensors)]
 
 
 def _clear_of_kinks(derivative: Derivative, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -16,7 +16,7 @@ from mlpfuse.backends.device import gpu_of
 from mlpfuse.backends.protocol import Backend, Program
 from mlpfuse.ir.differentiate import decompose, joint_vjp, sources, without_zeros
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import ROWS
+from mlpfuse.ir.ops import ROWS, is_parameter
 from mlpfuse.ir.reference import DTYPES, evaluate
 from mlpfuse.ir.workload import DType, Workload
 
@@ -181,7 +181,7 @@ def _links(derivative: Derivative, live: tuple[int, ...]) -> Links:
             saved |= reached[window] if reached[operand] & edges else set()
             saved |= {operand} if reached[window] & edges else set()
     shapes, first_seed = graph.shapes[: graph.input_count], len(derivative.parts[0].slots)
-    weights = [at for at, shape in enumerate(shapes) if len(shape) == 2 and ROWS not in shape]
+    weights = [at for at, shape in enumerate(shapes) if len(shape) == 2 and is_parameter(shape)]
     constants = [at for at in range(first_seed, len(shapes)) if at not in live]
     return Links(
         tuple(sorted(edges)),

@@ -54,6 +54,7 @@ _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
 _GIVES_TENSOR |= ops.CONVOLUTIONS | {"renormed"}
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
 _MAY_BE_FUSED = _GIVES_TENSOR | {"mm", "t", "chunk", "split", "glu", "getitem", "reciprocal"}
+_MAY_BE_FUSED |= {"bmm", "baddbmm", "einsum", "index_select", "index_add", "scatter_add", "expand_as"}
 
 
 class Recorder:

@@ -24,6 +24,10 @@ def _convolution(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return conv1d(x.flatten(2), weight.flatten(1)[..., None], bias).unflatten(2, x.shape[2:])
 
 
+def _stacked_linear(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias, x, weight.mT)
+
+
 OPS["linear"] = Definition(
     operands=1,
     reference=lambda op, x, weight, bias=None: linear(x, weight.flatten(1), bias),
@@ -35,6 +39,7 @@ OPS["linear"] = Definition(
         cost="matmul",
         saves=lambda op, x, weight, *bias: (weight, x),
         on_channels=_convolution,
+        on_members=_stacked_linear,
         roles=("weight", "bias"),
         required=1,
         width="given",
@@ -95,7 +100,13 @@ def _by_vector(role: str, saves: Callable[..., Iterable[bool]]) -> Definition:
         promotes=lambda operands, param, matmul: [*operands, param],
         casts=False,
         in_blocks=InBlocks(
-            word="", cost="elementwise", saves=saves, on_channels=None, roles=(role,), required=1
+            word="",
+            cost="elementwise",
+            saves=saves,
+            on_channels=None,
+            on_members=_affine,
+            roles=(role,),
+            required=1,
         ),
         decomposition=_affine,
     )
@@ -103,6 +114,11 @@ def _by_vector(role: str, saves: Callable[..., Iterable[bool]]) -> Definition:
 
 OPS["scale"] = _by_vector("weight", saves=lambda op, x, weight: (weight, x))
 OPS["shift"] = _by_vector("bias", saves=lambda op, x, bias: ())
+
+
+def _stacked_norm(op: Op, x: Tensor, **affine: Tensor) -> Tensor:
+    return _affine(op, op.definition.reference(op, x), **affine)
+
 
 OPS["layer_norm"] = Definition(
     operands=1,
@@ -112,6 +128,7 @@ OPS["layer_norm"] = Definition(
         cost="row_norm",
         saves=lambda op, *needs: [any(needs)] * len(needs),
         on_channels=None,
+        on_members=_stacked_norm,
         roles=("weight", "bias"),
         width="optional",
     ),
@@ -129,6 +146,7 @@ OPS["rms_norm"] = Definition(
         # Without a weight it may have been written out, on a copy in fp32.
         saves=lambda op, *needs: [any(needs) and (bool(op.params) or op.gives == "fp32")] * len(needs),
         on_channels=None,
+        on_members=_stacked_norm,
         roles=("weight",),
         width="optional",
     ),

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
 from mlpfuse.ir.activations import IDENTITY, Activation
 
-#: A value is ``(ROWS, width)``, a vector ``(width,)`` that broadcasts over rows, or a weight.
-ROWS = -1
+#: A value is ``(ROWS, width)``, a vector ``(width,)`` that broadcasts over rows, a weight, or a table of
+#: ``(NODES, width)``, whose rows are picked by indices. Each table has a row count of its own.
+ROWS, NODES = -1, -2
 Shape = tuple[int, ...]
+Operand = TypeVar("Operand")
+
+
+def is_parameter(shape: Shape) -> bool:
+    return shape[0] not in (ROWS, NODES)
 
 
 @dataclass(frozen=True)
@@ -32,17 +38,17 @@ class Op:
     centred: bool = False  # Standardising subtracts the mean.
     waves: tuple[tuple[str, float], ...] = ()  # Of an encoding: "x", "sin" or "cos", each with its frequency.
     #: How the model wrote an encoding. "shared": waves of one frequency take one product. "bare": those of
-    #: frequency 1 take the operand itself.
+    #: frequency 1 take the operand itself. Ops that take indices have words of their own.
     spelling: tuple[str, ...] = ()
-
-    def __repr__(self) -> str:
-        """It is part of the keys of caches, so only encodings show the fields that they alone have."""
-        names = [one.name for one in fields(self) if self.waves or one.name not in ("waves", "spelling")]
-        return f"Op({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+    holds: str = ""  # Of an input: "nodes" for a table, or "indices" for one int64 in each row.
 
     @property
     def definition(self) -> Definition:
         return OPS[self.kind]
+
+    def varying(self, operands: Sequence[Operand]) -> list[Operand]:
+        """Those that it has a gradient for."""
+        return [one for at, one in enumerate(operands) if at not in self.definition.constants]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +56,15 @@ class InBlocks:
     """What PyTorch does for an op that models hold, and how a block accounts for it."""
 
     word: str  # In reports, where it makes a block more than a chain.
-    cost: Literal["free", "matmul", "elementwise", "row_norm", "batch_norm", "dropout", "concat", "encoding"]
+    cost: Literal[
+        "free", "matmul", "elementwise", "row_norm", "batch_norm", "dropout", "concat", "encoding", "indexing"
+    ]
     #: From whether each operand and parameter needs a gradient, to whether PyTorch saves each.
     saves: Callable[..., Iterable[bool]]
     on_channels: Callable[..., Tensor] | None  # The reference with channels first, if there is such a form.
+    #: The reference for (members, rows, features), where each member of an ensemble has its own parameters.
+    on_members: Callable[..., Tensor] | None = None
+    takes: tuple[str, ...] = ()  # What each operand holds, unless all are values by row.
     roles: tuple[str, ...] = ()  # Of its parameters. They are vectors, but for a matmul's weight.
     required: int = 0  # How many of those it must have.
     width: Literal["given", "optional", "derived"] = "derived"
@@ -76,6 +87,7 @@ class Definition:
     in_blocks: InBlocks | None = None
     decomposition: Callable[..., Value] | None = None  # Into primitives, which are the ops that have a vjp.
     vjp: Callable[..., Iterable[Value]] | None = None  # The gradient and the result precede the operands.
+    constants: tuple[int, ...] = ()  # The operands that have no gradient, which the vjp leaves out.
     instruction: str | None = None  # Of the Triton kernel. Empty where that never meets the op.
 
     def __post_init__(self) -> None:

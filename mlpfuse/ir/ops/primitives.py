@@ -12,12 +12,12 @@ from torch.nn.functional import linear
 
 from mlpfuse.ir.activations import activate, activation_vjp
 from mlpfuse.ir.expression import ZERO, differentiate
-from mlpfuse.ir.ops.definition import OPS, ROWS, Definition, InBlocks, Op, Value, apply
+from mlpfuse.ir.ops.definition import NODES, OPS, ROWS, Definition, InBlocks, Op, Value, apply
 
 OPS["input"] = Definition(
     operands=0,
     reference=lambda op, given: given,
-    shape=lambda op: op.shape or (ROWS, op.width),
+    shape=lambda op: op.shape or (NODES if op.holds == "nodes" else ROWS, op.width),
     in_blocks=InBlocks(word="", cost="free", saves=lambda op: (), on_channels=lambda op, x: x, width="given"),
     vjp=lambda op, g, y: (),
     instruction="load",
@@ -26,7 +26,8 @@ OPS["input"] = Definition(
 OPS["zeros"] = Definition(
     operands=1,
     reference=lambda op, like: torch.zeros_like(like),
-    vjp=lambda op, g, y, like: (),  # A constant.
+    constants=(0,),
+    vjp=lambda op, g, y, like: (),
     instruction="",
 )
 

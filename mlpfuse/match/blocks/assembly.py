@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import DROPOUTS, Op
+from mlpfuse.ir.ops import DROPOUTS, INDEXING, KINDS, Op
 from mlpfuse.ir.ops.encodings import MAX_COORDINATES
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.encodings import angle_count
@@ -31,16 +31,20 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
     No output may feed another, since a hook on it, or a gradient taken at it, would miss that path.
     """
     members = set(units)
-    operands = {unit: list(zip(unit.sources, unit.args, strict=True)) for unit in units}
-    inputs = list(dict.fromkeys(node for unit in units for node, arg in operands[unit] if arg not in members))
-    steps = [Op("input", width=angle_count(node)) for node in inputs]
+    operands = {unit: [*zip(_named(unit), unit.args, strict=True)] for unit in units}
+    outside = dict.fromkeys(name for unit in units for name, arg in operands[unit] if arg not in members)
+    inputs = sorted(outside, key=lambda name: name[1])  # Tables come last, so that the first has the rows.
+    steps = [
+        Op("input", width=1 if holds == "indices" else angle_count(node), holds=holds)
+        for node, holds in inputs
+    ]
     index = dict[Unit | Node | None, int]()
     for unit in units:
         if any(arg in members and arg not in index for arg in unit.args):
             return None
-        args = tuple(index[arg] if arg in members else inputs.index(node) for node, arg in operands[unit])
+        args = tuple(index[arg] if arg in members else inputs.index(name) for name, arg in operands[unit])
         # On memory that is not the block's own, or is not dense, these would act otherwise.
-        if (unit.in_place or unit.op.kind in DROPOUTS) and steps[args[0]].kind in ("input", "part"):
+        if (unit.in_place or unit.op.kind in DROPOUTS) and steps[args[0]].kind in ("input", "part", "gather"):
             return None
         if unit.op.kind == "alias":
             index[unit] = args[0]
@@ -55,18 +59,25 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
     channels_first = any(ops.op_name(unit.nodes[0]) in ops.CONVOLUTIONS for unit in units)
     if channels_first and any(ops.op_name(node) == "contiguous" for unit in units for node in unit.nodes):
         return None  # On a channels-last tensor it changes the strides, and so the masks of later dropouts.
-    ranks, n_ins = (
-        _ranks(units, channels_first),
-        {index[unit]: unit.dense.n_in for unit in units if unit.dense},
-    )
+    stack, *others = {unit.members for unit in units if unit.params}
+    ranks = _stacked_ranks(units) if stack else _ranks(units, channels_first)
+    n_ins = {index[unit]: unit.dense.n_in for unit in units if unit.dense}
     # Two names for one output must be one tensor, and a copy is not.
-    if ranks is None or len(outputs) != len(set(leaving.values())):
+    if ranks is None or others or len(outputs) != len(set(leaving.values())):
         return None
-    block = Graph(tuple(steps), tuple(outputs), channels_first).with_inputs(_input_widths(steps, n_ins))
+    block = Graph(tuple(steps), tuple(outputs), channels_first, stack).with_inputs(
+        _input_widths(steps, n_ins)
+    )
     if block.flaw() or [layer.n_in for layer in block.layers] != list(n_ins.values()):
         return None
     results = {node: outputs.index(index[maker]) for node, maker in leaving.items()}
-    return Assembled(block, ranks, tuple(inputs), results)
+    return Assembled(block, ranks, tuple(node for node, _ in inputs), results)
+
+
+def _named(unit: Unit) -> Iterator[tuple[Node, str]]:
+    """Its sources with what each holds, since one tensor may serve both as rows and as a table."""
+    takes = KINDS[unit.op.kind].takes if unit.op.kind in INDEXING else ("",) * len(unit.sources)
+    return zip(unit.sources, takes, strict=True)
 
 
 def _glu(steps: Sequence[Op], layer: int) -> list[Op]:
@@ -87,6 +98,20 @@ def _ranks(units: Sequence[Unit], channels_first: bool) -> tuple[int, ...] | Non
     return (tuple(sorted(set.intersection(*allowed))) or None) if allowed else ()
 
 
+def _stacked_ranks(units: Sequence[Unit]) -> tuple[int, ...] | None:
+    """Of the inputs. Whatever has met a stacked parameter has three dimensions."""
+    allowed, own = {2, 3}, set[Unit | Node]()
+    for unit in units:
+        takes = set(unit.ranks or (2, 3))
+        takes &= takes if unit.axis is None or unit.axis == -1 else {unit.axis + 1}
+        if own.isdisjoint(unit.args):
+            allowed &= takes
+        elif 3 not in takes:
+            return None
+        own.update([unit] if unit.members or not own.isdisjoint(unit.args) else ())
+    return tuple(sorted(allowed)) or None
+
+
 def _coordinates(steps: Sequence[Op], pieces: Sequence[int], room: int) -> dict[int, int]:
     """Widths for what is encoded, at which these pieces of a concatenation can fill ``room`` columns."""
     copies = Counter(steps[at].args[0] for at in pieces for _ in steps[at].waves)
@@ -105,6 +130,11 @@ def _coordinates(steps: Sequence[Op], pieces: Sequence[int], room: int) -> dict[
 def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
     """What the layers imply. Several unknown inputs of one concatenation are taken to be equal."""
     widths = [op.width for op in steps]
+    # What is gathered has its table's width, and indices have no say.
+    source = [op.args[0] if op.kind == "gather" else at for at, op in enumerate(steps)]
+    steps = [
+        replace(op, args=tuple(source[at] for at in op.args if steps[at].holds != "indices")) for op in steps
+    ]
 
     def settle(guess: bool) -> None:
         for at, op in (*enumerate(steps), *reversed(list(enumerate(steps)))):
@@ -121,7 +151,7 @@ def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
                 for x, width in _coordinates(steps, unknown, room).items() if guess else ():
                     widths[x] = widths[x] or width
             elif op.kind == "concat" and widths[at] and (guess or len(set(unknown)) == 1):
-                widths[unknown[0]] = max(
+                widths[max(unknown, key=unknown.count)] = max(
                     1, (widths[at] - sum(widths[arg] for arg in op.args)) // len(unknown)
                 )
             elif op.args and op.kind not in ("concat", "part"):

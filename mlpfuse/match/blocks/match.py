@@ -12,13 +12,14 @@ from torch.fx import Node
 from mlpfuse import backends
 from mlpfuse.backends.device import INTERPRETER, gpu_of
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import DROPOUTS, ROW_NORMS
+from mlpfuse.ir.ops import DROPOUTS, INDEXING, ROW_NORMS
 from mlpfuse.ir.workload import Workload
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
 from mlpfuse.match.blocks.units import Unit, Units
 from mlpfuse.match.dense import as_convolution, as_dense, example, origins
 from mlpfuse.match.match import Match
+from mlpfuse.match.stacked import as_stacked
 from mlpfuse.options import Options
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
@@ -30,6 +31,9 @@ _PORTABLE = "triton"
 _PROLOGUE = (*ROW_NORMS, "batch_norm", "scale", "shift", "concat", "activate")
 _NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
 _NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "permute", "renormed", "_weight_norm"}
+_NOT_RANDOM |= ops.ZEROS
+#: Blocks grow without these, so that where one is declined the same block runs without it.
+_AROUND = ("encode", *INDEXING)
 #: Ops on one head's result that may wait until the other heads are done.
 _MAY_WAIT = _NOT_RANDOM - {"linear"} | {"sum", "mean", "chunk", "split"}
 _MOST_WAITING = 16
@@ -50,7 +54,9 @@ def find_blocks(
 
     Inductor fuses the ops around a chain by itself, so ``compiling`` keeps to blocks that hold no chain.
     """
-    denses = filter(None, (as_dense(node) or as_convolution(node) for node in graph.nodes))
+    denses = filter(
+        None, (as_dense(node) or as_convolution(node) or as_stacked(node) for node in graph.nodes)
+    )
     names = [name for name in options.backends if backends.get(name).runs_blocks]
     if not names or sum(may_join(dense.n_in, dense.n_out) for dense in denses) < 2:
         return []
@@ -107,9 +113,9 @@ class _Grower:
         free: set[Unit],
         accepts: _Accepts,
     ) -> None:
-        # Blocks grow without encodings, so that where one is declined the same block runs after it.
-        self.encodings = {unit for unit in free if unit.op.kind == "encode"}
-        self.chains, self.backends, self.free, self.accepts = chains, backends, free - self.encodings, accepts
+        around = {unit for unit in free if unit.op.kind in _AROUND}
+        self.chains, self.backends, self.free, self.accepts = chains, backends, free - around, accepts
+        self.around = {unit for unit in around if not (compiling and unit.op.kind in INDEXING)}
         self.units, self.place, self.compiling = units, units.place, compiling
         self.chain_of = {node: chain.nodes for chain in chains for node in chain.nodes}
         self.pinned = set(self.chain_of)  # Nodes that another match holds or moves.
@@ -123,9 +129,9 @@ class _Grower:
                     if match := self._match(members):
                         yield self._take(self._family(match, members))
                         break
-        for chain in self.chains if self.encodings else ():
+        for chain in self.chains if self.around else ():
             held = cast(frozenset[Unit], frozenset(map(self.units.holding.get, chain.nodes)))
-            if held <= self.free and (match := self._encoded(held)):
+            if held <= self.free and (match := self._surrounded(held)):
                 yield self._take(match)
 
     def _take(self, match: Match) -> Match:
@@ -134,30 +140,32 @@ class _Grower:
         return match
 
     def _family(self, match: Match, members: frozenset[Unit]) -> Match:
-        """The block with those inside it, and around it the one that has its encodings too."""
-        outer = self._encoded(members)
-        if (
-            outer and len(match.graph.outputs) > 1
-        ):  # Training declines heads, and need not lose the encodings.
-            inner = self._inner(outer, members | self._encodings_of(members))
-            if any(one.graph.where("encode") for one in inner):
+        """The block with those inside it, and around it the one that has what feeds and drains it too."""
+        outer = self._surrounded(members)
+        if outer and len(match.graph.outputs) > 1:  # Training declines heads, and need not lose those.
+            inner = self._inner(outer, members | self._feeding(members))
+            if any(one.graph.where(*_AROUND) for one in inner):
                 return replace(outer, inner=inner)
         match = replace(match, inner=self._inner(match, members))
         return replace(outer, inner=(_within(match, set(outer.nodes)),)) if outer else match
 
-    def _encodings_of(self, members: frozenset[Unit]) -> set[Unit]:
-        """Those that only the members use."""
+    def _feeding(self, members: frozenset[Unit]) -> set[Unit]:
+        """The encodings and gathers that only the members use."""
         return {
             unit
-            for unit in self.encodings.intersection(arg for member in members for arg in member.args)
-            if self.pinned.isdisjoint(unit.nodes)
-            and members.issuperset(map(self.units.holding.get, unit.nodes[-1].users))
+            for unit in self.around.intersection(arg for member in members for arg in member.args)
+            if self.pinned.isdisjoint(unit.nodes) and unit.op.kind != "index_add"
+            if members.issuperset(map(self.units.holding.get, unit.nodes[-1].users))
         }
 
-    def _encoded(self, members: frozenset[Unit]) -> Match | None:
-        encodings = self._encodings_of(members)
-        match = self._match(members | encodings) if encodings else None
-        return match if match and any(_runs_here(name, match) for name in self.backends) else None
+    def _surrounded(self, members: frozenset[Unit]) -> Match | None:
+        feeding = self._feeding(members)
+        sums = {unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members}
+        for more in filter(None, dict.fromkeys(map(frozenset, (feeding | sums, feeding)))):
+            match = self._match(members | more)
+            if match and any(_runs_here(name, match) for name in self.backends):
+                return match
+        return None
 
     def _inner(self, match: Match, members: frozenset[Unit]) -> tuple[Match, ...]:
         """Those without its likeliest cause to be declined: heads, a broadcast, another GPU, or size."""
@@ -181,6 +189,7 @@ class _Grower:
         self._draw_in(members, start, prologue)
         for node in self.units.nodes[start + 1 :]:
             unit = self.units.holding.get(node)
+            unit = None if unit and unit.op.kind in INDEXING else unit
             uses = any(self.units.holding.get(arg) in members for arg in node.all_input_nodes)
             waits = not waiting.isdisjoint(node.all_input_nodes)
             if unit in members or not (uses or waits):

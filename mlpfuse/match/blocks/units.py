@@ -9,9 +9,9 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from mlpfuse.ir.activations import IDENTITY
-from mlpfuse.ir.ops import Op
-from mlpfuse.match import formula, ops, vectors
-from mlpfuse.match.blocks import encodings, norms, parts
+from mlpfuse.ir.ops import INDEXING, Op
+from mlpfuse.match import formula, ops, stacked, vectors
+from mlpfuse.match.blocks import encodings, indexing, norms, parts
 from mlpfuse.match.dense import Dense, as_convolution, as_dense, fixed_shape
 from mlpfuse.match.readings import Reading, Readings
 
@@ -31,12 +31,14 @@ class Unit:
     axis: int | None = None  # That of the features, where the op names one.
     ranks: tuple[int, ...] = ()  # Of the tensors that it takes, where not all will do.
     results: tuple[Node, ...] = ()  # Names for the tensor that it gives.
+    members: int = 0  # Of the ensemble whose stacked parameters it takes.
     #: For each source, the unit that made it, or the node itself where none did.
     args: list[Unit | Node] = field(default_factory=list)
 
     @property
     def in_place(self) -> bool:
-        return any(map(ops.is_in_place, self.nodes))
+        """A sum by index is read only where that does not show."""
+        return self.op.kind not in INDEXING and any(map(ops.is_in_place, self.nodes))
 
 
 class Units:
@@ -49,6 +51,7 @@ class Units:
         # An encoding shows only at its last node, by when its sines would have been read as activations.
         encoded = {unit.nodes[0]: unit for unit in filter(None, map(self._encoding, self.nodes))}
         taken = {node for unit in encoded.values() for node in unit.nodes}
+        self._has_stacks = any(map(stacked.as_stacked, self.nodes))
         self._nested = _nested_concatenations([node for node in self.nodes if node not in taken])
         for node in self.nodes:
             if node.op.startswith("call") and node not in self.holding and not node.meta.get("pure"):
@@ -87,6 +90,10 @@ class Units:
         if dense := as_dense(node) or as_convolution(node):
             # Angles can run to thousands, where their last bits show in the result.
             return [] if self._skipped(dense.name) or encodings.is_angle(dense.out) else _layer(dense)
+        if dense := stacked.as_stacked(node):
+            return [] if self._skipped(dense.name) else _layer(dense)
+        if picked := indexing.read(node, self.place):
+            return [Unit(picked.op, picked.sources, picked.nodes, ranks=picked.ranks)]
         if name in ("chunk", "split", "getitem", "glu"):
             return self._parts(node)
         if name == "cat":
@@ -95,7 +102,9 @@ class Units:
             sorted_nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
             params = tuple((param, False) for param in found.params)
             return [Unit(found.op, (found.x,), sorted_nodes, params, axis=found.axis, ranks=found.ranks)]
-        return list(filter(None, [self._activation(node) or _dropout(node) or _arithmetic(node)]))
+        return list(
+            filter(None, [self._activation(node) or _dropout(node) or _arithmetic(node, self._has_stacks)])
+        )
 
     def _flattened(self, unit: Unit) -> Unit:
         sources, nodes = list[Node](), {*unit.nodes}
@@ -165,6 +174,8 @@ def _layer(dense: Dense) -> list[Unit]:
     params: Any = ((dense.weight, dense.transposed), (dense.bias, False))[: 1 + inner]
     op = Op("linear", width=dense.n_out, params=("weight", "bias")[: 1 + inner])
     unit = Unit(op, (dense.x,), (product,), params, dense, axis=-1, ranks=(2,) * (name in ("addmm", "mm")))
+    if dense.members:
+        return [replace(unit, ranks=dense.ranks, members=dense.members)]
     return [replace(unit, axis=1, ranks=(2 + int(name[4]),)) if name in ops.CONVOLUTIONS else unit]
 
 
@@ -202,17 +213,19 @@ def _dropout(node: Node) -> Unit | None:
     return Unit(Op("dropout" + "_" * ops.is_in_place(node), number=rate), node.args[:1], (node,))  # type: ignore[arg-type]
 
 
-def _arithmetic(node: Node) -> Unit | None:
+def _arithmetic(node: Node, has_stacks: bool) -> Unit | None:
     name, args = ops.op_name(node), node.args
     if name not in ("add", "mul") or node.kwargs or len(args) != 2 or not all(map(_is_tensor, args)):
         return None
     gives = "first" * ops.is_in_place(node)
     for x, other in (args, args[::-1])[: 2 - ops.is_in_place(node)]:
         vector = vectors.behind(other, node)  # type: ignore[arg-type]
+        op = Op("shift", params=("bias",)) if name == "add" else Op("scale", params=("weight",))
+        unit = Unit(replace(op, gives=gives), (x,), (node,), axis=-1)  # type: ignore[arg-type]
+        if has_stacks and (rows := stacked.vector_shape(other)):
+            return replace(unit, params=((other, False),), members=rows[0])  # type: ignore[arg-type]
         if len(shape := fixed_shape(vector.node) or ()) == 1 and shape != (1,):
-            op = Op("shift", params=("bias",)) if name == "add" else Op("scale", params=("weight",))
-            params = ((vector.node, False),)
-            return Unit(replace(op, gives=gives), (x,), (node,), params, axis=-1, ranks=vector.ranks)  # type: ignore[arg-type]
+            return replace(unit, params=((vector.node, False),), ranks=vector.ranks)
     if any(fixed_shape(arg) is not None for arg in args):
         return None  # A scalar or a table broadcasts, so every call would decline the whole block.
     return Unit(Op(name, gives=gives), args, (node,))  # type: ignore[arg-type]

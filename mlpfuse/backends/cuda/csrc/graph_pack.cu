@@ -5,13 +5,16 @@
 #include "halves.cuh"
 
 struct Arguments {
-    Line* packed;
+    Line* first;
+    i64 member_lines;
     const void* params[PARAMETER_COUNT];
+
+    INLINE Line* packed() const { return first + member() * member_lines; }
 };
 
 INLINE float read(const Arguments& call, const Source& source, int out, int in) {
     if (out >= source.outs || in >= source.ins) return 0;
-    int at = source.offset + out * source.out_stride + in * source.in_stride;
+    int at = source.offset + int(member()) * source.member_stride + out * source.out_stride + in * source.in_stride;
     const void* param = call.params[source.param];
     return source.wide ? ((const float*)param)[at] : first_of(((const u16*)param)[at]);
 }
@@ -31,7 +34,7 @@ INLINE void copy(const Arguments& call, const Copy& own, int part) {
     UNROLLED for (int i = 0; i < COPIED; i += 32) {
         int at = part * COPIED + i + lane();
         if (at >= own.size) break;
-        ((float*)(call.packed + own.line))[at] = read(call, source, at / source.ins, at % source.ins);
+        ((float*)(call.packed() + own.line))[at] = read(call, source, at / source.ins, at % source.ins);
     }
 }
 
@@ -70,7 +73,7 @@ INLINE void pack_column(const Arguments& call, const Matrix& matrix, int column)
             low.words[i] = low_halves(scaled[2 * i], scaled[2 * i + 1], high.words[i]);
         }
         const int first = k / SLICE * SLICE, depth = least(SLICE, padded - first);
-        Line* piece = call.packed + matrix.line + (block * matrix.depth + (before + first) * columns) / 8 * PLANES;
+        Line* piece = call.packed() + matrix.line + (block * matrix.depth + (before + first) * columns) / 8 * PLANES;
         Line* to = piece + (column - block) / 8 * depth + (k - first) + column % 8;
         *to = high;
         if constexpr (PLANES == 2) to[columns * depth / 8] = low;
@@ -81,8 +84,8 @@ INLINE void pack_column(const Arguments& call, const Matrix& matrix, int column)
         // Against a column with no small weight, a row's largest value outweighs all that the others lose.
         // Otherwise a result is trusted down to this, times the scale of its row.
         const float floor = top > LARGEST_TOP ? top : 0x1p14f * LEAST_SCALED * scale.from_halves;
-        float* floors = (float*)(call.packed + matrix.floors);
-        ((float*)(call.packed + matrix.scales))[out] = scale.from_halves;
+        float* floors = (float*)(call.packed() + matrix.floors);
+        ((float*)(call.packed() + matrix.scales))[out] = scale.from_halves;
         floors[out] = loses ? floor : 0;
         floors[matrix.columns + out] = loses || has_zero ? floor : 0;
     }

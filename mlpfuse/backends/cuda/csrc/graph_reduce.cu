@@ -25,7 +25,8 @@ KERNEL(hopper_graph_reduce)(const __grid_constant__ Arguments call) {
     };
     const u32 count = line < patch.lines ? call.shares * patch.copies : 0;
     _Pragma("unroll 8") for (u32 at = thread_index() / LINES; at < count; at += SPLIT) {
-        add(call.sums[i64(at / patch.copies) * PITCH + patch.line + at % patch.copies * patch.lines + line]);
+        const i64 share = member() * call.shares + at / patch.copies;
+        add(call.sums[share * PITCH + patch.line + at % patch.copies * patch.lines + line]);
     }
     *shared(thread_index()) = total;
     sync_block();
@@ -38,7 +39,7 @@ KERNEL(hopper_graph_reduce)(const __grid_constant__ Arguments call) {
         const int tall = patch.is_vector ? 4 * line + i : feature_at(row);
         const int flat = patch.is_vector ? 0 : feature_of(line / WARPGROUP_THREADS * 2 + i % 2, thread % 4);
         if (tall >= patch.talls || flat >= patch.flats) continue;
-        const int at = patch.offset + tall * patch.tall_stride + flat * patch.flat_stride;
+        const int at = int(member()) * patch.size + patch.offset + tall * patch.tall_stride + flat * patch.flat_stride;
         if (patch.wide) ((u32*)call.grads[patch.grad])[at] = total.words[i];
         else ((u16*)call.grads[patch.grad])[at] = pair_of(__uint_as_float(total.words[i]), 0);
     }

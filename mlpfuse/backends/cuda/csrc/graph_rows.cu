@@ -13,7 +13,15 @@ struct Arguments {
     const Line* packed;
     Line* scratch;
     i64 rows, careful_rows;  // The first so many are run again whatever their values, so that a check covers that.
+    i64 member_lines;        // Of the packed parameters.
     char* tensors[TENSOR_COUNT];
+
+    INLINE const Line* own_packed() const { return packed + member() * member_lines; }
+};
+
+// The rows of a table that a thread's two rows name.
+struct Picks {
+    i64 rows[2];
 };
 
 #define ELEMENTS(COUNT) UNROLLED for (int i = 0; i < (COUNT); ++i)
@@ -39,6 +47,7 @@ template <bool CAREFUL> struct Tile {
     i64 rows[2];  // Those past the end stand for the last, and are not stored.
     bool real[2];
     float margins[2] = {};  // Below zero, a row's results are in doubt.
+    int scattered = 0;      // How many slices the first run has added to tables, which the second must not.
 
     INLINE Tile(const Arguments& call, Ring& ring, Line* scratch, i64 index, i64 stride, bool checks)
         : call(call), ring(ring), scratch(scratch), index(index), stride(stride), checks(checks) {
@@ -50,7 +59,7 @@ template <bool CAREFUL> struct Tile {
 
     template <int AT> INLINE auto tensor() const {
         constexpr Form FORM = FORMS[AT];
-        return Tensor<FORM.bits, FORM.pitch, FORM.run>{call.tensors[AT]};
+        return Tensor<FORM.bits, FORM.pitch, FORM.run>{call.tensors[AT]}.of_member(call.rows);
     }
     template <int AT, int COLUMNS> INLINE auto load(int column, int valid) const {
         return tensor<AT>().template load<COLUMNS>(rows, column, valid);
@@ -58,6 +67,28 @@ template <bool CAREFUL> struct Tile {
     template <int AT, class Values> INLINE void store(const Values& slice, int column, int valid) const {
         tensor<AT>().store(slice, rows, real, column, valid);
     }
+
+    INLINE bool doubts() const { return in_any_lane(margins[0] < 0 && real[0] || margins[1] < 0 && real[1]); }
+
+    // The table's size stands among the tensors. graph_indices.cu has raised for any index that is clamped here.
+    template <int INDEX, int SIZE> INLINE Picks picks() const {
+        const i64 size = i64(call.tensors[SIZE]);
+        Picks found;
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            const i64 index = ((const i64*)call.tensors[INDEX])[rows[row]];
+            found.rows[row] = least(u32(index < 0 ? index + size : index), u32(size - 1));
+        }
+        return found;
+    }
+    template <int AT, int COLUMNS> INLINE auto gather(const Picks& picks, int column, int valid) const {
+        return tensor<AT>().template load<COLUMNS>(picks.rows, column, valid);
+    }
+    template <int AT, class Values> INLINE void scatter(const Values& slice, const Picks& picks, int column, int valid) {
+        if (CAREFUL ? scattered-- > 0 : SCALED && doubts()) return;
+        scattered += !CAREFUL;
+        tensor<AT>().add(slice, picks.rows, real, column, valid);
+    }
+
     template <int AT> INLINE void expect(int later) const {
         if (!CAREFUL && thread_index() % WARPGROUP_THREADS == 0) tensor<AT>().expect(index + later * stride, call.rows);
     }
@@ -176,7 +207,7 @@ template <bool CAREFUL> struct Tile {
 
     template <int TERM, bool ADD, int N, int K> INLINE void multiply(Sums<N>& sums, Slice<32, K>& a, int block, int k) {
         constexpr Term OWN = TERMS[TERM];
-        const float* weights = (const float*)call.packed + OWN.plain;
+        const float* weights = (const float*)call.own_packed() + OWN.plain;
         if constexpr (!ADD) ELEMENTS(N / 2) sums.values[i] = 0;
         // The sums move down by two columns at each turn, which keeps them in registers and the loop short.
         ROLLED for (int first = 0; first < N; first += 8) {
@@ -210,7 +241,7 @@ template <bool CAREFUL> struct Tile {
         }
         if (SCALED && !CAREFUL && __builtin_expect(checks, false)) {
             const bool lost = max_across<2>(sums.lost) != 0;
-            const Vector<COLUMNS> floors(call.packed + OWN.floors + (lost * OWN.columns + block + AT) / 4);
+            const Vector<COLUMNS> floors(call.own_packed() + OWN.floors + (lost * OWN.columns + block + AT) / 4);
             UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
                 margins[row_of(i)] = fminf(margins[row_of(i)], fmaf(-floors[i], sums.scales[row_of(i)], fabsf(z[i])));
             }
@@ -229,9 +260,10 @@ INLINE u32 unhoisted(u32 value) {
 #include "forms.h"
 
 // A function of its own, so that it takes none of the usual way's registers.
-template <bool CAREFUL> OUT_OF_LINE void run_again(const Arguments& call, Line* scratch, i64 index) {
+template <bool CAREFUL> OUT_OF_LINE void run_again(const Arguments& call, Line* scratch, i64 index, int scattered) {
     Ring unused{};
     Tile<CAREFUL> tile(call, unused, scratch, index, 0, false);
+    tile.scattered = scattered;
     run(tile);
 }
 
@@ -240,14 +272,15 @@ KERNEL(hopper_graph_rows)(const __grid_constant__ Arguments call) {
     const i64 tiles = (call.rows + TILE - 1) / TILE, stride = i64(block_count()) * WARPGROUPS;
     const u32 rounds = (tiles - block_index() + stride - 1) / stride;
     const int slot = block_index() + block_count() * uniform(thread_index() / WARPGROUP_THREADS);
-    Line* scratch = call.scratch + i64(slot) * SCRATCH_LINES * WARPGROUP_THREADS + thread_index() % WARPGROUP_THREADS;
+    Line* scratch = call.scratch + (member() * stride + slot) * SCRATCH_LINES * WARPGROUP_THREADS;
+    scratch += thread_index() % WARPGROUP_THREADS;
 
-    Ring ring{call.packed, rounds * Ring::COUNT};
+    Ring ring{call.own_packed(), rounds * Ring::COUNT};
     if (STREAMS && thread_index() == 0) ring.start();
-    copy_to_shared<RING>(0, call.packed + FIRST_LINE);
+    copy_to_shared<RING>(0, call.own_packed() + FIRST_LINE);
     float floor = 0;
     _Pragma("unroll 8") for (int line = lane(); line < FLOOR_LINES; line += 32) {
-        const Line own = call.packed[FIRST_FLOOR + line];
+        const Line own = call.own_packed()[FIRST_FLOOR + line];
         UNROLLED for (int i = 0; i < 4; ++i) floor = fmaxf(floor, __uint_as_float(own.words[i]));
     }
     const bool checks = SCALED && in_any_lane(floor > 0), infinite = SCALED && in_any_lane(floor > LARGEST_TOP);
@@ -258,12 +291,10 @@ KERNEL(hopper_graph_rows)(const __grid_constant__ Arguments call) {
     i64 index = slot;
     ROLLED for (u32 round = 0; round < rounds && (STREAMS || index < tiles); ++round, index += stride) {
         Tile<false> tile(call, ring, scratch, index, stride, checks);
+        if (infinite || tile.rows[0] < call.careful_rows) tile.margins[0] = -1;
         run(tile);
         if constexpr (SCALED) {
-            const bool doubts = tile.margins[0] < 0 && tile.real[0] || tile.margins[1] < 0 && tile.real[1];
-            if (in_any_lane(doubts || infinite || tile.rows[0] < call.careful_rows)) {
-                run_again<SCALED>(call, scratch, index);
-            }
+            if (tile.doubts()) run_again<SCALED>(call, scratch, index, tile.scattered);
         }
     }
 }

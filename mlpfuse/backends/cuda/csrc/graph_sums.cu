@@ -33,7 +33,8 @@ template <int BITS, int COLUMNS> INLINE void stage(const Slice<BITS, COLUMNS>& s
 
 // Moves four sums from or to a line of this block's share.
 template <bool LEAVING> INLINE void move_sums(const Arguments& call, int line, float* values) {
-    Line &kept = call.sums[i64(block_index() / JOB_COUNT) * PITCH + line], words;
+    const i64 share = member() * (block_count() / JOB_COUNT) + block_index() / JOB_COUNT;
+    Line &kept = call.sums[share * PITCH + line], words;
     if constexpr (!LEAVING) words = kept;
     UNROLLED for (int i = 0; i < 4; ++i) {
         if constexpr (LEAVING) words.words[i] = __float_as_uint(values[i]);
@@ -47,10 +48,10 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
     constexpr int N = OWN.columns, TEAM = OWN.shares ? 2 : 1, SHARE = N ? N / TEAM : 16;
     constexpr int PLANE = 8 * (TEAM * TILE + N), BUFFER = PARTS * PLANE;
     const int warpgroup = uniform(thread_index() / WARPGROUP_THREADS), thread = thread_index() % WARPGROUP_THREADS;
-    const int member = warpgroup % TEAM, team = warpgroup / TEAM;
-    const Tensor<OWN.tall_bits, OWN.tall_pitch, OWN.tall_run> tall{call.tensors[job.tall]};
-    const Tensor<OWN.flat_bits, OWN.flat_pitch, OWN.flat_run> flat{call.tensors[job.flat]};
-    const int tall_first = job.tall_first + member * TILE, flat_first = job.flat_first + member * SHARE;
+    const int mate = warpgroup % TEAM, team = warpgroup / TEAM;
+    const auto tall = Tensor<OWN.tall_bits, OWN.tall_pitch, OWN.tall_run>{call.tensors[job.tall]}.of_member(call.rows);
+    const auto flat = Tensor<OWN.flat_bits, OWN.flat_pitch, OWN.flat_run>{call.tensors[job.flat]}.of_member(call.rows);
+    const int tall_first = job.tall_first + mate * TILE, flat_first = job.flat_first + mate * SHARE;
     const int tall_valid = OWN.tall_pitch % (TEAM * TILE) ? OWN.tall_pitch - tall_first : TILE;
     const int flat_valid = OWN.flat_pitch % (TEAM * SHARE) ? OWN.flat_pitch - flat_first : SHARE;
     const int stride = block_count() / JOB_COUNT * (2 / TEAM);
@@ -73,7 +74,7 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
     Slice<OWN.tall_bits, TILE> tall_next;
     Slice<OWN.flat_bits, SHARE> flat_next;
     // A layer's first job asks L2 for the tile after, for the others too. In fp32 that would push out what is in use.
-    const bool leads = PARTS == 1 && thread == 0 && member == 0 && !job.tall_first && !job.flat_first;
+    const bool leads = PARTS == 1 && thread == 0 && mate == 0 && !job.tall_first && !job.flat_first;
     auto load = [&](i64 next) __attribute__((always_inline)) {
         const i64 row = next * TILE + own_row(), rows[2] = {least(row, call.rows - 1), least(row + 8, call.rows - 1)};
         tall_next = tall.template load<TILE>(rows, tall_first, tall_valid);
@@ -90,8 +91,8 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
             UNROLLED for (int i = 0; i < TILE / 2; ++i) column_sums[place_of(i)] += tall_next[i];
         }
         if constexpr (N) {
-            stage(tall_next, buffer + 8 * member * TILE, PLANE);
-            stage(flat_next, buffer + 8 * (TEAM * TILE + member * SHARE), PLANE);
+            stage(tall_next, buffer + 8 * mate * TILE, PLANE);
+            stage(flat_next, buffer + 8 * (TEAM * TILE + mate * SHARE), PLANE);
             fence_shared();  // Before the loads, which it would wait for.
         }
         load(next + stride);
@@ -110,7 +111,7 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
             // The smallest products come first, since tensor cores truncate as they add.
             EACH(FROM_LAST, PARTS, 1)
                 EACH(PART, PARTS - FROM_LAST, 1)
-                    const OverRows a{buffer + PART * PLANE + 8 * member * TILE};
+                    const OverRows a{buffer + PART * PLANE + 8 * mate * TILE};
                     const OverRows b{buffer + (PARTS - 1 - FROM_LAST - PART) * PLANE + 8 * TEAM * TILE};
                     multiply<N, TILE, PARTS == 1 || FROM_LAST + PART != 0>(PARTS == 1 ? sums : step, a, b);
                 END

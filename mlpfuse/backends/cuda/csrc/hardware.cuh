@@ -18,6 +18,9 @@ INLINE int thread_index() {
 }
 INLINE int block_index() { return blockIdx.x; }
 INLINE int block_count() { return gridDim.x; }
+INLINE int grid_row() { return blockIdx.y; }
+
+#define REQUIRE assert
 
 // Tells the compiler that a warp agrees on the value, which it can then keep in a uniform register.
 INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
@@ -138,6 +141,17 @@ template <int COUNT> INLINE void add_pairs(void* to, const u32* pairs) {
         UNROLLED for (int i = 0; i < COUNT; ++i) {
             asm volatile("red.global.add.noftz." HALF "x2 [%0], %1;" ::"l"((u32*)to + i), "r"(pairs[i]));
         }
+    }
+}
+
+// The same in fp32.
+template <int COUNT> INLINE void add_floats(void* to, const u32* words) {
+    if constexpr (COUNT == 4) {
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(__uint_as_float(words[0])),
+                     "f"(__uint_as_float(words[1])), "f"(__uint_as_float(words[2])), "f"(__uint_as_float(words[3])));
+    } else {
+        static_assert(COUNT == 1);
+        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(__uint_as_float(words[0])));
     }
 }
 

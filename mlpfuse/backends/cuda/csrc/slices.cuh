@@ -6,6 +6,9 @@
 // The most columns that are worked on at once.
 constexpr int SLICE = 64;
 
+// Each member of an ensemble has a row of the grid, and its part of every buffer follows that of the one before.
+INLINE i64 member() { return STACKED ? grid_row() : 0; }
+
 // Value i of a thread's sums is in row `row_of(i)`, and is its `place_of(i)`th there.
 INLINE int row_of(int i) { return i / 2 % 2; }
 INLINE int place_of(int i) { return i / 4 * 2 + i % 2; }
@@ -130,9 +133,24 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
         }
     }
 
+    template <int COLUMNS>
+    INLINE void add(const Slice<32, COLUMNS>& slice, const i64* rows, const bool* wanted, int column, int valid) const {
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            UNROLLED for (int place = 0; place < COLUMNS / 4; place += ACCESS) {
+                if (!(wanted[row] && exists<LENGTH>(place, valid))) continue;
+                char* to = address(rows[row], column + feature_of<LENGTH>(place, own_pair()));
+                add_floats<ACCESS>(to, slice.words[row] + place);
+            }
+        }
+    }
+
+    // From the first row of this block's member, where each has so many.
+    INLINE Tensor of_member(i64 rows) const { return {base + member() * rows * ROW_BYTES}; }
+
     // Asks for a whole tile, so that its loads wait for L2 and not for memory.
     INLINE void expect(i64 tile, i64 count) const {
-        if ((tile + 1) * TILE <= count) prefetch(base + tile * TILE * ROW_BYTES, TILE * ROW_BYTES);
+        const char* aligned = base - (STACKED && ROW_BYTES % 16 ? i64(base) % 16 : 0);
+        if ((tile + 1) * TILE <= count) prefetch(aligned + tile * TILE * ROW_BYTES, TILE * ROW_BYTES);
     }
 
     // The same for some columns of a row.

@@ -26,6 +26,7 @@ class Memory:
     forms: Sequence[Form]
     read: Mapping[Value, int]
     written: Mapping[Value, Sequence[int]]
+    indices: Mapping[int, int]  # For each table, the tensor of its indices. That of its size follows.
 
 
 def _braced(head: str, lines: Iterable[str]) -> str:
@@ -40,6 +41,7 @@ class Emitter:
         self._held, self._schedule = registers.held, registers.schedule
         self._format, self._bits = self._schedule.format, self._schedule.bits
         self._homes, self._spills = dict(memory.read), dict[Value, int]()
+        self._picked: dict[int, None] = {}
         touches = self._schedule.touches()
         self._firsts = {value: ats[0] for value, ats in touches.items()}
         slots: list[
@@ -72,11 +74,21 @@ class Emitter:
             if self._fetched_whole(later):
                 lines += (f"tile.template expect<{tensor}>({tiles});" for tensor in self._arriving(later))
             lines += self._sweep(at, sweep)
+        picks = (f"const Picks p{at} = tile.template picks<{at}, {at + 1}>();" for at in self._picked)
+        lines[:0] = picks
         return _braced("template <bool CAREFUL> INLINE void run(Tile<CAREFUL>& tile)", lines) + "\n"
 
     def _arriving(self, at: int) -> dict[int, Value]:
-        """The tensors that this sweep is the first to read."""
-        return {tensor: value for value, tensor in self._memory.read.items() if self._firsts.get(value) == at}
+        """The tensors by row that this sweep is the first to read."""
+        read = self._memory.read.items()
+        return {tensor: value for value, tensor in read if self._firsts.get(value) == at and not value.pick}
+
+    def _access(self, tensor: int, plain: str, indexed: str) -> tuple[str, str]:
+        """The tile's function for it, and the argument that only a table needs."""
+        if (index := self._memory.indices.get(tensor)) is None:
+            return plain, ""
+        self._picked[index] = None
+        return indexed, f"p{index}, "
 
     def _fetched_whole(self, at: int) -> bool:
         size = sum(self._memory.forms[tensor].row_bytes for tensor in self._arriving(at))
@@ -91,7 +103,8 @@ class Emitter:
                 f"tile.template refill<{self._bits(value)}, {part.columns}>({self._spills[value]}, {column})"
             )
         home = self._homes[value]
-        return f"tile.template load<{home}, {part.columns}>({column}, {self._valid(home, part)})"
+        name, picks = self._access(home, "load", "gather")
+        return f"tile.template {name}<{home}, {part.columns}>({picks}{column}, {self._valid(home, part)})"
 
     def _sweep(self, at: int, sweep: Sweep) -> Iterator[str]:
         for block in self._format.stretches(sweep.width, self._format.block):
@@ -212,7 +225,8 @@ class Emitter:
                 yield f"tile.spill({rounded.format(self._bits(value))}, {self._spills[value]}, {column});"
             for to in self._memory.written.get(value, ()):
                 values = rounded.format(self._memory.forms[to].bits)
-                yield f"tile.template store<{to}>({values}, {column}, {self._valid(to, part)});"
+                name, picks = self._access(to, "store", "scatter")
+                yield f"tile.template {name}<{to}>({values}, {picks}{column}, {self._valid(to, part)});"
 
     def _element(self, value: Value, code: str) -> str:
         """A mean must be that of the values as later sweeps see them, or equal ones would seem to vary."""

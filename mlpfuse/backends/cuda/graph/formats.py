@@ -31,6 +31,7 @@ class Format:
     precision: str
     #: The neighbouring features that a thread holds: 16 bytes of the widest tensor that others see.
     run: int
+    stacked: bool = False  # They run an ensemble.
 
     @property
     def scaled(self) -> bool:
@@ -54,7 +55,7 @@ class Format:
 
     @property
     def constants(self) -> dict[str, int]:
-        flags = {"BFLOAT": self.precision == "bf16", "SCALED": self.scaled}
+        flags = {"BFLOAT": self.precision == "bf16", "SCALED": self.scaled, "STACKED": self.stacked}
         return flags | {"RUN": self.run, "PLANES": self.planes, "BLOCK": self.block}
 
     def padded(self, width: int) -> int:

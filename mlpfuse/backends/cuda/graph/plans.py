@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ParamSpec
+from itertools import count
+from typing import NamedTuple, ParamSpec
 
 from mlpfuse.backends.cuda import forms
+from mlpfuse.backends.cuda.graph import indexing
 from mlpfuse.backends.cuda.graph.formats import Form, Format, Unsupported
 from mlpfuse.backends.cuda.graph.stage import Place, Stage
 from mlpfuse.backends.cuda.graph.sums import Gradient
-from mlpfuse.backends.cuda.graph.values import Lowering, Value, ancestry, values_in
+from mlpfuse.backends.cuda.graph.values import Lowering, Pick, Table, Value, ancestry, values_in
 from mlpfuse.backends.cuda.graph.weights import Packed, Parameter
 from mlpfuse.backends.cuda.source import Build
 from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.differentiate import decompose, vjp
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import ROWS
-from mlpfuse.ir.workload import BYTES, Layout, Workload
+from mlpfuse.ir.ops import NODES, ROWS, is_parameter
+from mlpfuse.ir.workload import BYTES, INDEX, Layout, Workload
 
 Arguments = ParamSpec("Arguments")
 
 MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 12, 2**22
+#: Of an ensemble. Each member's parameters are packed at every call.
+MAX_MEMBERS, MAX_STACKED_WEIGHTS = 1024, 2**26
 #: Each is written out, so compiling takes time in proportion.
 MAX_MATMULS = 96
 MAX_NARROW_PIECES = 4
@@ -31,17 +36,27 @@ _SHREDDED = f"the CUDA kernels join at most {MAX_NARROW_PIECES} pieces of under 
 _USUAL_ROOM = 1.25
 #: For a higher derivative PyTorch holds as much as passes here or more, and here nothing else is held.
 _DERIVED_ROOM, _DERIVED_SHARE = 8, 0.4
-_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "u8": 8}
+_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "u8": 8, INDEX: 64}
+
+
+class Output(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] = ()  # Of a parameter's gradient.
 
 
 @dataclass(frozen=True)
 class Pass:
-    """A stage, whose buffers are the tensors at ``reads``, then the saved ones, then its outputs by row."""
+    """A stage, whose buffers are the tensors at ``reads``, the saved ones, its outputs by row, its
+    ``tables``, and for each of its ``picks`` the indices and the number of nodes.
+    """
 
     stage: Stage
     reads: tuple[int, ...]
-    outputs: tuple[tuple[tuple[int, ...], str], ...]  # The shape and dtype of each.
+    outputs: tuple[Output, ...]
     room: float  # For each row of the batch, the bytes that what passes between its kernels may fill.
+    tables: tuple[Table, ...] = ()
+    picks: tuple[Pick, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,11 +66,12 @@ class Plan:
     backward: Pass | None = None
     saves: tuple[tuple[int, int], ...] = ()  # For each buffer, its values' bits and the bytes of a row.
     copies: tuple[tuple[int, Place], ...] = ()  # The inputs that are saved rounded.
-    needed: tuple[int, ...] = ()  # The other tensors by row on which a derivative depends.
+    needed: tuple[int, ...] = ()  # The other inputs on which a derivative depends.
 
     def builds(self) -> dict[str, Build]:
         passes = {"forward": self.forward, "backward": self.backward}
         found = {"pack": self.packed.build()[0]}
+        found |= {"forward indices": indexing.build(self.forward.picks)} if self.forward.picks else {}
         for name, one in passes.items():
             found |= {f"{name} {role}": build for role, build in one.stage.builds.items()} if one else {}
         return found
@@ -64,7 +80,7 @@ class Plan:
 def _obstacle(precision: str, dtypes: Iterable[str], widths: Iterable[int], gpu: Gpu) -> str | None:
     if gpu.capability != (9, 0):
         return "the CUDA kernels need compute capability 9.0"
-    if not {*dtypes} <= {precision, "fp32", "u8"}:
+    if not {*dtypes} <= {precision, "fp32", "u8", INDEX}:
         return "the CUDA kernels take tensors in fp32 and in one of fp16 and bf16"
     return f"too wide: the CUDA kernels take widths up to {MAX_WIDTH}" if max(widths) > MAX_WIDTH else None
 
@@ -85,43 +101,62 @@ def refusal(workload: Workload, gpu: Gpu) -> str | None:
         return _SHREDDED
     if graph.channels_first:
         return "the CUDA kernels take no convolutions"
-    if len(graph.layers) > MAX_LAYERS or sum(one.n_in * one.n_out for one in graph.layers) > MAX_WEIGHTS:
+    weights = sum(one.n_in * one.n_out for one in graph.layers)
+    if len(graph.layers) > MAX_LAYERS or weights > MAX_WEIGHTS:
         return f"the CUDA kernels take at most {MAX_LAYERS} layers and {MAX_WEIGHTS:,} weights"
+    if graph.members > MAX_MEMBERS or graph.members * weights > MAX_STACKED_WEIGHTS:
+        return f"an ensemble may have {MAX_MEMBERS:,} members and {MAX_STACKED_WEIGHTS:,} weights"
     return None if forms.has_finite_constants(workload) else forms.NOT_FINITE
 
 
 def _format(graph: Graph, precision: str, dtypes: Sequence[str], outputs: Sequence[str]) -> Format:
     shapes = *graph.shapes[: graph.input_count], *(graph.shapes[at] for at in graph.outputs)
     ends = zip(shapes, (*dtypes, *outputs), strict=True)
-    wide = precision in ("fp32", "tf32") or any(ROWS in shape and dtype == "fp32" for shape, dtype in ends)
+    wide = precision in ("fp32", "tf32") or any(
+        NODES in shape or (ROWS in shape and dtype == "fp32") for shape, dtype in ends
+    )
     return Format(precision, 4 if wide else 8)
 
 
 def _parameters(
     graph: Graph, dtypes: Sequence[str], strides: Iterable[tuple[int, ...]] = ()
 ) -> dict[int, Parameter]:
-    given = iter(strides)
-    return {
-        at: Parameter(shape, next(given, (*shape[1:], 1)), dtypes[at] == "fp32")
-        for at, shape in enumerate(graph.shapes[: graph.input_count])
-        if ROWS not in shape
-    }
+    """An ensemble's strides start with that of its members, which for any other graph is never used."""
+    given, found = iter(strides), {}
+    for at, shape in enumerate(graph.shapes[: graph.input_count]):
+        if is_parameter(shape):
+            own = next(given, (math.prod(shape), *shape[1:], 1))
+            found[at] = Parameter(shape, own[-len(shape) :], dtypes[at] == "fp32", own[0])
+    return found
+
+
+def _gradient_strides(shape: tuple[int, ...], param: Parameter | None) -> tuple[int, ...]:
+    """Autograd would copy the gradient of a transposed weight, unless it is transposed too."""
+    turned = param and len(shape) == 2 and min(shape) > 1 and param.strides == (1, shape[0])
+    return (1, shape[0]) if turned else (*shape[1:], 1)
 
 
 class _Outputs:
-    """A graph's outputs as the values that are stored by row, and the gradients that are summed."""
+    """A graph's outputs as values that are stored by row, tables, and the gradients of ``params``."""
 
-    def __init__(self, lowering: Lowering, graph: Graph, dtypes: Sequence[str]) -> None:
-        self._lowering, self.lowered = lowering, lowering.lower(graph)
-        self.forms = tuple(zip((graph.shapes[at] for at in graph.outputs), dtypes, strict=True))
-        self.rows, self.gradients = list[tuple[Value, str]](), list[Gradient]()
-        for at, (shape, dtype) in zip(graph.outputs, self.forms, strict=True):
+    def __init__(
+        self, lowering: Lowering, graph: Graph, dtypes: Sequence[str], params: Sequence[Parameter | None] = ()
+    ) -> None:
+        self._lowering, self.lowered, self.forms = lowering, lowering.lower(graph), list[Output]()
+        self.rows, self.tables, self.gradients = list[tuple[Value, str]](), list[Table](), list[Gradient]()
+        for at, dtype, param in zip(graph.outputs, dtypes, params or [None] * len(dtypes), strict=True):
+            shape, strides = graph.shapes[at], tuple[int, ...]()
             result = lowering.output(self.lowered[at], shape)
             if isinstance(result, Value):
                 self.rows.append((result, dtype))
+            elif isinstance(result, Table):
+                self.tables.append(result)
             else:
-                self.gradients.append(Gradient(shape, dtype == "fp32", result))
-        self.roots = [*(value for value, _ in self.rows), *values_in(one.terms for one in self.gradients)]
+                strides = _gradient_strides(shape, param)
+                self.gradients.append(Gradient(shape, dtype == "fp32", result, strides))
+            self.forms.append(Output(shape, dtype, strides))
+        summed = values_in([*self.tables, *(one.terms for one in self.gradients)])
+        self.roots = [*(value for value, _ in self.rows), *summed]
 
     def planned(self, packed: Packed, gpu: Gpu, saved: dict[Value, Place], *, saves: bool = True) -> Pass:
         """The places of ``saved`` count from the first of their buffers."""
@@ -132,20 +167,31 @@ class _Outputs:
         if sum(value.kind == "matmul" for value in values) > MAX_MATMULS:
             raise Unsupported(f"one kernel takes at most {MAX_MATMULS} matmuls")
         tensors = [value for value in values if value.kind == "tensor"]
-        read = {one: Place(Form(one.bits, one.width, run), at) for at, one in enumerate(tensors)}
         kept = {one: place._replace(buffer=len(tensors) + place.buffer) for one, place in saved.items()}
         first = len(tensors) + len({place.buffer for place in saved.values()})
+        picks = [one.pick for one in tensors] + [pick for one in self.tables for _, pick in one.scattered]
+        first_table = first + len(self.rows)
+        indices = dict(zip(dict.fromkeys(filter(None, picks)), count(first_table + len(self.tables), 2)))
+        read = {
+            one: Place(Form(one.bits, one.width, run), at, 0, one.pick and indices[one.pick])
+            for at, one in enumerate(tensors)
+        }
         written = [
             (one, Place(Form(_BITS[dtype], one.width, run), at))
             for at, (one, dtype) in enumerate(self.rows, first)
         ]
+        for at, table in enumerate(self.tables, first_table):
+            written += (
+                (one, Place(Form(32, one.width, run), at, 0, indices[pick])) for one, pick in table.scattered
+            )
         if saves:
             written += kept.items()
         else:
             read |= kept
         stage = Stage(self._lowering, packed, gpu, read, written, self.gradients)
         widest = max((place.form.row_bytes for place in stage.places if place.buffer < 0), default=0)
-        return Pass(stage, tuple(one.tensor for one in tensors), self.forms, _USUAL_ROOM * widest)
+        reads = tuple(one.tensor for one in tensors)
+        return Pass(stage, reads, tuple(self.forms), _USUAL_ROOM * widest, tuple(self.tables), tuple(indices))
 
 
 def _worth_saving(forward: _Outputs, backward: _Outputs) -> set[Value]:
@@ -192,6 +238,13 @@ def _left_by_torch(workload: Workload, saved: dict[int, int], needs_input: bool)
     return max(peaks, default=0) - flags - needs_input * size * first
 
 
+def _saved_by_torch_alone(backward: _Outputs, saved: Collection[Value], format: Format) -> int:
+    """The bytes of a row of those inputs of layers that are computed again here."""
+    operands = {term.in_ for gradient in backward.gradients for term in gradient.terms}
+    again = (one for one in operands if one and one.kind != "tensor" and one not in saved)
+    return sum(one.width * format.bits // 8 for one in again)
+
+
 def _is_copy(value: Value) -> bool:
     return value.code == "+{0}"
 
@@ -216,7 +269,7 @@ def of_workload(workload: Workload, gpu: Gpu, layout: Layout) -> Plan:
     dtypes: list[str] = [*workload.input_dtypes, *[workload.param_dtype] * len(graph.param_names)]
     dtypes += ["u8"] * (primitives.input_count - len(dtypes))
     results = [workload.dtypes[at] for at in graph.outputs]
-    format = _format(primitives, workload.precision, dtypes, results)
+    format = replace(_format(primitives, workload.precision, dtypes, results), stacked=bool(graph.members))
     packed = Packed(format, _parameters(primitives, dtypes, layout.param_strides or ()))
     lowering = Lowering(format, [_BITS[one] for one in (*dtypes, *results)], saves=workload.training)
     forward = _Outputs(lowering, primitives, results)
@@ -225,17 +278,22 @@ def of_workload(workload: Workload, gpu: Gpu, layout: Layout) -> Plan:
             value.bits = value.bits or max(_BITS[dtype], format.bits)
     if not workload.training:
         return Plan(packed, forward.planned(packed, gpu, {}))
+    wanted = [at for at, need in enumerate(needs) if need]
     backward = _Outputs(
-        lowering, vjp(graph, needs), [one for one, need in zip(dtypes, needs, strict=False) if need]
+        lowering, vjp(graph, needs), [dtypes[at] for at in wanted], [*map(packed.params.get, wanted)]
     )
     saved, sizes = _saved(forward, backward, format)
     copies = tuple((value.args[0].tensor, place) for value, place in saved.items() if _is_copy(value))
     passes = forward.planned(packed, gpu, saved), backward.planned(packed, gpu, saved, saves=False)
     if workload.is_chain:
         room = _left_by_torch(workload, sizes, needs[0])
-        passes = passes[0], replace(passes[1], room=max(room, passes[1].room / 5))
+        room = max(room, passes[1].room / 5)
+    else:
+        room = passes[1].room + _saved_by_torch_alone(backward, saved, format)
+    passes = passes[0], replace(passes[1], room=room)
     tensors = {value.tensor for value in ancestry(backward.roots) if 0 <= value.tensor < len(dtypes)}
-    needed = sorted(tensors.difference(dict(copies)) | tensors.intersection(passes[1].reads))
+    indexed = {at for at, op in enumerate(graph.ops) if op.holds}
+    needed = sorted(tensors.difference(dict(copies)) | tensors.intersection(passes[1].reads) | indexed)
     return Plan(packed, *passes, tuple(sizes.items()), copies, tuple(needed))
 
 
@@ -244,7 +302,7 @@ def of_primitives(
     graph: Graph, precision: str, dtypes: tuple[str, ...], results: tuple[str, ...], gpu: Gpu
 ) -> Plan:
     if why := _obstacle(
-        precision, (*dtypes, *results), (one[-1] for one in graph.shapes if ROWS in one), gpu
+        precision, (*dtypes, *results), (one[-1] for one in graph.shapes if not is_parameter(one)), gpu
     ):
         raise Unsupported(why)
     if any(

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,12 @@ from torch import Tensor
 
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.buffers import Matrices
+from mlpfuse.backends.cuda.graph import indexing
 from mlpfuse.backends.cuda.graph.plans import Pass, Plan
 from mlpfuse.backends.cuda.source import LINE_BYTES, TILE, WARPGROUP_THREADS, Build
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
-from mlpfuse.ir.ops import DROPOUTS, ROWS
+from mlpfuse.ir.ops import DROPOUTS, NODES, ROWS
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.private import allocator
@@ -34,9 +36,14 @@ _address = Tensor.data_ptr
 
 
 class _Piece(NamedTuple):
+    """Some rows of one member of an ensemble, or all those of several. Any other graph is one member."""
+
+    members: int
     first: int
-    rows: int
+    rows: int  # Of each member, as are the blocks.
     blocks: int
+    packed: int  # The bytes into the packed parameters, and into the workspace for the partial sums.
+    partial: int
     offsets: list[tuple[int, int]]  # Of each tensor: its buffer, and the bytes into that.
 
 
@@ -52,7 +59,10 @@ class _Sizes(NamedTuple):
 class _Launcher:
     """Runs one pass."""
 
-    def __init__(self, planned: Pass, kernels: dict[str, Any], device: torch.device) -> None:
+    def __init__(
+        self, planned: Pass, kernels: dict[str, Any], device: torch.device, members: int, member_lines: int
+    ) -> None:
+        self._members, self._member_lines = members or 1, member_lines
         self._stage = stage = planned.stage
         self.reads, self._empty, self.crowded = planned.reads, allocator(device), False
         self._multiprocessors = gpu_of(device).sm_count
@@ -61,73 +71,109 @@ class _Launcher:
         self._sums, self._reduce = kernels.get("sums"), kernels.get("reduce")
         self._room = planned.room
         self._jobs = stage.sums.job_count if stage.sums else 0
-        self._by_row = [(shape[-1], DTYPES[dtype]) for shape, dtype in planned.outputs if ROWS in shape]
+        outputs = planned.outputs
+        self._by_row = [(shape[-1], DTYPES[dtype]) for shape, dtype, _ in outputs if ROWS in shape]
         self._summed = [
-            (shape, (*shape[1:], 1), DTYPES[dtype]) for shape, dtype in planned.outputs if ROWS not in shape
+            (*_stacked(shape, strides, members), DTYPES[dtype])
+            for shape, dtype, strides in outputs
+            if strides
         ]
+        self._tables, self._picks, self._check = planned.tables, planned.picks, kernels.get("indices")
+        self._table_dtypes = [DTYPES[dtype] for shape, dtype, _ in outputs if NODES in shape]
+        self.is_indexed = bool(self._tables or self._picks)
         covered = stage.sums.covered if stage.sums else [False] * len(self._summed)
         self._uncovered = [at for at, whole in enumerate(covered) if not whole]
-        order = sorted(range(len(planned.outputs)), key=lambda at: ROWS not in planned.outputs[at][0])
+        order = sorted(range(len(outputs)), key=lambda at: {ROWS: 0, NODES: 2}.get(outputs[at].shape[0], 1))
         self._order = None if order == sorted(order) else [order.index(at) for at in range(len(order))]
         self._sizes = functools.lru_cache(64)(self._sizes_for)
 
-    def _piece(self, rows: int, one_tile_each: int) -> int:
-        """Equal pieces that fit the room, of whole waves if it holds any, but of a tile each at least."""
-        stage = self._stage
-        most = int(rows * self._room / stage.passing_bytes) if stage.passing_bytes else rows
-        if rows <= most:
-            return rows
+    def _piece(self, rows: int, one_tile_each: int) -> tuple[int, int]:
+        """The members of equal pieces that fit the room, and how many of its ``rows`` each has there.
+
+        They are of whole waves if the room holds any, but of a tile for each multiprocessor at least.
+        """
+        stage, members = self._stage, self._members
+        most = (
+            int(members * rows * self._room / stage.passing_bytes) if stage.passing_bytes else members * rows
+        )
+        if whole := max(most, one_tile_each) // rows:
+            return -(-members // -(-members // whole)), rows
         wave = one_tile_each * max(one.warpgroups for one in stage.kernels)
         unit = wave if most >= wave else TILE
         units, most = -(-rows // unit), max(most, one_tile_each) // unit
-        return min(rows, -(-units // -(-units // most)) * unit)
+        return 1, min(rows, -(-units // -(-units // most)) * unit)
 
-    def _sizes_for(self, rows: int, multiprocessors: int) -> _Sizes:
-        stage = self._stage
-        piece = self._piece(rows, multiprocessors * TILE)
+    def _sizes_for(self, total: int, multiprocessors: int) -> _Sizes:
+        stage, rows = self._stage, total // self._members
+        group, piece = self._piece(rows, multiprocessors * TILE)
+        multiprocessors = max(1, multiprocessors // group)
         blocks = min(multiprocessors, -(-piece // TILE))
         shares = stage.sums.shares(rows, piece, multiprocessors) if stage.sums else 0
         lines = max((one.warpgroups * one.scratch_lines for one in stage.kernels), default=0)
-        partial = blocks * lines * WARPGROUP_THREADS * LINE_BYTES
-        passing = partial + (shares * stage.sums.pitch * LINE_BYTES if stage.sums else 0)
-        pieces = []
-        for first in range(0, rows, piece):
-            count = min(piece, rows - first)
+        partial = group * blocks * lines * WARPGROUP_THREADS * LINE_BYTES
+        sums = shares * stage.sums.pitch * LINE_BYTES if stage.sums else 0
+        passing, pieces = partial + self._members * sums, []
+        for member, first in product(range(0, self._members, group), range(0, rows, piece)):
+            count, row = min(piece, rows - first), member * rows + first
             offsets = [
-                (at, before * rows + first * form.row_bytes if at >= 0 else passing + before * piece)
-                for form, at, before in stage.places
+                (at, passing + before * group * piece)
+                if at < 0
+                else (at, 0 if indices else before * total + row * form.row_bytes)
+                for form, at, before, indices in stage.places
             ]
-            pieces.append(_Piece(first, count, min(blocks, -(-count // TILE)), offsets))
-        return _Sizes(pieces, shares, partial, passing + piece * stage.passing_bytes)
+            sizes = min(group, self._members - member), first, count, min(blocks, -(-count // TILE))
+            pieces.append(
+                _Piece(*sizes, member * self._member_lines * LINE_BYTES, partial + member * sums, offsets)
+            )
+        return _Sizes(pieces, shares, partial, passing + group * piece * stage.passing_bytes)
 
-    def __call__(self, like: Tensor, rows: int, packed: int, buffers: list[int]) -> list[Tensor]:
+    def __call__(
+        self, like: Tensor, rows: int, packed: int, buffers: list[int], given: indexing.Given
+    ) -> list[Tensor]:
         """``buffers`` are the addresses of the tensors that it reads and of the saved ones."""
-        empty, crowded = self._empty, self.crowded
+        empty, crowded, lines = self._empty, self.crowded, self._member_lines
         outputs = [self._like(like, rows, width, dtype) for width, dtype in self._by_row]
         pieces, shares, partial, total = self._sizes(rows, 2 if crowded else self._multiprocessors)
         workspace = empty((total,), (1,), torch.uint8) if total else like
         start = _address(workspace)
-        buffers += (*map(_address, outputs), start)
-        for first, count, blocks, offsets in pieces:
+        buffers += map(_address, outputs)
+        if self.is_indexed:
+            tables = [indexing.start(table, given) for table in self._tables]
+            buffers += (*map(_address, tables), *indexing.fields(self._picks, given, rows, self._check))
+        buffers.append(start)
+        for members, first, count, blocks, weights, sums, offsets in pieces:
             tensors = [buffers[at] + offset for at, offset in offsets]
             careful = _CAREFUL_ROWS if crowded and not first else 0
             for kernel in self._rows:
-                kernel.launch(blocks, packed, start, count, careful, *tensors)
+                kernel.launch(
+                    blocks, packed + weights, start, count, careful, lines, *tensors, members=members
+                )
             if self._sums:
-                self._sums.launch(shares * self._jobs, start + partial, count, first, *tensors)
+                self._sums.launch(shares * self._jobs, start + sums, count, first, *tensors, members=members)
         summed = [empty(*form) for form in self._summed]
         for at in self._uncovered:
             summed[at].zero_()
         if self._reduce:
-            self._reduce.launch(self._stage.reduce_blocks, start + partial, shares, *map(_address, summed))
+            grads = map(_address, summed)
+            self._reduce.launch(
+                self._stage.reduce_blocks, start + partial, shares, *grads, members=self._members
+            )
         outputs += summed
+        if self.is_indexed:
+            outputs += map(Tensor.to, tables, self._table_dtypes)
         return [*map(outputs.__getitem__, self._order)] if self._order else outputs
+
+
+def _stacked(shape: tuple[int, ...], strides: tuple[int, ...], members: int) -> tuple[tuple[int, ...], ...]:
+    """A parameter's shape and strides, as those of all members where there are such."""
+    size = math.prod(shape)
+    return ((members, *(1, *shape)[-2:]), (size, *(size, *strides)[-2:])) if members else (shape, strides)
 
 
 class _Kernels:
     """All those of a plan, loaded."""
 
-    def __init__(self, plan: Plan, device: torch.device, load: Load) -> None:
+    def __init__(self, plan: Plan, device: torch.device, load: Load, members: int = 0) -> None:
         builds = plan.builds()
         with ThreadPoolExecutor(len(builds), "mlpfuse-compile") as pool:
             self._kernels = dict(zip(builds, pool.map(load, builds.values()), strict=True))
@@ -137,11 +183,12 @@ class _Kernels:
             plan.packed.build()[1],
         )
         self._launchers: list[_Launcher] = []
-        self.packed_size, self._empty = max(1, plan.packed.lines) * LINE_BYTES // 4, allocator(device)
+        self._members, self._lines, self._empty = members, max(1, plan.packed.lines), allocator(device)
+        self.packed_size = (members or 1) * self._lines * LINE_BYTES // 4
 
     def launcher(self, name: str, planned: Pass) -> _Launcher:
-        own = {role: self._kernels[f"{name} {role}"] for role in planned.stage.builds}
-        self._launchers.append(_Launcher(planned, own, self._device))
+        own = {role: self._kernels.get(f"{name} {role}") for role in (*planned.stage.builds, "indices")}
+        self._launchers.append(_Launcher(planned, own, self._device, self._members, self._lines))
         return self._launchers[-1]
 
     @contextlib.contextmanager
@@ -158,7 +205,9 @@ class _Kernels:
         packed = self._empty((self.packed_size,), (1,), torch.float32)
         if self._params:
             params = map(_address, map(tensors.__getitem__, self._params))
-            self._kernels["pack"].launch(self._pack_blocks, _address(packed), *params)
+            self._kernels["pack"].launch(
+                self._pack_blocks, _address(packed), self._lines, *params, members=self._members or 1
+            )
         return packed
 
 
@@ -168,12 +217,12 @@ class Program:
     def __init__(self, plan: Plan, device: torch.device, load: Load) -> None:
         self._kernels = _Kernels(plan, device, load)
         self._run = self._kernels.launcher("forward", plan.forward)
-        self._by_row = (*self._run.reads, *plan.needed)
+        self._by_row = plan.needed or (0,)  # With none, it only copies tables.
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         like = next(tensors[at] for at in self._by_row if tensors[at] is not None)
         packed, read = self._kernels.pack(tensors), [_address(tensors[at]) for at in self._run.reads]
-        return self._run(like, like.numel() // like.shape[-1], _address(packed), read)
+        return self._run(like, like.numel() // like.shape[-1], _address(packed), read, tensors)
 
 
 class GraphRunner(Runner):
@@ -183,7 +232,8 @@ class GraphRunner(Runner):
         self, plan: Plan, workload: Workload, device: torch.device, layout: Layout, load: Load
     ) -> None:
         super().__init__(workload, layout)
-        self._plan, self._kernels, self._empty = plan, _Kernels(plan, device, load), allocator(device)
+        self._plan, self._empty, graph = plan, allocator(device), workload.graph
+        self._kernels = _Kernels(plan, device, load, graph.members)
         self._forward = self._kernels.launcher("forward", plan.forward)
         # Flags go as bytes, which any dtype that a hook may compress them to holds exactly.
         dtypes = {1: torch.uint8, 16: DTYPES.get(workload.precision), 32: torch.float32}
@@ -198,6 +248,9 @@ class GraphRunner(Runner):
                 self.reads.index(at) if at < first else len(self.reads) + at - first
                 for at in plan.backward.reads
             ]
+            self._places = (*self.reads, *range(first, first + len(graph.outputs)))
+            # The gradient of a table has no rows, but its indices have.
+            self._like = self.reads.index(last.args[1]) if (last := graph.ops[-1]).kind == "index_add" else -1
             self.saves = (Saved(self._kernels.packed_size, torch.float32), *self._by_row)
 
     def crowded(self) -> AbstractContextManager[None]:
@@ -208,27 +261,32 @@ class GraphRunner(Runner):
         rows, packed = x.numel() // x.shape[-1], self._kernels.pack(tensors)
         read = [dense(tensors[at]) for at in self._forward.reads]
         saved = [self._empty((rows, size), (size, 1), dtype) for size, dtype, _ in self._by_row]
-        outputs = self._forward(x, rows, _address(packed), [*map(_address, (*read, *saved))])
+        outputs = self._forward(x, rows, _address(packed), [*map(_address, (*read, *saved))], tensors)
         return outputs, (packed, *saved) if self.saves else ()
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        like, (packed, *buffers) = grads[0], saved
-        given = [*map(_address, (*map((*read, *grads).__getitem__, self._taken), *buffers))]
-        found = iter(self._backward(like, like.numel() // like.shape[-1], _address(packed), given))
+        tensors, (packed, *buffers) = (*read, *grads), saved
+        like, addresses = (
+            tensors[self._like],
+            [*map(_address, (*map(tensors.__getitem__, self._taken), *buffers))],
+        )
+        given = dict(zip(self._places, tensors, strict=True)) if self._backward.is_indexed else tensors
+        found = iter(self._backward(like, like.numel() // like.shape[-1], _address(packed), addresses, given))
         return [next(found) if needed else None for needed in self.needs]
 
     def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
-        (plain, *buffers), packed = saved, self._plan.packed
+        (plain, *buffers), packed, graph = saved, self._plan.packed, self.workload.graph
+        each = plain.view(graph.members or 1, -1)
         found = {
-            at: plain[packed.plain[at] :][: math.prod(param.shape)].view(param.shape)
-            for at, param in packed.params.items()
+            at: each[:, packed.plain[at] :][:, : math.prod(param.shape)].view(shape)
+            for (at, param), shape in zip(packed.params.items(), graph.given_shapes, strict=True)
         }
-        for at, (form, buffer, before) in self._plan.copies:
+        for at, (form, buffer, before, _) in self._plan.copies:
             rows = len(buffers[buffer])
             matrix = (
                 buffers[buffer].flatten()[rows * before // 2 :][: rows * form.pitch].view(rows, form.pitch)
             )
-            found[at] = matrix[:, : self.workload.graph.sizes[at]]
+            found[at] = matrix[:, : graph.sizes[at]]
         return Recalled(found)

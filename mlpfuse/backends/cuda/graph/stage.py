@@ -31,6 +31,8 @@ class Place(NamedTuple):
     form: Form
     buffer: int
     before: int = 0  # The matrices before it in the buffer take this many bytes for each row.
+    #: Of a table, the buffer of its indices. The next buffer's address is the table's size.
+    indices: int | None = None
 
 
 class RowKernel(NamedTuple):
@@ -63,6 +65,9 @@ class Stage:
             if value not in read and value not in self._written:
                 self._pass_on(value, self._format.bits if value in operands else 32)
         parts = self._parts() if self._written else []
+        self._indices = {
+            at: self._index(place.indices) for at, place in enumerate([*self.places]) if place.indices
+        }
         self._forms = [place.form for place in self.places]
         self.kernels = [self._kernel(read, stored, packed, gpu) for read, stored in parts]
         self.builds = {f"rows {at}": kernel.build for at, kernel in enumerate(self.kernels)}
@@ -76,6 +81,12 @@ class Stage:
         self._written[value].append(len(self.places))
         self.places.append(place)
         return len(self.places) - 1
+
+    def _index(self, buffer: int) -> int:
+        """The place of some indices. That of their table's size follows."""
+        both = [Place(Form(bits, 1, 1), buffer + at) for at, bits in enumerate((64, 0))]
+        self.places += both * (both[0] not in self.places)
+        return self.places.index(both[0])
 
     def _pass_on(self, value: Value, bits: int) -> int:
         place = Place(Form.private(bits, value.width, self._format), -1, self.passing_bytes)
@@ -146,7 +157,7 @@ class Stage:
     ) -> RowKernel:
         registers = self._registers(read, stored)
         section = Section(packed, registers.schedule, gpu.shared_memory)
-        memory = Memory(self._forms, read, {value: self._written[value] for value in stored})
+        memory = Memory(self._forms, read, {value: self._written[value] for value in stored}, self._indices)
         emitter = Emitter(registers, memory, section)
         text = emitter.function()
         text = self._lowering.definitions(text) + text

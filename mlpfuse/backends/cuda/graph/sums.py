@@ -31,6 +31,7 @@ class Gradient(NamedTuple):
     shape: tuple[int, ...]
     wide: bool  # In fp32.
     terms: tuple[Term, ...]
+    strides: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Patch:
     lines: int
     is_vector: bool
     wide: bool
+    size: int  # Of the gradient.
     line: int = 0
     copies: int = 0
 
@@ -137,8 +139,8 @@ class Sums:
         if not part:
             return None
         at, term = part
-        shape, wide, _ = self._gradients[at]
-        widths, strides = (term.out.width, term.in_.width if term.in_ else 1), (math.prod(shape[1:]), 1)
+        shape, wide, _, strides = self._gradients[at]
+        widths, strides = (term.out.width, term.in_.width if term.in_ else 1), (*strides, 1)[:2]
         offset = sum(start * stride for start, stride in zip(term.start, strides, strict=True))
         sides = [*zip(widths, strides, strict=True)]
         (talls, tall_stride), (flats, flat_stride) = sides[::-1] if _is_turned(term) else sides
@@ -147,7 +149,16 @@ class Sums:
         offset += tall * tall_stride + flat * flat_stride
         lines = TILE * max(columns, 1) // 4
         patch = Patch(
-            at, offset, tall_stride, flat_stride, talls - tall, flats - flat, lines, not columns, wide
+            at,
+            offset,
+            tall_stride,
+            flat_stride,
+            talls - tall,
+            flats - flat,
+            lines,
+            not columns,
+            wide,
+            math.prod(shape),
         )
         copy = self._copies[patch]
         self._copies[patch] += 1 if columns else _WARPS
@@ -164,6 +175,7 @@ class Sums:
             for job, places in self._jobs
         )
         common = {"BFLOAT": format.precision != "fp16", "RUN": format.run, "PITCH": self.pitch}
+        common["STACKED"] = format.stacked
         tables = {"KINDS": tuple(self._kinds), "JOBS": jobs, "TENSOR_COUNT": len(self._forms)}
         # Two buffers of each part. Warpgroups that do not share a job's rows each have their own.
         staged = max(2 * TILE + kind.columns * (2 - kind.shares) for kind in self._kinds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Literal, NamedTuple
 
 from mlpfuse.backends.cuda import forms
@@ -12,7 +13,7 @@ from mlpfuse.backends.scalar import derivative_of, lower, sin_pi, value_of
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.expression import ZERO, Expr, Z, differentiate, where
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import ROWS, Op
+from mlpfuse.ir.ops import NODES, ROWS, Op
 
 #: Sums of so few products are exact enough in PyTorch for the error of fp16 halves to show.
 _MOST_PLAIN_PRODUCTS = 4
@@ -27,6 +28,14 @@ class Window(NamedTuple):
     turned: bool = False  # It is used transposed.
 
 
+class Pick(NamedTuple):
+    """The tensors of some indices, and of a table whose rows they name."""
+
+    indices: int
+    table: int
+    wraps: bool  # Negative ones count from the end.
+
+
 @dataclass(eq=False)
 class Value:
     """Its width is 0 where it is one number for each row. Equal values are one object."""
@@ -36,6 +45,7 @@ class Value:
     args: tuple[Value, ...] = ()
     code: str = ""  # Of a map: C++ with a place for each argument. It may use the element's ``column``.
     tensor: int = -1
+    pick: Pick | None = None  # Of a tensor that is a table.
     windows: tuple[Window, ...] = ()  # A vector's, or one for each argument of a matmul.
     bias: Window | None = None
     serial: int = 0
@@ -53,8 +63,17 @@ class Term(NamedTuple):
     start: tuple[int, ...] = (0, 0)
 
 
-#: What a primitive gives: a value by row, part of a parameter, or the terms of a parameter's gradient.
-Lowered = Value | Window | tuple[Term, ...]
+@dataclass(frozen=True)
+class Table:
+    """The sum of some tensors of nodes, and of values that are added by index."""
+
+    like: int  # A tensor of its shape.
+    tensors: tuple[int, ...] = ()
+    scattered: tuple[tuple[Value, Pick], ...] = ()
+
+
+#: What a primitive gives: a value by row, a table, part of a parameter, or the terms of its gradient.
+Lowered = Value | Table | Window | tuple[Term, ...]
 
 
 def ancestry(roots: Iterable[Value], stop: Iterable[Value] = ()) -> list[Value]:
@@ -71,6 +90,8 @@ def values_in(results: Iterable[Lowered]) -> Iterator[Value]:
     for result in results:
         if isinstance(result, Value):
             yield result
+        elif isinstance(result, Table):
+            yield from (value for value, _ in result.scattered)
         elif not isinstance(result, Window):
             yield from (value for term in result for value in (term.out, term.in_) if value)
 
@@ -101,14 +122,14 @@ class Lowering:
                 found.append(self._value("tensor", shape[-1], tensor=at))
                 self.row(found[-1]).bits = self.tensor_bits[at]
             else:
-                found.append(Window(at, shape, (0,) * len(shape)))
+                found.append(Table(at, (at,)) if NODES in shape else Window(at, shape, (0,) * len(shape)))
         return found
 
-    def output(self, result: Lowered, shape: tuple[int, ...]) -> Value | tuple[Term, ...]:
+    def output(self, result: Lowered, shape: tuple[int, ...]) -> Value | Table | tuple[Term, ...]:
         """What is stored for an output of this shape."""
         if ROWS in shape:
             return self._computed(self.row(result), shape[-1])
-        return _terms(result)
+        return result if isinstance(result, Table) else _terms(result)
 
     def operations(self, value: Value) -> int:
         """About how many instructions a map takes for each element."""
@@ -141,11 +162,15 @@ class Lowering:
         value = self.row(result)
         if value.kind != "tensor":
             return self._computed(value, width)
-        if value.bits == self.format.bits or (value.bits == 32 and not self.saves):
+        if value.bits == self.format.bits or (value.bits == 32 and (value.pick or not self.saves)):
             return value
         cast = self._map("+{0}", value)
         cast.bits, cast.worth_saving = self.format.bits, True
         return cast
+
+    def _summed(self, value: Value) -> Value:
+        """The sums take no indices, so rows are gathered again for them."""
+        return self._map("{0}", value) if value.pick else value
 
     def _function(self, expression: Expr) -> str:
         """The code of a lowered expression of a map's first argument."""
@@ -156,6 +181,17 @@ class Lowering:
     def _primitive(self, op: Op, shape: tuple[int, ...], *args: Lowered) -> Lowered:
         width, by_row = shape[-1], ROWS in shape
         match op.kind, args:
+            case "zeros", (Table() as table,):
+                return Table(table.like)
+            case "add", (Table() as table, Table() as other):
+                return Table(table.like, table.tensors + other.tensors, table.scattered + other.scattered)
+            case "gather", (Table(scattered=(), tensors=(_, *_)) as table, Value() as index):
+                picks = (Pick(index.tensor, at, not op.spelling) for at in table.tensors)
+                return reduce(partial(self._map, "{0} + {1}"), (self._gathered(one, width) for one in picks))
+            case "scatter", (Table() as table, Value() as index, x):
+                # A map of its own, which nothing else uses, and so nothing loads from where it was added.
+                value = self._map("({0})", x, width=width)
+                return Table(table.like, (), ((value, Pick(index.tensor, table.like, not op.spelling)),))
             case "zeros", _:
                 return self._map("0.f", width=width) if by_row else ()
             case "window", (Window() as whole,):
@@ -167,13 +203,17 @@ class Lowering:
                     term._replace(start=tuple(map(sum, zip(term.start, (*op.start, 0), strict=False))))
                     for term in _terms(terms)
                 )
-            case "add", (a, b) if not by_row and not isinstance(a, Value | Window):
+            case "add", (a, b) if not by_row and not isinstance(a, Value | Table | Window):
                 return a + _terms(b)
             case "outer", (a, b):
-                return (Term(self._operand(a, shape[0]), self._operand(b, width)),)
+                return (
+                    Term(self._summed(self._operand(a, shape[0])), self._summed(self._operand(b, width))),
+                )
             case "sum_rows", (x,):
                 value = self.row(x)
-                return (Term(value if value.kind == "tensor" else self._computed(value, width)),)
+                return (
+                    Term(self._summed(value) if value.kind == "tensor" else self._computed(value, width)),
+                )
             case "matmul" | "matmul_t", _:
                 return self._matmul(width, args, turned=op.kind == "matmul_t")
             case "add" | "sub" | "mul", _:
@@ -205,6 +245,11 @@ class Lowering:
                     "({0} - {1} * {2} - {3}) * {4}", grad, y, along, self._mean(grad, width), factor
                 )
         raise Unsupported(f"the op {op.kind!r} has no CUDA form here")
+
+    def _gathered(self, pick: Pick, width: int) -> Value:
+        value = self._value("tensor", width, tensor=pick.table, pick=pick)
+        value.bits = self.tensor_bits[pick.table]
+        return value
 
     def _matmul(self, width: int, args: Sequence[Lowered], *, turned: bool) -> Value:
         params = [*args[1::2], *args[len(args) // 2 * 2 :]]
@@ -340,6 +385,6 @@ class Lowering:
 
 
 def _terms(result: Lowered) -> tuple[Term, ...]:
-    if isinstance(result, Value | Window):
+    if isinstance(result, Value | Table | Window):
         raise Unsupported("a parameter's gradient is more than a sum over the rows")
     return result

@@ -21,6 +21,7 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     wide: bool  # In fp32.
+    member_stride: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Source:
     out_stride: int
     in_stride: int
     wide: bool
+    member_stride: int
 
     @classmethod
     def of(cls, window: Window, number: int, param: Parameter) -> Source:
@@ -42,7 +44,7 @@ class Source:
         (outs, out_stride), (ins, in_stride) = [*zip(shape, strides, strict=True)][
             :: -1 if window.turned else 1
         ]
-        return cls(number, offset, outs, ins, out_stride, in_stride, param.wide)
+        return cls(number, offset, outs, ins, out_stride, in_stride, param.wide, param.member_stride)
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ class Packed:
             copies.append(replace(copy, first_warp=warps))
             warps += -(-copy.size // _COPIED)
         tables = {
-            "SOURCES": tuple(self._sources) or (Source(0, 0, 0, 0, 0, 0, False),),
+            "SOURCES": tuple(self._sources) or (Source(0, 0, 0, 0, 0, 0, False, 0),),
             "MATRICES": tuple(matrices) or (Matrix(*[0] * 8),),
             "COPIES": tuple(copies) or (Copy(*[0] * 4),),
         }

@@ -75,6 +75,8 @@ def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
 def refusal(workload: Workload) -> str | None:
     if workload.graph.where("encode"):
         return "only the CUDA kernels for Hopper fuse an encoding by sines and cosines"
+    if workload.graph.is_indexed or workload.graph.members:
+        return "only the CUDA kernels for Hopper fuse gathers, sums by index and ensembles"
     weights = sum(layer.n_in * layer.n_out for layer in workload.graph.layers)
     if not is_half(workload) and weights > MAX_32_BIT_WEIGHTS:
         return "a block this large is fused only in fp16 or bf16, or under autocast"

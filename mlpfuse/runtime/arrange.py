@@ -1,0 +1,95 @@
+"""Views of a call's inputs as the kernels take them, or why they cannot be taken."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops.indexing import COLUMN, EXPANDED
+
+ONE_CHANNEL = "after a channels-last tensor of one channel, the memory format is PyTorch's to choose"
+
+
+class Unsupported(Exception):
+    """The call goes to the original layers. The message is the reason, for the report."""
+
+
+def positions(x: Tensor, channels_first: bool) -> tuple[int, ...]:
+    """The shape without the features."""
+    return (x.shape[0], *x.shape[2:]) if channels_first else tuple(x.shape[:-1])
+
+
+def arranged(template: Graph, inputs: Sequence[Tensor], ranks: tuple[int, ...]) -> tuple[list[Tensor], bool]:
+    """The views, and whether their channels come first. Empty ``ranks`` allow any."""
+    as_rows = template.channels_first and all(map(_stays_channels_last, inputs))
+    first = template.channels_first and not as_rows
+    if any(x.dim() < 1 + first or x.layout != torch.strided or x.is_nested for x in inputs):
+        raise Unsupported("an input is sparse, nested or has too few dimensions")
+    if first and any(x.dim() > 3 and x.shape[1] == x.stride(1) == 1 for x in inputs):
+        raise Unsupported(ONE_CHANNEL)
+    found = [x.movedim(1, -1) for x in inputs] if as_rows else list(inputs)
+    for at, (op, x) in enumerate(zip(template.ops, found, strict=False)):
+        if op.holds == "indices":
+            found[at] = x = _column(template, at, inputs)
+        if op.holds == "nodes":
+            if x.dim() != 2 or not 0 < x.shape[0] < 2**31:
+                raise Unsupported("only a matrix of under 2^31 rows is fused with its indices")
+        elif at and positions(x, first) != positions(found[0], first):
+            raise Unsupported("its inputs differ in shape, and broadcasting is not fused")
+        if not x.is_contiguous() and _shows_its_order(template, at, x):
+            raise Unsupported("an input is permuted, as the output would then be; make it contiguous")
+    if ranks and found[0].dim() not in ranks:
+        raise Unsupported(f"its ops act on the features only with {' or '.join(map(str, ranks))} dimensions")
+    return _for_each_member(template, found, ranks) if template.members else found, first
+
+
+def _column(graph: Graph, at: int, inputs: Sequence[Tensor]) -> Tensor:
+    """Indices, as one in each row."""
+    index, users = inputs[at], [graph.ops[user] for user in graph.users[at]]
+    if index.dtype is not torch.int64:
+        raise Unsupported("indices are fused only in int64")
+    if not (scatter := next((op for op in users if op.spelling in (EXPANDED, COLUMN)), None)):
+        return index.unsqueeze(-1)
+    if len(users) == 1 and index.dim() == 2:
+        width = index.shape[1]
+        if width == 1 and scatter.spelling == COLUMN:
+            return index
+        if width == inputs[scatter.args[0]].shape[-1] and (width == 1 or not index.stride(1)):
+            return index[:, :1]
+    raise Unsupported("scatter_add is fused only where its index is one column, expanded")
+
+
+def _for_each_member(graph: Graph, inputs: list[Tensor], ranks: tuple[int, ...]) -> list[Tensor]:
+    """Where the ops take a matrix, they broadcast it."""
+    x = inputs[0]
+    if not ranks or (x.dim() == 3 and x.shape[0] == graph.members):
+        return inputs
+    if not (2 in ranks and graph.may_share_inputs and (x.dim() == 2 or x.shape[0] == 1)):
+        raise Unsupported("the input has no batch for each member of the ensemble")
+    return shared(inputs, graph.members)
+
+
+def shared(inputs: Sequence[Tensor], members: int) -> list[Tensor]:
+    return [x.expand(members, -1, -1) for x in inputs]
+
+
+def _stays_channels_last(x: Tensor) -> bool:
+    """Such a tensor is rows already. PyTorch goes by all strides, even those of dimensions of size 1."""
+    if x.dim() < 4 or x.is_contiguous() or (x.is_cuda and not torch.backends.cudnn.enabled):
+        return False
+    rows = x.movedim(1, -1)
+    return all(stride == math.prod(rows.shape[at + 1 :]) for at, stride in enumerate(rows.stride()))
+
+
+def _shows_its_order(graph: Graph, at: int, x: Tensor) -> bool:
+    """Whether the order of an input's dimensions in memory would show in the strides of an output."""
+    resets = ("linear", "layer_norm") if x.dim() <= 3 or not graph.channels_first else ()
+    if all(graph.ops[user].kind in resets for user in graph.users[at]):
+        return False
+    strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if stride and size > 1]
+    return any(outer < inner for outer, inner in pairwise(strides))

@@ -1,0 +1,1 @@
+from tests.kernels.emulator import cuda_kernels  # noqa: F401
