@@ -15,18 +15,21 @@ WARPGROUP_COUNTS = (4, 3, 2)
 _MORE_TRAFFIC = 1.15
 #: Scales and addresses take the rest. With more, ptxas spills or runs matmuls one by one.
 _MOST_SCALED = 208
+#: What each pick's rows and addresses take of those, and of the registers in 16 bits.
+_SCALED_PICK, _PICK = 12, 4
 
 
 class Registers:
     """Which values a thread holds on entering each sweep. The others come from memory."""
 
-    def __init__(self, schedule: Schedule, warpgroups: int) -> None:
+    def __init__(self, schedule: Schedule, warpgroups: int, picks: int) -> None:
         self.schedule, self.warpgroups, sweeps = schedule, warpgroups, schedule.sweeps
         self.held: list[set[Value]] = [set() for _ in range(len(sweeps) + 1)]
         touches = schedule.touches()
         gaps = [(value, *gap) for value, ats in touches.items() for gap in pairwise(ats)]
         gaps.sort(key=lambda gap: (gap[2] - gap[1], self._size(gap[0])))
         room = min(operand_registers(warpgroups), _MOST_SCALED if schedule.format.scaled else 256)
+        room -= picks * (_SCALED_PICK if schedule.format.scaled else _PICK)
         for value, start, stop in gaps * 2:  # One that is held up to a matmul may then be held beyond it.
             there = value in (*sweeps[start].made, *sweeps[start].taken) or value in self.held[start]
             if there and value.width <= schedule.format.block and value not in self.held[stop]:
@@ -95,7 +98,7 @@ class Registers:
         return fullest
 
 
-def allocate(schedule: Schedule) -> Registers:
+def allocate(schedule: Schedule, picks: int) -> Registers:
     """As many warpgroups as leave about the same values in registers as the fewest do."""
-    *many, fewest = (Registers(schedule, count) for count in WARPGROUP_COUNTS)
+    *many, fewest = (Registers(schedule, count, picks) for count in WARPGROUP_COUNTS)
     return next((one for one in many if one.fits and one.traffic <= _MORE_TRAFFIC * fewest.traffic), fewest)

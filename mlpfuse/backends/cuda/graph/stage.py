@@ -96,7 +96,10 @@ class Stage:
     def _registers(self, read: Mapping[Value, int], stored: Sequence[Value]) -> Registers:
         """With the matmuls in the order that moves less."""
         given = {value: self.places[at].form.bits for value, at in read.items()}
-        orders = (allocate(Schedule(self._format, given, stored, by_depth=flag)) for flag in (False, True))
+        picks = len({place.indices for place in self.places} - {None})
+        orders = (
+            allocate(Schedule(self._format, given, stored, by_depth=flag), picks) for flag in (False, True)
+        )
         return min(orders, key=lambda registers: registers.traffic)
 
     def _parts(self) -> list[tuple[dict[Value, int], list[Value]]]:

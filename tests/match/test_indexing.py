@@ -1,0 +1,165 @@
+"""Gathers and sums by index, beside their untouched twins."""
+
+import pytest
+import torch
+from torch import cat, nn
+
+import mlpfuse
+from mlpfuse.cli.bench.workloads import WORKLOADS
+from tests.capture.helpers import Net, agree, mlp, reference_dispatchers, twins
+from tests.derivatives.conftest import backend  # noqa: F401 (a stand-in for the CUDA kernels)
+from tests.derivatives.stand_in import programs
+
+NODES, EDGES = 5, 11
+
+
+@pytest.fixture
+def _reference():
+    with reference_dispatchers():
+        yield
+
+
+def fused_ops(model):
+    """Which of the two ran in a block. Some chain or block must have run."""
+    ran = [one for one in mlpfuse.activity(model).chains if one.calls.keys() - {"torch"}]
+    assert ran
+    return {word for one in ran for word in one.extras} & {"gather", "index_add"}
+
+
+def graph(body, width=8, **options):
+    """The twins, and nodes with both ends of each edge."""
+    net = Net(body, net=mlp(width, 16, 8), gain=nn.Parameter(torch.ones(())))
+    return *twins(net, **options), torch.randn(NODES, 8), *torch.randint(NODES, (2, EDGES))
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    ("feed", "width"),
+    [
+        (lambda h, i, j: h[i], 8),
+        (lambda h, i, j: h[i - NODES, :], 8),
+        (lambda h, i, j: h[torch.stack([i, j], 1)], 8),
+        (lambda h, i, j: h[torch.stack([i, j], 1)[:, 1]], 8),
+        (lambda h, i, j: torch.index_select(h, dim=0, index=j), 8),
+        (lambda h, i, j: cat([h.index_select(-2, i), h[j]], 1), 16),
+        (lambda h, i, j: cat([h[i, :3].sin(), h[i], h[j]], -1), 19),
+        (lambda h, i, j: cat([h, h[i[:NODES]], h[:, :2][i[:NODES]]], -1), 18),
+    ],
+)
+def test_spellings_of_a_gather(feed, width):
+    model, plain, *args = graph(lambda m, h, i, j: m.net(feed(h * m.gain, i, j)), width)
+    agree(model, plain, *args)
+    assert fused_ops(model) == {"gather"}
+
+
+def _changed_meanwhile(h, i):
+    rows = h[i]
+    h += 1
+    return rows
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    "feed",
+    [
+        lambda h, i: h[i.int()],
+        lambda h, i: h[h[:, 0] > h[:, 0].min()],
+        lambda h, i: h[i[0]],
+        lambda h, i: h[i[:0]],
+        lambda h, i: h[None][i * 0],
+        lambda h, i: h.index_select(1, i[:8]),
+        lambda h, i: h[i].relu_(),
+        _changed_meanwhile,
+    ],
+)
+def test_other_indexing_is_left_to_pytorch(feed):
+    model, plain, h, i, _ = graph(lambda m, h, i: m.net(feed(h, i)))
+    agree(model, plain, h, i)
+    assert all("gather" not in one.extras or not one.is_fused for one in mlpfuse.activity(model).chains)
+
+
+@pytest.mark.usefixtures("_reference")
+def test_gathered_rows_that_others_use_are_made():
+    model, plain, h, i, _ = graph(lambda m, h, i: (m.net(rows := h[i]), rows))
+    agree(model, plain, h, i)
+    assert not fused_ops(model)
+
+
+def _into_zeros(h, j, x):
+    total = torch.zeros(h.shape[0], 8)
+    total.index_add_(0, j, x)
+    return total
+
+
+def _into_a_view(h, j, x):
+    total = torch.zeros_like(h)
+    other = total[:2]
+    total.index_add_(0, j, x)
+    return other
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    ("drain", "fused"),
+    [
+        (lambda h, j, x: h.index_add(0, j, x), True),
+        (lambda h, j, x: torch.index_add(h * 0, dim=0, index=j, source=x), True),
+        (lambda h, j, x: h.new_zeros(9, 8).index_add_(0, j, x), True),
+        (_into_zeros, True),
+        (lambda h, j, x: h.scatter_add(0, j[:, None].expand(-1, 8), x), True),
+        (lambda h, j, x: torch.zeros_like(h).scatter_add_(0, j.view(-1, 1).expand_as(x), x), True),
+        (lambda h, j, x: h.scatter_add(0, (j[:, None] + torch.arange(8)) % NODES, x), False),
+        (lambda h, j, x: h.index_add(0, j, x, alpha=2), False),
+        (lambda h, j, x: (h.index_add(0, j, x), x), False),
+        (lambda h, j, x: h.clone().index_add_(0, j, x), False),
+        (_into_a_view, False),
+    ],
+)
+def test_spellings_of_a_sum_by_index(drain, fused):
+    model, plain, *args = graph(lambda m, h, i, j: drain(h * m.gain, j, m.net(h[i])))
+    agree(model, plain, *args)
+    assert fused_ops(model) <= {"gather", "index_add"} and ("index_add" in fused_ops(model)) == fused
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize("spread", [lambda j: j[:, None], lambda j: j[:4, None].expand(-1, 8)])
+def test_a_scatter_of_only_some_values_is_left_to_pytorch(spread):
+    model, plain, *args = graph(lambda m, h, i, j: h.scatter_add(0, spread(j), m.net(h[i])))
+    with torch.no_grad():
+        agree(model, plain, *args)
+    assert "index_add" not in fused_ops(model)
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize("training", [False, True])
+def test_deterministic_mode_leaves_sums_by_index_to_pytorch(training):
+    model, plain, h, i, _ = graph(lambda m, h, i: m.net((h * m.gain)[i]))
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch.set_grad_enabled(training):
+            agree(model, plain, h, i)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert fused_ops(model) == (set() if training else {"gather"})
+
+
+def test_indices_that_change_before_the_backward_raise():
+    model, plain, h, i, _ = graph(lambda m, h, i: m.net((h * m.gain)[i]), backends=["cuda"])
+    for net in (model, plain):
+        y = net(h, index := i.clone())
+        index.zero_()
+        with pytest.raises(RuntimeError, match="inplace"):
+            y.sum().backward()
+    assert fused_ops(model) == {"gather"}
+
+
+def test_a_force_field_has_its_messages_in_one_block(device):
+    with device:
+        net, loss = WORKLOADS["force_field"].build(2048)
+    model, plain = twins(net, backends=["cuda"])
+    for _ in range(3):
+        with programs() as seen:
+            ours, theirs = (torch.autograd.grad(loss(one), [*one.parameters()]) for one in (model, plain))
+        assert all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(ours, theirs, strict=True))
+    assert any(one and one.workload.graph.where("index_add") and one.order == 2 for one in seen)
+    assert fused_ops(model) == {"gather", "index_add"}
