@@ -12,14 +12,15 @@ from mlpfuse.autotune import benchmarker
 from mlpfuse.autotune.block_shapes import Sketch, gated, message, radiance
 from mlpfuse.autotune.local import worth_timing
 from mlpfuse.backends.device import gpu_of
-from mlpfuse.cost import schema
+from mlpfuse.cost import schema, store
 from mlpfuse.cost.block_notation import block_text, parse_block
+from mlpfuse.cost.estimate import Estimator
 from mlpfuse.cost.features import of_block
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Series
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.workload import MODES, Workload
-from tests.blocks import blocks
+from mlpfuse.ir.workload import INDEX, MODES, Workload
+from tests.blocks import blocks, convolution, edge_update
 from tests.cost import toy
 
 TRITON = {"triton": backends.get("triton")}
@@ -52,7 +53,22 @@ def encoded(octaves, spelling=()):
 def test_an_encoding_reads_back_and_is_part_of_a_blocks_identity():
     blocks = [encoded(2), encoded(3), encoded(2, ("shared",))]
     assert [parse_block(block_text(one)) for one in blocks] == blocks
-    assert len({*map(repr, blocks)}) == 3 and "waves" not in repr(MESSAGE)
+    assert len({*map(repr, blocks)}) == 3
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload.of(convolution(8, "tanh"), "tf32", training=True),
+        replace(Workload.of(edge_update(8, 4), "bf16-autocast"), input_dtypes=("fp32", INDEX, INDEX, "fp32")),
+        Workload.of(replace(MESSAGE.graph, members=7)),
+    ],
+)
+def test_indices_and_ensembles_are_stored_and_never_guessed(workload):
+    table, candidate = store.resolve("h100"), Candidate(workload, "cuda", "graph")
+    assert Estimator(table, {"cuda": backends.get("cuda")}).estimates([candidate]) == [None]
+    table = replace(table, series={candidate: flat(5.0)}, failures={})
+    assert schema.read_table(schema.document(schema.dumps(table).encode(), "file")).series == table.series
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def assert_orders(workload, device, needs=None, count=3, by_all=False, fuses=Tru
         )
 
     exact, theirs = (
-        in_torch([one.double() for one in tensors], [torch.float64] * len(dtypes)),
+        in_torch([*map(check.widened, tensors)], [torch.float64] * len(dtypes)),
         in_torch(tensors, dtypes, linear),
     )
     torch.manual_seed(0)
