@@ -13,6 +13,7 @@ from mlpfuse.capture import private
 from mlpfuse.runtime import ops
 from tests.capture.helpers import Net, agree, fused_calls, mlp, twins
 from tests.derivatives.conftest import backend  # noqa: F401 (a stand-in for the CUDA kernels)
+from tests.zoo import CASES
 
 MEMBERS = 3
 
@@ -122,6 +123,12 @@ def test_vmap_over_stacked_parameters(shape, dim):
 
     torch.testing.assert_close(results(model), results(plain), rtol=1e-4, atol=1e-4)
     assert fused_calls(model) == {("0", "2"): 1}
+
+
+def test_the_zoos_critics():
+    model, plain = twins(CASES["critic_ensemble"].build(), backends=["cuda"])
+    agree(model, plain, *CASES["critic_ensemble"].inputs(4))
+    assert fused_calls(model) == {("template.0", "template.2", "template.4"): 1}
 
 
 def test_vmap_under_autocast_keeps_pytorchs_dtype():

@@ -9,6 +9,7 @@ from mlpfuse.cli.bench.workloads import WORKLOADS
 from tests.capture.helpers import Net, agree, mlp, reference_dispatchers, twins
 from tests.derivatives.conftest import backend  # noqa: F401 (a stand-in for the CUDA kernels)
 from tests.derivatives.stand_in import programs
+from tests.zoo import CASES
 
 NODES, EDGES = 5, 11
 
@@ -141,6 +142,12 @@ def test_deterministic_mode_leaves_sums_by_index_to_pytorch(training):
     finally:
         torch.use_deterministic_algorithms(False)
     assert fused_ops(model) == (set() if training else {"gather"})
+
+
+def test_the_zoos_edge_update():
+    model, plain = twins(CASES["edge_update"].build(), backends=["cuda"])
+    agree(model, plain, *CASES["edge_update"].inputs(8))
+    assert fused_ops(model) == {"gather"}
 
 
 def test_indices_that_change_before_the_backward_raise():
