@@ -196,7 +196,9 @@ class Graph:
         own = self.spread([False] * self.input_count + [True] * len(self.param_names))
         joins = (self.ops[at].args for at in self.where("concat"))
         even = all(len({own[arg] for arg in args}) == 1 for args in joins)
-        return even and all(own[at] for at in (*self.where(*DROPOUTS), *self.outputs))
+        widened = (self.ops[at] for at in self.where("add", "mul", "scale", "shift") if own[at])
+        in_place = (op.args[0] for op in widened if op.gives == "first")
+        return even and all(own[at] for at in (*self.where(*DROPOUTS), *self.outputs, *in_place))
 
     def _runs(self) -> list[Chain]:
         runs: dict[int, tuple[Layer, ...]] = {}  # By the op at which each ends so far.

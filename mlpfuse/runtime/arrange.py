@@ -37,8 +37,11 @@ def arranged(template: Graph, inputs: Sequence[Tensor], ranks: tuple[int, ...]) 
         if op.holds == "indices":
             found[at] = x = _column(template, at, inputs)
         if op.holds == "nodes":
-            if x.dim() != 2 or not 0 < x.shape[0] < 2**31:
-                raise Unsupported("only a matrix of under 2^31 rows is fused with its indices")
+            # The kernels copy a table, which for a larger one would cost more than they save.
+            if x.dim() != 2 or not 0 < x.shape[0] <= min(math.prod(positions(found[0], False)), 2**31 - 1):
+                raise Unsupported(
+                    "a table is fused only as a matrix with no more rows than there are indices"
+                )
         elif at and positions(x, first) != positions(found[0], first):
             raise Unsupported("its inputs differ in shape, and broadcasting is not fused")
         if not x.is_contiguous() and _shows_its_order(template, at, x):

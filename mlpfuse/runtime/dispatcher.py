@@ -22,11 +22,10 @@ from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.search_space import may_gain_alone
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.reference import tf32_enabled
 from mlpfuse.options import Options
 from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
-from mlpfuse.runtime import checkpoints, describe
+from mlpfuse.runtime import checkpoints, describe, vmap
 from mlpfuse.runtime.arrange import Unsupported, arranged, positions
 from mlpfuse.runtime.compiling import traced
 from mlpfuse.runtime.describe import PLAIN_TYPES, InputKind, Site, is_training
@@ -190,38 +189,19 @@ class Dispatcher(Site):
             self._again = known | {x.numel(): usual}
 
     def _transformed(self, tensors: tuple[Tensor, ...], reason: str) -> Sequence[Tensor] | None:
-        """Under a vmap dropout follows rules of its own, and so does autocast, which then spares biases."""
-        graph, calls = self.graph, self.calls.total()
-        by_rows = not (self.ranks or graph.channels_first or graph.is_indexed or graph.members)
-        plain = not (private.MISSING or graph.where(*DROPOUTS) or hooks_on_saved_tensors())
-        if (
-            by_rows
-            and plain
-            and private.transforms_active()
-            and not torch.is_autocast_enabled(tensors[0].device.type)
-        ):
-            outputs = private.beneath_vmap(self._whole_batch, tensors)
-            if outputs or self.calls.total() > calls:
-                return outputs
-        return self._decline(reason)
+        calls = self.calls.total()
+        outputs = vmap.beneath(self, tensors, self._whole_batch)
+        return outputs if outputs or self.calls.total() > calls else self._decline(reason)
 
-    def _whole_batch(self, tensors: Sequence[Tensor], mapped: Sequence[bool]) -> Sequence[Tensor] | None:
-        """A vmap over the inputs alone only adds rows, and one over all parameters makes an ensemble."""
-        inputs, params = tensors[: self._count], tensors[self._count :]
-        if all(mapped[: self._count]) and not any(mapped[self._count :]):
+    def _whole_batch(self, tensors: Sequence[Tensor], members: int) -> Sequence[Tensor] | None:
+        if not members:
             return self(*tensors)
-        if not all(mapped[self._count :]) or not (members := len(params[0])):
-            return None
         if members not in self._ensembles and len(self._ensembles) < MAX_KINDS_OF_CALL:
             self._ensembles[members] = Dispatcher(replace(self.graph, members=members), self.options)
         if not (ensemble := self._ensembles.get(members)) or ensemble.graph.flaw():
             return None
         ensemble.calls = self.calls
-        outputs = ensemble(
-            *(x if own else x.expand(members, *x.shape) for x, own in zip(inputs, mapped, strict=False)),
-            *(param.unsqueeze(1) if param.dim() == 2 else param for param in params),
-        )
-        self.last = ensemble.last
+        outputs, self.last = ensemble(*tensors), ensemble.last
         return outputs
 
     def _arranged(self, tensors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[Any, ...], int]:

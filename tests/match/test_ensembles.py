@@ -83,10 +83,43 @@ def test_a_batch_for_all_members_is_broadcast(shape, fused):
     assert ran(model) == fused
 
 
-def test_an_einsum_may_start_from_a_matrix():
-    model, plain = of_layers(lambda m, k, x: torch.einsum(["bi", "ebi"][k] + ",eio->ebo", x, m.weights[k]))
-    agree(model, plain, torch.randn(5, 8))
+def _einsum(m, k, x):
+    return torch.einsum(["bi", "ebi"][k] + ",eio->ebo", x, m.weights[k])
+
+
+@pytest.mark.parametrize(
+    ("body", "fused"),
+    [
+        (lambda m, x: _einsum(m, 1, _einsum(m, 0, x).tanh()), 1),
+        (lambda m, x: _einsum(m, 1, F.dropout(_einsum(m, 0, x).tanh(), 0.5)), 0),
+        (lambda m, x: (h := _einsum(m, 0, x)) + _einsum(m, 1, h.tanh()), 0),
+    ],
+)
+def test_an_einsum_may_start_from_a_matrix_unless_its_strides_show(body, fused):
+    model, plain = ensemble(body)
+    agree(model, plain, x := torch.randn(5, 8))
+    assert ran(model) == fused and model(x).stride() == plain(x).stride()
+
+
+def test_an_op_in_place_does_not_broadcast():
+    model, _ = ensemble(lambda m, x: F.layer_norm(x, (8,)).add_(_matmul(m, 1, _matmul(m, 0, x).tanh())))
+    model(torch.randn(MEMBERS, 5, 8))
+    with pytest.raises(RuntimeError, match="broadcast"):
+        model(torch.randn(5, 8))
     assert ran(model) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "extras"),
+    [
+        (lambda m, x: m.c(m.b(m.a(x).relu()) * _matmul(m, 0, x)), ("gate",)),
+        (lambda m, x: m.b(m.a(F.layer_norm(_matmul(m, 0, x) + m.biases[0], (8,))).relu()), ("LayerNorm",)),
+    ],
+)
+def test_a_stacked_parameter_nearby_leaves_a_plain_block_whole(body, extras):
+    model, plain = ensemble(body)
+    agree(model, plain, torch.randn(MEMBERS, 5, 8))
+    assert [one.extras for one in mlpfuse.activity(model).chains if one.is_fused] == [extras]
 
 
 @pytest.mark.parametrize("shape", [(5, 8), (1, 5, 8), (2, 5, 8)])
@@ -137,6 +170,7 @@ def test_vmap_under_autocast_keeps_pytorchs_dtype():
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(torch.vmap(model)(x), expected := torch.vmap(plain)(x))
         assert torch.vmap(model)(x).dtype is expected.dtype
+    assert torch.vmap(model.to("meta"))(x.to("meta")).is_meta
 
 
 def test_under_torch_compile(monkeypatch):

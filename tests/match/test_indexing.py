@@ -5,7 +5,7 @@ import torch
 from torch import cat, nn
 
 import mlpfuse
-from mlpfuse.cli.bench.workloads import WORKLOADS
+from mlpfuse.cli.bench.workloads import WORKLOADS, octaves
 from tests.capture.helpers import Net, agree, mlp, reference_dispatchers, twins
 from tests.derivatives.conftest import backend  # noqa: F401 (a stand-in for the CUDA kernels)
 from tests.derivatives.stand_in import programs
@@ -67,6 +67,7 @@ def _changed_meanwhile(h, i):
         lambda h, i: h[h[:, 0] > h[:, 0].min()],
         lambda h, i: h[i[0]],
         lambda h, i: h[i[:0]],
+        lambda h, i: h[i[: NODES - 1]],
         lambda h, i: h[None][i * 0],
         lambda h, i: h.index_select(1, i[:8]),
         lambda h, i: h[i].relu_(),
@@ -84,6 +85,21 @@ def test_gathered_rows_that_others_use_are_made():
     model, plain, h, i, _ = graph(lambda m, h, i: (m.net(rows := h[i]), rows))
     agree(model, plain, h, i)
     assert not fused_ops(model)
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    ("body", "extras"),
+    [
+        (lambda m, h, i: (m.a(y := m.net(h[i]).relu()), m.b(y)), {"heads"}),
+        (lambda m, h, i: m.net(cat([h[:, :5][i], octaves(h[i, :1], 1)], -1)), {"concat", "encoding"}),
+    ],
+)
+def test_a_declined_gather_takes_nothing_else_with_it(body, extras):
+    model, plain, h, i, _ = graph(body)
+    with torch.no_grad():
+        agree(model, plain, h, i.int())
+    assert [set(one.extras) for one in mlpfuse.activity(model).chains if one.is_fused] == [extras]
 
 
 def _into_zeros(h, j, x):

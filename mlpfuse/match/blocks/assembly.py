@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -62,6 +62,8 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
     stack, *others = {unit.members for unit in units if unit.params}
     ranks = _stacked_ranks(units) if stack else _ranks(units, channels_first)
     n_ins = {index[unit]: unit.dense.n_in for unit in units if unit.dense}
+    if stack and _shows_einsums_order(units, leaving.values()):
+        return None
     # Two names for one output must be one tensor, and a copy is not.
     if ranks is None or others or len(outputs) != len(set(leaving.values())):
         return None
@@ -110,6 +112,15 @@ def _stacked_ranks(units: Sequence[Unit]) -> tuple[int, ...] | None:
             return None
         own.update([unit] if unit.members or not own.isdisjoint(unit.args) else ())
     return tuple(sorted(allowed)) or None
+
+
+def _shows_einsums_order(units: Sequence[Unit], leaving: Iterable[Unit | None]) -> bool:
+    """From a matrix, einsum gives the members second in memory, which strides and dropout's masks follow."""
+    permuted = set[Unit | Node]()
+    for unit in units:
+        keeps = not unit.dense and unit.op.kind != "layer_norm" and not permuted.isdisjoint(unit.args)
+        permuted.update([unit] if keeps or (unit.dense and unit.ranks == (2,)) else ())
+    return not permuted.isdisjoint([*leaving, *(unit for unit in units if unit.op.kind in DROPOUTS)])
 
 
 def _coordinates(steps: Sequence[Op], pieces: Sequence[int], room: int) -> dict[int, int]:

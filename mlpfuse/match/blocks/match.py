@@ -101,6 +101,15 @@ def _within(match: Match, nodes: set[Node]) -> Match:
     return replace(match, waiting=tuple(filter(nodes.__contains__, match.waiting)))
 
 
+def _around(outer: Match, inner: Match) -> Match:
+    return replace(outer, inner=(_within(inner, set(outer.nodes)),))
+
+
+def _may_share(unit: Unit, seed: Unit) -> bool:
+    """Either all of a block's parameters are stacked, or none is."""
+    return not unit.params or unit.members == seed.members
+
+
 class _Grower:
     """Finds blocks of the ``free`` units that ``accepts`` agrees to, and one of the backends runs."""
 
@@ -127,12 +136,15 @@ class _Grower:
                 options = (members for prologue in (True, False) for members in self._growth(seed, prologue))
                 for members in sorted(dict.fromkeys(options), key=len, reverse=True):
                     if match := self._match(members):
-                        yield self._take(self._family(match, members))
+                        match = self._family(match, members)
+                        yield self._take(self._indexed(match, members) or match)
                         break
         for chain in self.chains if self.around else ():
             held = cast(frozenset[Unit], frozenset(map(self.units.holding.get, chain.nodes)))
-            if held <= self.free and (match := self._surrounded(held)):
-                yield self._take(match)
+            if held <= self.free:
+                encoded = self._with(held, self._feeding(held, "encode"))
+                if match := self._indexed(encoded, held) or encoded:
+                    yield self._take(match)
 
     def _take(self, match: Match) -> Match:
         self.pinned.update(match.nodes, match.waiting)
@@ -140,32 +152,37 @@ class _Grower:
         return match
 
     def _family(self, match: Match, members: frozenset[Unit]) -> Match:
-        """The block with those inside it, and around it the one that has what feeds and drains it too."""
-        outer = self._surrounded(members)
-        if outer and len(match.graph.outputs) > 1:  # Training declines heads, and need not lose those.
-            inner = self._inner(outer, members | self._feeding(members))
-            if any(one.graph.where(*_AROUND) for one in inner):
+        """The block with those inside it, and around it the one that has its encodings too."""
+        encodings = self._feeding(members, "encode")
+        outer = self._with(members, encodings)
+        if outer and len(match.graph.outputs) > 1:  # Training declines heads, and need not lose encodings.
+            inner = self._inner(outer, members | encodings)
+            if any(one.graph.where("encode") for one in inner):
                 return replace(outer, inner=inner)
         match = replace(match, inner=self._inner(match, members))
-        return replace(outer, inner=(_within(match, set(outer.nodes)),)) if outer else match
+        return _around(outer, match) if outer else match
 
-    def _feeding(self, members: frozenset[Unit]) -> set[Unit]:
-        """The encodings and gathers that only the members use."""
+    def _indexed(self, inner: Match | None, members: frozenset[Unit]) -> Match | None:
+        """Around a block, or the chain of these members, the one that has their gathers and their sum too."""
+        gathers = self._feeding(members, "gather")
+        sums = {unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members}
+        if inner and inner.graph.where("encode"):
+            members |= self._feeding(members, "encode")
+        outer = (self._with(members, gathers | sums) if sums else None) or self._with(members, gathers)
+        return _around(outer, inner) if outer and inner else outer
+
+    def _feeding(self, members: frozenset[Unit], kind: str) -> set[Unit]:
+        """Those that only the members use."""
         return {
             unit
             for unit in self.around.intersection(arg for member in members for arg in member.args)
-            if self.pinned.isdisjoint(unit.nodes) and unit.op.kind != "index_add"
+            if unit.op.kind == kind and self.pinned.isdisjoint(unit.nodes)
             if members.issuperset(map(self.units.holding.get, unit.nodes[-1].users))
         }
 
-    def _surrounded(self, members: frozenset[Unit]) -> Match | None:
-        feeding = self._feeding(members)
-        sums = {unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members}
-        for more in filter(None, dict.fromkeys(map(frozenset, (feeding | sums, feeding)))):
-            match = self._match(members | more)
-            if match and any(_runs_here(name, match) for name in self.backends):
-                return match
-        return None
+    def _with(self, members: frozenset[Unit], more: set[Unit]) -> Match | None:
+        match = self._match(members | more) if more else None
+        return match if match and any(_runs_here(name, match) for name in self.backends) else None
 
     def _inner(self, match: Match, members: frozenset[Unit]) -> tuple[Match, ...]:
         """Those without its likeliest cause to be declined: heads, a broadcast, another GPU, or size."""
@@ -186,10 +203,10 @@ class _Grower:
     def _growth(self, seed: Unit, prologue: bool) -> Iterator[frozenset[Unit]]:
         """Ever larger sets of units, until something that cannot wait needs one of their values."""
         members, waiting, start = {seed}, set[Node](), self.place[seed.nodes[0]]
-        self._draw_in(members, start, prologue)
+        self._draw_in(members, seed, prologue)
         for node in self.units.nodes[start + 1 :]:
             unit = self.units.holding.get(node)
-            unit = None if unit and unit.op.kind in INDEXING else unit
+            unit = unit if unit and unit.op.kind not in INDEXING and _may_share(unit, seed) else None
             uses = any(self.units.holding.get(arg) in members for arg in node.all_input_nodes)
             waits = not waiting.isdisjoint(node.all_input_nodes)
             if unit in members or not (uses or waits):
@@ -204,7 +221,7 @@ class _Grower:
             if unit not in self.free or (unit.dense and not may_join(unit.dense.n_in, unit.dense.n_out)):
                 return
             members.add(unit)
-            self._draw_in(members, start, prologue)
+            self._draw_in(members, seed, prologue)
             layers = sum(one.dense is not None for one in members)
             if layers > _MOST_LAYERS or len(members) > _MOST_UNITS:
                 return
@@ -215,12 +232,17 @@ class _Grower:
         plain = node.meta.get("pure") or node.target is ops.unpack or ops.op_name(node) in _MAY_WAIT
         return bool(plain) and node not in self.pinned and not ops.is_barrier(node)
 
-    def _draw_in(self, members: set[Unit], start: int, prologue: bool) -> None:
+    def _draw_in(self, members: set[Unit], seed: Unit, prologue: bool) -> None:
         """Add what only the members use: the other half of a gate, or a norm before the first layer."""
-        holding = self.units.holding
+        holding, start = self.units.holding, self.place[seed.nodes[0]]
 
         def fits(unit: Unit | Node) -> bool:
-            if not isinstance(unit, Unit) or unit in members or unit not in self.free:
+            if (
+                not isinstance(unit, Unit)
+                or unit in members
+                or unit not in self.free
+                or not _may_share(unit, seed)
+            ):
                 return False
             if self.place[unit.nodes[0]] < start:
                 free = not unit.in_place and not any(node in self.chain_of for node in unit.nodes)
