@@ -19,7 +19,7 @@ from mlpfuse.backends.device import INTERPRETER, Gpu, gpu_of
 from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost import gpus, reasons, store
 from mlpfuse.cost.decision import Decision, Excluded
-from mlpfuse.cost.estimate import Estimator
+from mlpfuse.cost.estimate import Estimator, is_never_guessed
 from mlpfuse.cost.forced import forced_spans
 from mlpfuse.cost.plan import Plan, Prices, gains, is_safe, with_chains_fused
 from mlpfuse.cost.rivals import EAGER, Rival
@@ -210,7 +210,8 @@ class Planner:
         lack = "the cost table has nothing like this chain" if table.series else "no cost table"
         allow = "" if self.options.measure or self.device is None else ", or pass measure=True"
         allow = ", since deterministic mode times nothing" if self.options.steady else allow
-        return f"{lack} for {self.gpu.name}; run `mlpfuse profile`{allow}"
+        own = " --model" * is_never_guessed(workload)
+        return f"{lack} for {self.gpu.name}; run `mlpfuse profile{own}`{allow}"
 
     def _timed(self, workload: Workload) -> bool:
         return all(Candidate(workload, name) in self.estimator.table.timed for name in self.backends)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from random import Random
 
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.workload import Workload
+from mlpfuse.ir.workload import INDEX, Workload
 
 NARROWEST, WIDEST = 3, 4096
 
@@ -69,4 +69,5 @@ def with_fp32_input(workload: Workload) -> Workload:
     """A chain in training casts its input before any kernel sees it, so there the workload stays the same."""
     if workload.is_chain and workload.training:
         return workload
-    return replace(workload, input_dtypes=(workload.param_dtype,) * workload.graph.input_count)
+    dtypes = (one if one == INDEX else workload.param_dtype for one in workload.input_dtypes)
+    return replace(workload, input_dtypes=tuple(dtypes))

@@ -11,6 +11,7 @@ from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost import features
 from mlpfuse.cost.fit import Model, Point, Prediction
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
+from mlpfuse.ir.workload import Workload
 
 #: With fewer workloads than this, a backend's series answer for their own shapes only.
 FEWEST_WORKLOADS = 6
@@ -72,6 +73,11 @@ class Estimate:
             device * standard_error,
             series.fixed_us,
         )
+
+
+def is_never_guessed(workload: Workload) -> bool:
+    """The profiled grid holds no indices or ensembles, and no other block shows what those cost."""
+    return workload.graph.is_indexed or bool(workload.graph.members)
 
 
 class Estimator:
@@ -157,11 +163,9 @@ class Estimator:
             return [None] * len(members)
         points = [self._point(candidate) for candidate in members]
         guesses = model.predict(points)
-        # No profile times indices or ensembles, whose costs no other block shows.
-        graphs = (candidate.workload.graph for candidate in members)
         return [
-            guess if model.covers(point) and not (graph.is_indexed or graph.members) else None
-            for graph, point, guess in zip(graphs, points, guesses, strict=True)
+            guess if model.covers(point) and not is_never_guessed(candidate.workload) else None
+            for candidate, point, guess in zip(members, points, guesses, strict=True)
         ]
 
     def _shape(self, candidate: Candidate) -> Hashable:

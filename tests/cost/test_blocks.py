@@ -11,6 +11,8 @@ from mlpfuse import backends
 from mlpfuse.autotune import benchmarker
 from mlpfuse.autotune.block_shapes import Sketch, gated, message, radiance
 from mlpfuse.autotune.local import worth_timing
+from mlpfuse.autotune.planner import planner_for
+from mlpfuse.autotune.shapes import with_fp32_input
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.cost import schema, store
 from mlpfuse.cost.block_notation import block_text, parse_block
@@ -20,6 +22,7 @@ from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Series
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import INDEX, MODES, Workload
+from mlpfuse.options import Options
 from tests.blocks import blocks, convolution, edge_update
 from tests.cost import toy
 
@@ -60,13 +63,15 @@ def test_an_encoding_reads_back_and_is_part_of_a_blocks_identity():
     "workload",
     [
         Workload.of(convolution(8, "tanh"), "tf32", training=True),
-        replace(Workload.of(edge_update(8, 4), "bf16-autocast"), input_dtypes=("fp32", INDEX, INDEX, "fp32")),
+        with_fp32_input(Workload.of(edge_update(8, 4), "bf16-autocast")),
         Workload.of(replace(MESSAGE.graph, members=7)),
     ],
 )
 def test_indices_and_ensembles_are_stored_and_never_guessed(workload):
     table, candidate = store.resolve("h100"), Candidate(workload, "cuda", "graph")
     assert Estimator(table, {"cuda": backends.get("cuda")}).estimates([candidate]) == [None]
+    assert (INDEX in workload.input_dtypes) == workload.graph.is_indexed
+    assert "profile --model" in planner_for("h100", Options()).decide(workload, 2**16).reason
     table = replace(table, series={candidate: flat(5.0)}, failures={})
     assert schema.read_table(schema.document(schema.dumps(table).encode(), "file")).series == table.series
 
