@@ -4,7 +4,7 @@ import torch
 from mlpfuse import backends
 from mlpfuse.autotune import planner
 from mlpfuse.backends.derivatives.derivative import function_of
-from mlpfuse.runtime import runners
+from mlpfuse.runtime import describe, runners
 from tests.derivatives.stand_in import StandIn
 
 #: On a GPU these run the real kernels. Each program takes seconds to compile, and they share about 35.
@@ -39,6 +39,7 @@ def backend(device, monkeypatch, request):
         return
     stand_in, get = StandIn(), backends.get
     monkeypatch.setattr(backends, "get", lambda name: stand_in if name == "cuda" else get(name))
+    monkeypatch.setattr(describe, "interpreting", lambda: True)  # It runs on a CPU, beside a GPU too.
     forget()
     yield stand_in
     forget()
