@@ -63,3 +63,10 @@ def _share_the_gpu():
 def device():
     """Where the kernels run: the GPU if there is one, else the CPU through Triton's interpreter."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS wants a variable set.
+    yield
+    torch.use_deterministic_algorithms(False)

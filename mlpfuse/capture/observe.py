@@ -19,9 +19,8 @@ from mlpfuse.capture import stubs
 from mlpfuse.capture.tracer.recorder import MAX_NODES
 from mlpfuse.match import ops
 from mlpfuse.match.chains import find_chains
-from mlpfuse.match.dense import as_convolution, as_dense
 from mlpfuse.match.match import Match
-from mlpfuse.match.stacked import as_stacked
+from mlpfuse.match.stacked import as_layer
 
 _LAYER_CODE = [kind.forward.__code__ for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
 
@@ -100,7 +99,7 @@ class Observer(TorchFunctionMode):
             return None
         found = self._counted.copy()
         for node, elements in self._elements.items():
-            if dense := as_dense(node) or as_convolution(node) or as_stacked(node):
+            if dense := as_layer(node):
                 found[dense.name] += 2 * dense.n_in * elements
         return found
 

@@ -7,11 +7,16 @@ from typing import Any
 from torch.fx import Node
 
 from mlpfuse.match import ops
-from mlpfuse.match.dense import Dense, fixed_shape, layer_name
+from mlpfuse.match.dense import Dense, as_convolution, as_dense, fixed_shape, layer_name
 
 #: The ranks of input that each takes. A matrix is one batch for all members.
 _RANKS = {"matmul": (2, 3), "bmm": (3,), "baddbmm": (3,)}
 _NEW_ROW = ((slice(None), None), (slice(None), None, slice(None)), (..., None, slice(None)))
+
+
+def as_layer(node: Node) -> Dense | None:
+    """A layer of any kind that a block can hold."""
+    return as_dense(node) or as_convolution(node) or as_stacked(node)
 
 
 def as_stacked(node: Node) -> Dense | None:

@@ -93,7 +93,7 @@ class Dispatcher(Site):
         #: A call that was lately fused twice is known again by its size and one test of all its tensors.
         self._previous = deque[tuple[Route, int]](maxlen=USUAL_CALLS)
         self._again: dict[int, tuple[Callable[..., bool], Hashable, Routes, Route | None, int]] = {}
-        self._ensembles: dict[int, Dispatcher] = {}  # For a vmap over the parameters, by its size.
+        self._ensembles: dict[int, Dispatcher | None] = {}  # For a vmap over the parameters, by its size.
         self._kinds: dict[Hashable, Routes | str] = {}
         #: For each kind of input, the routes of its latest call and a quick test for parameters like those.
         self._latest: dict[Hashable, tuple[Callable[..., bool], Routes | str]] = {}
@@ -197,8 +197,9 @@ class Dispatcher(Site):
         if not members:
             return self(*tensors)
         if members not in self._ensembles and len(self._ensembles) < MAX_KINDS_OF_CALL:
-            self._ensembles[members] = Dispatcher(replace(self.graph, members=members), self.options)
-        if not (ensemble := self._ensembles.get(members)) or ensemble.graph.flaw():
+            graph = replace(self.graph, members=members)
+            self._ensembles[members] = None if graph.flaw() else Dispatcher(graph, self.options)
+        if not (ensemble := self._ensembles.get(members)):
             return None
         ensemble.calls = self.calls
         outputs, self.last = ensemble(*tensors), ensemble.last

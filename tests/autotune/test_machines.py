@@ -25,13 +25,6 @@ from tests.cost import toy
 NO_COMPILER = "Failed to find C compiler. Please specify via CC environment variable"
 
 
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 def test_a_fault_of_the_machine_is_told_and_tried_again(timed, monkeypatch):  # noqa: F811
     def precompile(self, workload, gpu, config):
         if config == "narrow":

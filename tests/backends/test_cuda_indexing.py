@@ -20,7 +20,7 @@ from tests.backends.test_cuda_graph import CUDA, meets_the_contract, prepare, tr
 from tests.blocks import convolution, edge_update, needs_of
 from tests.capture.helpers import Net, agree, mlp, twins
 from tests.chains import ON_GPU, assert_within_contract, needs_hopper
-from tests.hazards.twins import python
+from tests.hazards.twins import cotangent, python
 
 pytestmark = [needs_hopper, pytest.mark.usefixtures("cuda_kernels")]
 
@@ -46,7 +46,7 @@ def results(run, tensors, trainable, dtype):
         one.to(dtype).requires_grad_() if can else one for one, can in zip(tensors, trainable, strict=True)
     ]
     (y,) = run(leaves)
-    grad = torch.arange(y.numel(), device=y.device).sin().add(0.5).view(y.shape).to(dtype)
+    grad = cotangent(y)
     return y, *torch.autograd.grad(y, [one for one in leaves if one.requires_grad], grad)
 
 

@@ -142,7 +142,9 @@ def test_an_op_has_a_reference_derivatives_and_a_lowering(
     assert_derivatives(block, needs)
     workload = Workload.of(block, "fp32", training=True)
     if kind in ("encode", *INDEXING):  # Only the CUDA kernels lower these, and their own tests cover that.
-        assert "only the CUDA kernels" in TRITON.refusal(workload, INTERPRETER)
+        refusal = TRITON.refusal(workload, INTERPRETER)
+        assert "only the CUDA kernels" in refusal
+        assert {"encode": "encoding", "gather": "gathers", "index_add": "sums by index"}[kind] in refusal
         return
     runner = prepare(workload, device, Layout(needs_grad=needs))
     check.enforce(TRITON, workload, check.errors(runner, device, 2048 if ON_GPU else 48))

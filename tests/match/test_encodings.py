@@ -12,17 +12,11 @@ from mlpfuse import dynamo
 from mlpfuse.capture import private
 from mlpfuse.cli.bench.workloads import Radiance, Surface, octaves
 from mlpfuse.runtime import ops
-from tests.capture.helpers import Net, agree, mlp, reference_dispatchers, twins
+from tests.capture.helpers import Net, agree, mlp, twins
 from tests.derivatives.conftest import backend  # noqa: F401 (the CUDA kernels, or their stand-in)
 from tests.derivatives.stand_in import programs
 
 TRUNK, COLOUR = tuple(f"trunk.{at}" for at in range(8)), ("feature", "colour.0", "colour.2")
-
-
-@pytest.fixture
-def _reference():
-    with reference_dispatchers():
-        yield
 
 
 def ran(model):
@@ -51,7 +45,7 @@ def doubling(x):
     return cat(pieces, -1)
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize(
     "encode",
     [
@@ -78,7 +72,7 @@ def _changed_meanwhile(x):
     return code
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize(
     ("encode", "features"),
     [
@@ -101,7 +95,7 @@ def test_what_is_no_encoding_is_left_to_pytorch(encode, features):
     assert ran(model) == {("net.0", "net.2"): False}
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize("leaked", range(3))
 def test_nothing_in_an_encoding_has_another_user(leaked):
     def body(m, x):
@@ -113,7 +107,7 @@ def test_nothing_in_an_encoding_has_another_user(leaked):
     assert ran(model) == {("net.0", "net.2"): False}
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 def test_a_frequency_that_changes_is_followed():
     model, plain = twins(Net(lambda m, x: m.net(cat([sin(m.w * x), cos(m.w * x)], -1)), net=mlp(6, 8, 4)))
     for model.w in (2.0, 3.0):
@@ -122,7 +116,7 @@ def test_a_frequency_that_changes_is_followed():
     assert ran(model) == {("net.0", "net.2"): True}
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize(
     ("join", "width"),
     [
@@ -138,7 +132,7 @@ def test_encodings_are_pieces_of_a_concatenation(join, width):
     assert ran(model) == {("net.0", "net.2"): True}
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize("training", [False, True])
 def test_radiance_takes_points_and_views(training):
     model, plain = twins(Radiance())
@@ -147,7 +141,7 @@ def test_radiance_takes_points_and_views(training):
     assert ran(model) == dict.fromkeys([TRUNK, COLOUR] if training else [(*TRUNK, "density", *COLOUR)], True)
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 def test_without_a_kernel_for_it_the_same_blocks_are_offered_as_on_encoded_inputs(monkeypatch):
     model, plain = twins(Radiance(), backends=["triton"])
     agree(model, plain, torch.rand(5, 3), torch.rand(5, 3))

@@ -18,12 +18,12 @@ from tests.zoo import CASES
 MEMBERS = 3
 
 
-def ensemble(body, **options):
+def ensemble(body):
     """Its layers are square, so that a wrong transposition would run."""
     weights = nn.ParameterList(torch.randn(MEMBERS, 8, 8) / 3 for _ in range(2))
     rows = nn.ParameterList(torch.randn(MEMBERS, 8) for _ in range(2))
     biases = nn.ParameterList(torch.randn(MEMBERS, 1, 8) for _ in range(2))
-    return twins(Net(body, weights=weights, rows=rows, biases=biases), backends=["cuda"], **options)
+    return twins(Net(body, weights=weights, rows=rows, biases=biases), backends=["cuda"])
 
 
 def of_layers(layer, between=torch.tanh):

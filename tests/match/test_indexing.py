@@ -6,18 +6,12 @@ from torch import cat, nn
 
 import mlpfuse
 from mlpfuse.cli.bench.workloads import WORKLOADS, octaves
-from tests.capture.helpers import Net, agree, mlp, reference_dispatchers, twins
+from tests.capture.helpers import Net, agree, mlp, twins
 from tests.derivatives.conftest import backend  # noqa: F401 (a stand-in for the CUDA kernels)
 from tests.derivatives.stand_in import programs
 from tests.zoo import CASES
 
 NODES, EDGES = 5, 11
-
-
-@pytest.fixture
-def _reference():
-    with reference_dispatchers():
-        yield
 
 
 def fused_ops(model):
@@ -33,7 +27,7 @@ def graph(body, width=8, **options):
     return *twins(net, **options), torch.randn(NODES, 8), *torch.randint(NODES, (2, EDGES))
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize(
     ("feed", "width"),
     [
@@ -59,7 +53,7 @@ def _changed_meanwhile(h, i):
     return rows
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize(
     "feed",
     [
@@ -80,14 +74,14 @@ def test_other_indexing_is_left_to_pytorch(feed):
     assert all("gather" not in one.extras or not one.is_fused for one in mlpfuse.activity(model).chains)
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 def test_gathered_rows_that_others_use_are_made():
     model, plain, h, i, _ = graph(lambda m, h, i: (m.net(rows := h[i]), rows))
     agree(model, plain, h, i)
     assert not fused_ops(model)
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize(
     ("body", "extras"),
     [
@@ -115,7 +109,7 @@ def _into_a_view(h, j, x):
     return other
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize(
     ("drain", "fused"),
     [
@@ -138,7 +132,7 @@ def test_spellings_of_a_sum_by_index(drain, fused):
     assert fused_ops(model) <= {"gather", "index_add"} and ("index_add" in fused_ops(model)) == fused
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize("spread", [lambda j: j[:, None], lambda j: j[:4, None].expand(-1, 8)])
 def test_a_scatter_of_only_some_values_is_left_to_pytorch(spread):
     model, plain, *args = graph(lambda m, h, i, j: h.scatter_add(0, spread(j), m.net(h[i])))
@@ -147,7 +141,7 @@ def test_a_scatter_of_only_some_values_is_left_to_pytorch(spread):
     assert "index_add" not in fused_ops(model)
 
 
-@pytest.mark.usefixtures("_reference")
+@pytest.mark.usefixtures("reference")
 @pytest.mark.parametrize("training", [False, True])
 def test_deterministic_mode_leaves_sums_by_index_to_pytorch(training):
     model, plain, h, i, _ = graph(lambda m, h, i: m.net((h * m.gain)[i]))

@@ -245,16 +245,9 @@ def test_in_an_optimized_parent_both_are_fused(device):
     assert fused_calls(parent) == {("1", "3"): 2} and calls(inner) == 3
 
 
-@pytest.fixture
-def deterministic():
-    """On a GPU a grid's gradient is otherwise summed with atomics, in any order."""
-    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS may want a variable set.
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint(device, deterministic, reentrant):
+    """Without deterministic mode a GPU sums a grid's gradient with atomics, in any order."""
     model, x = forced(field()), torch.rand(6, 3, device=device, requires_grad=True)
     expected = step(model, x)[1:]
     checkpoint(model, x, use_reentrant=reentrant).float().square().sum().backward()

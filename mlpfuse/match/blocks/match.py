@@ -17,9 +17,9 @@ from mlpfuse.ir.workload import Workload
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
 from mlpfuse.match.blocks.units import Unit, Units
-from mlpfuse.match.dense import as_convolution, as_dense, example, origins
+from mlpfuse.match.dense import example, origins
 from mlpfuse.match.match import Match
-from mlpfuse.match.stacked import as_stacked
+from mlpfuse.match.stacked import as_layer
 from mlpfuse.options import Options
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 
@@ -54,9 +54,7 @@ def find_blocks(
 
     Inductor fuses the ops around a chain by itself, so ``compiling`` keeps to blocks that hold no chain.
     """
-    denses = filter(
-        None, (as_dense(node) or as_convolution(node) or as_stacked(node) for node in graph.nodes)
-    )
+    denses = filter(None, map(as_layer, graph.nodes))
     names = [name for name in options.backends if backends.get(name).runs_blocks]
     if not names or sum(may_join(dense.n_in, dense.n_out) for dense in denses) < 2:
         return []
