@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
+from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import KINDS, Op
-from mlpfuse.ir.workload import Workload
+from mlpfuse.ir.workload import BYTES, Workload
 
 
 def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int], bool]:
@@ -27,6 +28,26 @@ def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int],
             if kept and place >= 0 and not cast:
                 saved.add(place)
     return saved, graph.ops[-1].activation.saves_output
+
+
+def spared_by_torch(workload: Workload, needs: Sequence[bool]) -> int:
+    """The bytes of a row that a chain's kernels may hold in their backward, within PyTorch's peak.
+
+    They hold the gradients of both ends beside that. PyTorch holds two gradients at each op, but by then has
+    let go of what the ops after it saved.
+    """
+    chain, graph, held, peak = workload.chain, workload.graph, 0, 0
+    live = graph.spread(needs)
+    for at, layer in zip(graph.where("linear"), chain.layers, strict=True):
+        activation, source = layer.activation, graph.ops[at].args[0]
+        has_input = source == 0 or graph.ops[source].activation.saves_output
+        held += layer.n_in * (not has_input and needs[1 + graph.param_names.index((at, "weight"))])
+        peak = max(peak, held + layer.n_in * live[source] + layer.n_out)
+        if activation != IDENTITY and live[at]:
+            is_output = activation.saves_output and at == graph.where("linear")[-1]
+            held += layer.n_out * (activation.saves_input or activation.saves_output) * (not is_output)
+            peak = max(peak, held + 2 * layer.n_out)
+    return BYTES[workload.precision] * (peak - chain.widths[0] * needs[0] - chain.widths[-1])
 
 
 def exposed_activation(graph: Graph) -> int | None:

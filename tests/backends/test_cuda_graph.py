@@ -240,6 +240,15 @@ def test_it_saves_what_pytorch_does_and_a_bit_for_each_relu(kind, size):
     assert sum(size for _, size in plan.saves) == size
 
 
+@pytest.mark.parametrize(
+    ("widths", "mode", "size"), [((40, 48, 24, 4), "fp32", 4 * 72), ((64, 32, 4), "fp16-autocast", 0)]
+)
+def test_it_saves_less_where_it_would_peak_above_pytorch(device, widths, mode, size):
+    workload = trained(Chain.of(widths, "elu"), mode)
+    assert sum(size for _, size in plans.of_workload(workload, INTERPRETER, PLAIN).saves) == size
+    meets_the_contract(workload, device)
+
+
 def encoded(coordinates, octaves, activation):
     """The encoding feeds the first layer, and joins again after it."""
     waves = (("x", 1.0), *((name, 2.0**k) for k in range(octaves) for name in ("sin", "cos")))

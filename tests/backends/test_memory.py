@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from mlpfuse import private
 from mlpfuse.autotune.block_shapes import Sketch, message
 from mlpfuse.autotune.grid import NAMED
 from mlpfuse.backends.autograd import Fused
+from mlpfuse.backends.cuda import backend as cuda
+from mlpfuse.backends.cuda.graph import launcher
+from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.backends.triton import launch
 from mlpfuse.ir import reference
 from mlpfuse.ir.chain import Chain
@@ -54,6 +58,9 @@ def _as_on_an_h100(monkeypatch):
     monkeypatch.setattr(launch, "interpreting", lambda: True)
     monkeypatch.setattr(launch.Interpreted, "launch", lambda *_: None)
     monkeypatch.setattr(launch.Interpreted, "capacity", 2 * 132)
+    monkeypatch.setattr(cuda, "loader", lambda device: Mock())
+    for module in (cuda, launcher):
+        monkeypatch.setattr(module, "gpu_of", lambda device: replace(INTERPRETER, sm_count=132))
     monkeypatch.setattr(private, "interception", lambda: None)
 
 
@@ -61,7 +68,8 @@ def peaks(workload, config, rows, *, input_grad=True, repeats=1):
     """Ours and PyTorch's. A repeat takes the output of the one before, and fresh tensors as other inputs."""
     graph, unfused = workload.graph, []
     needs = (*[input_grad] * graph.input_count, *graph.trainable[graph.input_count :])
-    runner = TRITON.prepare(workload, torch.device("cpu"), config, Layout(needs_grad=needs))
+    backend = cuda.BACKEND if config == cuda.GRAPH else TRITON
+    runner = backend.prepare(workload, torch.device("cpu"), config, Layout(needs_grad=needs))
 
     def by_torch(tensors):
         return reference.run(workload, [*tensors, *reference.draw_masks(workload, tensors[0])])
@@ -102,6 +110,18 @@ CHAINS = {
 def test_chains_in_fp32(name, config):
     chain, rows, input_grad = CHAINS[name]
     ours, theirs = peaks(Workload.of(chain, "fp32", training=True), config, rows, input_grad=input_grad)
+    assert ours <= theirs
+
+
+GENERATED = CHAINS | {name: (chain, 2**20, True) for name, chain in NAMED.items()}
+GENERATED |= {"a wide input": (NAMED["policy"].span(2, 4), 2**20, True)}
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16-autocast"])
+@pytest.mark.parametrize("name", GENERATED)
+def test_chains_on_the_generated_kernels(name, mode):
+    chain, rows, input_grad = GENERATED[name]
+    ours, theirs = peaks(Workload.of(chain, mode, training=True), "graph", rows, input_grad=input_grad)
     assert ours <= theirs
 
 

@@ -43,10 +43,12 @@ class Emulated:
     def __init__(self, build):
         self._library, self._shared_bytes = _library(build), build.shared_bytes
 
-    def launch(self, blocks, *fields, members=1):
+    def launch(self, blocks, *fields, members=1, then=()):
         for member in reversed(range(members)):
             fault = self._library.launch(blocks, member, self._shared_bytes, array("q", fields).tobytes())
             assert not fault, fault.decode()
+        for kernel in then:
+            kernel.launch(blocks, *fields, members=members)
 
 
 @pytest.fixture(scope="module")

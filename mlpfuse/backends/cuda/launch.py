@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class Kernel:
             most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._function, most_shared, self._shared))
 
-    def launch(self, blocks: int, *fields: int, members: int = 1) -> None:
+    def launch(self, blocks: int, *fields: int, members: int = 1, then: Sequence[Kernel] = ()) -> None:
+        """The kernels of ``then`` follow it, with the same grid and argument."""
         # The driver takes a list of pointers to arguments. Here that list is the word before the struct.
         words = array("q", (0, *fields))
         start = words.buffer_info()[0]
@@ -52,3 +54,5 @@ class Kernel:
                 _checked(driver.cuCtxSetCurrent(self._context))
                 outcome = _launch(*call)
             _checked(outcome)
+        for one in then:
+            _checked(_launch(one._function, blocks, members, 1, one._threads, 1, 1, one._shared, *call[-3:]))

@@ -42,7 +42,8 @@ class _Sizes(NamedTuple):
 
     pieces: list[_Piece]
     shares: int
-    partial: int  # The first byte of the partial sums.
+    partial: int  # The first byte of the partial sums,
+    passing: int  # and of what passes.
     total: int
 
 
@@ -55,7 +56,7 @@ class Launcher:
         self.reads, self._empty, self.crowded = planned.reads, allocator(device), False
         self._multiprocessors = gpu_of(device).sm_count
         self._like = Matrices(device).like
-        self._rows = [kernels[f"rows {at}"] for at in range(len(stage.kernels))]
+        self._rows, *self._later = [kernels[f"rows {at}"] for at in range(len(stage.kernels))] or [None]
         self._sums, self._reduce = kernels.get("sums"), kernels.get("reduce")
         self._room = planned.room
         self._jobs = stage.sums.job_count if stage.sums else 0
@@ -75,15 +76,13 @@ class Launcher:
         self._order = None if order == sorted(order) else [order.index(at) for at in range(len(order))]
         self._sizes = functools.lru_cache(64)(self._sizes_for)
 
-    def _piece(self, rows: int, one_tile_each: int) -> tuple[int, int]:
-        """The members of equal pieces that fit the room, and how many of its ``rows`` each has there.
+    def _piece(self, rows: int, one_tile_each: int, room: float) -> tuple[int, int]:
+        """The members of equal pieces that fit so many bytes, and how many of its ``rows`` each has there.
 
         They are of whole waves if the room holds any, but of a tile for each multiprocessor at least.
         """
         stage, members = self._stage, self._members
-        most = (
-            int(members * rows * self._room / stage.passing_bytes) if stage.passing_bytes else members * rows
-        )
+        most = int(room / stage.passing_bytes) if stage.passing_bytes else members * rows
         if whole := max(most, one_tile_each) // rows:
             return -(-members // -(-members // whole)), rows
         wave = one_tile_each * max(one.warpgroups for one in stage.kernels)
@@ -92,8 +91,15 @@ class Launcher:
         return 1, min(rows, -(-units // -(-units // most)) * unit)
 
     def _sizes_for(self, total: int, multiprocessors: int) -> _Sizes:
+        """The packed parameters, the scratch and the partial sums take their part of the room."""
+        room = total * self._room
+        sizes = self._sizes_within(total, multiprocessors, room)
+        room -= sizes.passing + self._members * self._member_lines * LINE_BYTES
+        return self._sizes_within(total, multiprocessors, room)
+
+    def _sizes_within(self, total: int, multiprocessors: int, room: float) -> _Sizes:
         stage, rows = self._stage, total // self._members
-        group, piece = self._piece(rows, multiprocessors * TILE)
+        group, piece = self._piece(rows, multiprocessors * TILE, room)
         multiprocessors = max(1, multiprocessors // group)
         blocks = min(multiprocessors, -(-piece // TILE))
         shares = stage.sums.shares(rows, piece, multiprocessors) if stage.sums else 0
@@ -113,7 +119,7 @@ class Launcher:
             pieces.append(
                 _Piece(*sizes, member * self._member_lines * LINE_BYTES, partial + member * sums, offsets)
             )
-        return _Sizes(pieces, shares, partial, passing + group * piece * stage.passing_bytes)
+        return _Sizes(pieces, shares, partial, passing, passing + group * piece * stage.passing_bytes)
 
     def __call__(
         self, like: Tensor, rows: int, packed: int, buffers: list[int], given: indexing.Given
@@ -121,7 +127,7 @@ class Launcher:
         """``buffers`` are the addresses of the tensors that it reads and of the saved ones."""
         empty, crowded, lines = self._empty, self.crowded, self._member_lines
         outputs = [self._like(like, rows, width, dtype) for width, dtype in self._by_row]
-        pieces, shares, partial, total = self._sizes(rows, 2 if crowded else self._multiprocessors)
+        pieces, shares, partial, _, total = self._sizes(rows, 2 if crowded else self._multiprocessors)
         workspace = empty((total,), (1,), torch.uint8) if total else like
         start = _address(workspace)
         buffers += map(_address, outputs)
@@ -132,10 +138,9 @@ class Launcher:
         for members, first, count, blocks, weights, sums, offsets in pieces:
             tensors = [buffers[at] + offset for at, offset in offsets]
             careful = _CAREFUL_ROWS if crowded and not first else 0
-            for kernel in self._rows:
-                kernel.launch(
-                    blocks, packed + weights, start, count, careful, lines, *tensors, members=members
-                )
+            if self._rows:
+                fields = packed + weights, start, count, careful, lines
+                self._rows.launch(blocks, *fields, *tensors, members=members, then=self._later)
             if self._sums:
                 self._sums.launch(shares * self._jobs, start + sums, count, first, *tensors, members=members)
         summed = [empty(*form) for form in self._summed]

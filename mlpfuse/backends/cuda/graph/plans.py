@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple, ParamSpec
@@ -21,6 +21,7 @@ from mlpfuse.backends.device import Gpu
 from mlpfuse.ir.differentiate import decompose, vjp
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import NODES, ROWS, is_parameter
+from mlpfuse.ir.saving import spared_by_torch
 from mlpfuse.ir.workload import BYTES, INDEX, Layout, Workload
 
 Arguments = ParamSpec("Arguments")
@@ -34,6 +35,8 @@ MAX_NARROW_PIECES = 4
 _SHREDDED = f"the CUDA kernels join at most {MAX_NARROW_PIECES} pieces of under 16 features"
 #: In widest values that pass. PyTorch's backward holds two such, and its forward two besides its output.
 _USUAL_ROOM = 1.25
+#: With less, a chain's pieces would be too short. It then saves less, and computes more again.
+_LEAST_ROOM = 0.125
 #: For a higher derivative PyTorch holds as much as passes here or more, and here nothing else is held.
 _DERIVED_ROOM, _DERIVED_SHARE = 8, 0.4
 _BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "u8": 8, INDEX: 64}
@@ -194,10 +197,12 @@ class _Outputs:
         return Pass(stage, reads, tuple(self.forms), _USUAL_ROOM * widest, tuple(self.tables), tuple(indices))
 
 
-def _worth_saving(forward: _Outputs, backward: _Outputs) -> set[Value]:
+def _worth_saving(forward: _Outputs, backward: _Outputs) -> Iterator[set[Value]]:
+    """The choices, from the fastest to the smallest."""
     known, later = set(ancestry(forward.roots)), ancestry(backward.roots)
-    worth = {value for value in known if value.worth_saving and value.kind != "tensor"}
-    worth.update(value for value in later if value.bits == 1 and known.issuperset(value.args))
+    usual = {value for value in known if value.worth_saving and value.kind != "tensor"}
+    usual.update(value for value in later if value.bits == 1 and known.issuperset(value.args))
+    worth = set(usual)
     operands = {term.in_ for gradient in backward.gradients for term in gradient.terms if term.in_} & known
     # The sums need an activation's result in memory anyway. Where that and its derivative can stand for its
     # argument, the forward writes both, since it has them at hand and has the time.
@@ -206,14 +211,11 @@ def _worth_saving(forward: _Outputs, backward: _Outputs) -> set[Value]:
             results = [one for one in operands - worth if value.args[0] in ancestry([one], worth)]
             if len(results) <= 1 and value.args[0] not in ancestry(backward.roots, {*worth, *results, value}):
                 worth.update([*results, value])
-    return worth
+    yield from (worth, usual, {value for value in usual if value.bits == 1 or _is_copy(value)})
 
 
-def _saved(
-    forward: _Outputs, backward: _Outputs, format: Format
-) -> tuple[dict[Value, Place], dict[int, int]]:
-    """The values that pass from one to the other, and by their bits the bytes of a row of each buffer."""
-    worth = _worth_saving(forward, backward)
+def _saved(worth: set[Value], backward: _Outputs, format: Format) -> tuple[dict[Value, Place], dict[int, int]]:
+    """The values that pass to the backward, and by their bits the bytes of a row of each buffer."""
     needed = ancestry(backward.roots, worth)
     mapped = {arg for value in needed if value not in worth and value.kind != "matmul" for arg in value.args}
     places, sizes = dict[Value, Place](), dict[int, int]()
@@ -224,18 +226,6 @@ def _saved(
         places[value] = Place(form, [*sizes].index(bits), before)
         sizes[bits] += form.row_bytes
     return places, sizes
-
-
-def _left_by_torch(workload: Workload, saved: dict[int, int], needs_input: bool) -> float:
-    """How far under PyTorch's peak a chain's backward starts, in bytes for each row.
-
-    PyTorch holds two gradients at each layer, but by then has let go of the values after it.
-    """
-    (first, *hidden, _), size = workload.chain.widths, BYTES[workload.precision]
-    flags = saved.get(1, 0)
-    each_column = (sum(saved.values()) - flags) / max(1, sum(hidden))
-    peaks = (2 * size * width - each_column * sum(hidden[at:]) for at, width in enumerate(hidden, 1))
-    return max(peaks, default=0) - flags - needs_input * size * first
 
 
 def _saved_by_torch_alone(backward: _Outputs, saved: Collection[Value], format: Format) -> int:
@@ -282,12 +272,19 @@ def of_workload(workload: Workload, gpu: Gpu, layout: Layout) -> Plan:
     backward = _Outputs(
         lowering, vjp(graph, needs), [dtypes[at] for at in wanted], [*map(packed.params.get, wanted)]
     )
-    saved, sizes = _saved(forward, backward, format)
+    choices = (_saved(worth, backward, format) for worth in _worth_saving(forward, backward))
+    if workload.is_chain:
+        size, spare = BYTES[workload.precision], spared_by_torch(workload, needs)
+        least = _LEAST_ROOM * size * max(workload.chain.widths[1:])
+        fast, *smaller = choices
+        fitting = (one for one in (fast, *smaller) if sum(one[1].values()) + least <= spare)
+        saved, sizes = next(fitting, fast)
+    else:
+        saved, sizes = next(choices)
     copies = tuple((value.args[0].tensor, place) for value, place in saved.items() if _is_copy(value))
     passes = forward.planned(packed, gpu, saved), backward.planned(packed, gpu, saved, saves=False)
     if workload.is_chain:
-        room = _left_by_torch(workload, sizes, needs[0])
-        room = max(room, passes[1].room / 5)
+        room = max(spare - sum(sizes.values()), least)
     else:
         room = passes[1].room + _saved_by_torch_alone(backward, saved, format)
     passes = passes[0], replace(passes[1], room=room)
