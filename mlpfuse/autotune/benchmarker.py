@@ -19,7 +19,7 @@ from mlpfuse.backends.protocol import Backend, Runner
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.search_space import candidate_of
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
-from mlpfuse.ir.workload import Workload
+from mlpfuse.ir.workload import PLAIN, Layout, Workload
 
 #: A series ends after a call this long. Time is linear in rows by then.
 _LONG_US = 2000
@@ -78,8 +78,8 @@ class Benchmarker:
         """Raises where a kernel has faulted, after which this process cannot use the device."""
         Timer(self.device).wait()
 
-    def precompile(self, candidate: Candidate) -> None:
-        self.backend(candidate.backend).precompile(candidate.workload, self.gpu, candidate.config)
+    def precompile(self, candidate: Candidate, layout: Layout = PLAIN) -> None:
+        self.backend(candidate.backend).precompile(candidate.workload, self.gpu, candidate.config, layout)
 
     def prepare(self, candidate: Candidate) -> Runner | None:
         if candidate.backend == "torch":

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import torch
 
 from mlpfuse.autotune.benchmarker import Benchmarker, is_out_of_memory, summary
-from mlpfuse.autotune.workers import cores
+from mlpfuse.backends import compilers
 from mlpfuse.backends.protocol import Runner
+from mlpfuse.cost.decision import Span
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import Candidate, Table
 
@@ -46,13 +47,23 @@ def _cover(space: SearchSpace, longest: int) -> list[tuple[int, int]]:
     return spans
 
 
-def worth_timing(space: SearchSpace, hints: Sequence[tuple[int, int]] = ()) -> list[Candidate]:
+def worth_timing(
+    space: SearchSpace,
+    hints: Sequence[tuple[int, int]] = (),
+    may_win: Callable[[Span], bool] = lambda span: True,
+) -> list[Candidate]:
     """PyTorch, the whole chain, and the spans of likely splits. ``hints`` are further spans to time."""
     workload, depth = space.workload, space.depth
     spans = [(0, depth), *hints, *_cover(space, depth)]
     if workload.training and depth > 3:
         spans += _cover(space, 3)  # The fastest backward holds only a few layers' gradients in registers.
-    fused = [way for span in spans if space.is_worth_trying(*span) for way in space.candidates(*span)]
+    fused = [
+        way
+        for span in spans
+        if space.is_worth_trying(*span)
+        for way in space.candidates(*span)
+        if may_win(Span(*span, way.backend, way.config))
+    ]
     if not fused:
         return []
     split = any(way.workload != workload for way in fused)
@@ -63,8 +74,7 @@ def worth_timing(space: SearchSpace, hints: Sequence[tuple[int, int]] = ()) -> l
 def _compile_ahead(
     benchmarker: Benchmarker, candidates: Sequence[Candidate], over: threading.Event
 ) -> dict[Candidate, Future[None]]:
-    """In threads, which Triton's compiler lets run together. Processes would rerun the user's script."""
-    pool, started = ThreadPoolExecutor(min(cores(), 8), "mlpfuse-compile"), time.monotonic()
+    pool, started = ThreadPoolExecutor(compilers.threads(), "mlpfuse-compile"), time.monotonic()
     futures = {one: pool.submit(benchmarker.precompile, one) for one in candidates if one.backend != "torch"}
     # Compiling threads take turns at the interpreter, and would inflate every host time measured beside them.
     while not all(one.done() for one in futures.values()) and not over.wait(0.02):

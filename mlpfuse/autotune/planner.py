@@ -228,17 +228,22 @@ class Planner:
         self.estimator.add(news)
         self._prices = {}
 
-    def _time(self, workload: Workload, rows: int) -> None:
-        table, prices = self.estimator.table, self.prices(workload)
-        likely = filter(None, map(prices.best, (rows, ROWS[2], ROWS[-1])))
-        hints = [(span.start, span.stop) for plan in likely for span in plan.spans if span.backend != "torch"]
+    def to_time(self, workload: Workload, rows: int) -> list[Candidate]:
+        """What a timing at first use takes in. It serves all row counts."""
+        table, prices, sizes = self.estimator.table, self.prices(workload), (rows, ROWS[2], ROWS[-1])
+        likely = {span for plan in filter(None, map(prices.best, sizes)) for span in plan.spans}
+        hints = sorted((span.start, span.stop) for span in likely if span.backend != "torch")
         spans = prices.fusable(rows)
         # Lone layers are timed where they are all that there is, and never for the sake of short calls.
         hints = [one for one in hints if one in spans] + spans * all(b - a == 1 for a, b in spans)
         own = {key for key, series in table.series.items() if series.own} | set(table.failures)
+        hopeless = prices.outclassed(sizes) - likely if prices.estimator is self.estimator else set()
+        wanted = local.worth_timing(prices.space, hints, lambda span: span not in hopeless)
+        return [way for way in wanted if way not in own]
+
+    def _time(self, workload: Workload, rows: int) -> None:
         try:
-            wanted = [way for way in local.worth_timing(prices.space, hints) if way not in own]
-            news = local.time_candidates(self.benchmarker(), wanted)
+            news = local.time_candidates(self.benchmarker(), self.to_time(workload, rows))
         except Exception as error:
             self._untimable[workload] = summary(error)
             warn_once("timing", f"a chain could not be timed, and runs as before: {summary(error)}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -110,18 +109,17 @@ class Timer:
     def rounds(self, steps: Sequence[Step], least_calls: int, seconds: float) -> list[list[float]]:
         """Each step's wall times in short rounds, until their ratios are known or the time is up.
 
-        The order changes, so that none gains by its place. The host's speed drifts, for all steps alike, so
-        each round is scaled to the speed of the median round.
+        The orders are Williams's, so that none gains by its place or by the step before it. The host's speed
+        drifts, for all steps alike, so each round is scaled to the speed of the median round.
         """
         calls = [max(least_calls, min(1000, round(_ROUND_US / self.wall(step, 2)))) for step in steps]
         rounds: list[list[float]] = []
-        order, deadline = deque(range(len(steps))), time.perf_counter() + seconds
+        zigzag = [(at + 1) // 2 * (1 if at % 2 else -1) for at in range(len(steps))]
+        deadline = time.perf_counter() + seconds
         while steps and (len(rounds) < _LEAST_ROUNDS or (time.perf_counter() < deadline and _unsure(rounds))):
-            times = {
-                at: self.wall(steps[at], calls[at]) for at in (reversed(order) if len(rounds) % 2 else order)
-            }
+            order = [(at + len(rounds) // 2) % len(steps) for at in zigzag][:: -1 if len(rounds) % 2 else 1]
+            times = {at: self.wall(steps[at], calls[at]) for at in order}
             rounds.append([times[at] for at in range(len(steps))])
-            order.rotate(len(rounds) % 2 - 1)
         return _without_drift(rounds).T.tolist() if steps else []
 
     def walls(self, steps: Sequence[Step]) -> list[float]:

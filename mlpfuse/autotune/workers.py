@@ -23,6 +23,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from mlpfuse.autotune.benchmarker import Benchmarker, summary
+from mlpfuse.backends.compilers import cores, reset
 from mlpfuse.cost.table import Candidate
 
 #: No single compile or timing may take longer.
@@ -49,10 +50,6 @@ class Failed:
     reason: str
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def timer_count(memory: int) -> int:
     """Loading a kernel takes longer than timing it, so several processes take turns on a large GPU."""
     return max(1, min(5, cores() // 3, memory // (12 * 2**30)))
@@ -61,6 +58,7 @@ def timer_count(memory: int) -> int:
 def _serve(pipe: Connection, benchmarker: Benchmarker, timer: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent saves its results, then ends us.
     torch.set_num_threads(1)
+    reset(1)  # Each core has a process.
     # PyTorch says this where a backward starts with a matmul, and then mends it by itself.
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
     if not timer and hasattr(os, "nice"):

@@ -101,7 +101,7 @@ class Backend(Protocol):
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
         """The relative L2 error against float64 that is allowed where PyTorch's own is ``torch_error``."""
 
-    def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
+    def precompile(self, workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> None:
         """Fill the on-disk cache that ``prepare`` reads, without touching the GPU. Raises on failure."""
 
     def prepare(

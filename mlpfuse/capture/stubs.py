@@ -21,6 +21,7 @@ from mlpfuse.capture.private import jit_tracing
 from mlpfuse.capture.state import State
 from mlpfuse.capture.tracer.trace import Call
 from mlpfuse.private import constant_for_dynamo, hidden_from_dynamo, hooks_on_saved_tensors
+from mlpfuse.runtime.ahead import Outlook
 from mlpfuse.runtime.checkpoints import is_replaying, turn_of
 
 _relaying: set[tuple[Owner, str, int]] = set()
@@ -62,7 +63,7 @@ def _stub(owner: Owner, name: str, function: FunctionType, state: State, /, *arg
                     if result is not MISS:
                         break
                 else:
-                    owner.kind = type(module)
+                    owner.kind, _outlook = type(module), Outlook()  # It lasts as long as this call.
                     result = state.serve(Call(module, name, args, kwargs), variants)[0]
         except Exception as error:
             tracebacks.add_user_frames(error)

@@ -29,6 +29,7 @@ from mlpfuse.match.chains import find_chains, find_lone_layers
 from mlpfuse.match.match import Match
 from mlpfuse.match.rewrite import gather, isolate
 from mlpfuse.options import Options
+from mlpfuse.runtime import ahead
 from mlpfuse.runtime import dispatcher as routing
 
 # The original is right whatever has changed, so its guards serve only to notice a new chance to fuse.
@@ -146,6 +147,9 @@ def _variant(
     own = [match for match in matches if _is_own(match, traced)]
     lone = [] if traced.failure else find_lone_layers(traced.graph, matches, skipped)
     lone = [match for match in lone if not policy.reason_to_leave(match.graph, _device(match))]
+    coming = [match for match in (*matches, *lone) if not reasons.get(match)]
+    if len({match.graph for match in coming}) > 1 and not (portable or policy.rehearses):
+        ahead.expect(dry_run.forecast(traced.graph, coming, policy.options))
     hopeful = not tf32_enabled() and any(_is_own(match, traced) for match in lone)
     only_lone = all(reasons[match] for match in own)
     if traced.failure or (only_lone and (not hopeful or private.any_autocast())):

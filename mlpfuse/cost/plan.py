@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from mlpfuse.cost.decision import Excluded, Span
@@ -13,6 +14,8 @@ from mlpfuse.cost.table import Candidate
 
 #: Beyond the standard errors of both sides, a fused plan must gain this share of the time.
 LEAST_GAIN = 0.02
+#: Or it must take no more of the device, and under this share of PyTorch's host time.
+SPARED_HOST = 0.6
 #: Host time for each layer that no series holds: checking its modules and parameters at every call.
 GUARD_US = 3.0
 #: Calling PyTorch's layers and fused ones in turn takes more host time than each takes in a loop of its own.
@@ -95,6 +98,16 @@ class Prices:
         """The spans that some backend runs, and that could gain on this many rows."""
         return [bounds for bounds in self._bounds if self.space.is_worth_trying(*bounds, rows)]
 
+    def outclassed(self, sizes: Sequence[int]) -> set[Span]:
+        """Priced spans that are not worth timing: parts, and a backend's slower configs for the whole."""
+        priced = [pair for pairs in self.fused.values() for pair in pairs]
+        whole = [pair for pair in priced if pair[0].stop - pair[0].start == self.space.depth]
+        found = {span for span, _ in priced} if whole else set()
+        for backend, rows in product({span.backend for span, _ in whole}, sizes):
+            own = (pair for pair in whole if pair[0].backend == backend)
+            found.discard(min(own, key=lambda pair: _cost(pair[1].price(rows), False))[0])
+        return found
+
     @staticmethod
     def _plan(span: Span, estimate: Estimate, rows: int) -> Plan:
         return Plan((span,), estimate.price(rows), estimate.measured)
@@ -171,5 +184,7 @@ def gains(fused: Plan, eager: Plan, device_only: bool, compiled: bool = False) -
     if compiled:
         return _beats(fused.price, eager.price, True) and fused.price.wall() <= eager.price.wall()
     if not _beats(fused.price, eager.price, device_only):
-        return False
+        # A tie on the device still gains in a step that waits for the host, and loses in none.
+        spares_host = not device_only and fused.price.host < SPARED_HOST * eager.price.host
+        return spares_host and fused.measured and eager.measured and fused.price.device <= eager.price.device
     return _beats(fused.price, eager.price, True) or is_safe(fused, eager, device_only, LIKELY_TAIL)

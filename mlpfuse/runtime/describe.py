@@ -205,6 +205,6 @@ def layout_of(workload: Workload, tensors: Sequence[Tensor], kind: InputKind) ->
         param_strides=None
         if contiguous
         else tuple(param.stride()[: 2 + bool(graph.members)] for param in params),
-        params_aligned=not any(param.data_ptr() % 16 for param in params),
+        params_aligned=not any(private.has_storage(param) and param.data_ptr() % 16 for param in params),
         needs_grad=needs if workload.training and needs != graph.trainable else None,
     )

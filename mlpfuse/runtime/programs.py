@@ -13,8 +13,7 @@ from mlpfuse import private, progress
 from mlpfuse.autotune import derivatives as timings
 from mlpfuse.autotune.benchmarker import is_out_of_memory, summary
 from mlpfuse.autotune.timer import Timer
-from mlpfuse.autotune.workers import cores
-from mlpfuse.backends import machine
+from mlpfuse.backends import compilers, machine
 from mlpfuse.backends.aside import aside
 from mlpfuse.backends.derivatives import check
 from mlpfuse.backends.derivatives.autograd import Differentiable
@@ -59,7 +58,7 @@ def declined(reason: str, torch_us: float | None = None, fused_us: float | None 
 
 def _prepare(derivatives: Collection[Derivative], later: Iterable[Derivative], *, timed: bool) -> str | None:
     """Compile side by side, with those for ``later``, then check and time each. Gives what went wrong."""
-    with _preparing, ThreadPoolExecutor(min(cores(), 16), "mlpfuse-compile") as pool:
+    with _preparing, ThreadPoolExecutor(compilers.threads(), "mlpfuse-compile") as pool:
         for one in (*derivatives, *later):
             if not (one.program or one.refusal or one in _unchecked):
                 _unchecked[one] = pool.submit(aside, one.compile, one.device)

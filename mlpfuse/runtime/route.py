@@ -16,10 +16,11 @@ from mlpfuse.backends.autograd import Fused
 from mlpfuse.cost import rivals
 from mlpfuse.cost.decision import Decision, Span
 from mlpfuse.ir import reference
-from mlpfuse.ir.workload import Layout, Workload
+from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from mlpfuse.options import Options
+from mlpfuse.runtime import ahead
 from mlpfuse.runtime.describe import Job
-from mlpfuse.runtime.runners import Request, Unavailable, runner_for, warn_once
+from mlpfuse.runtime.runners import Request, Unavailable, is_known, runner_for, warn_once
 
 #: Candidates that may fail for one graph before it is left alone.
 MAX_FAILURES = 8
@@ -109,6 +110,7 @@ class Routes:
         if route is None:
             if is_capturing(self._device):
                 return self.find(rows, for_capture=True, may_prepare=False)
+            ahead.precompile([one for one in self.forecast(rows) if not is_known(one)])
             route = self.find(rows)
             if self._device.type == "cuda":
                 # Nothing may be compiled during a capture, so its choice is made ready now.
@@ -117,6 +119,28 @@ class Routes:
             if not route.decision.provisional:
                 self._by_size[size] = route
         return route.captured if route.captured and is_capturing(self._device) else route
+
+    def forecast(self, rows: int) -> list[Request]:
+        """What ``at`` will likely time and run. Nothing if the graph is sure to be declined."""
+        planner, failed = planner_for(self._device, self._options), frozenset(self._failed)
+        usual, captured = (
+            planner.decide(self.workload, rows, device_only=flag, rival=self._rival(), exclude=failed)
+            for flag in (False, True)
+        )
+        ways = planner.to_time(self.workload, rows) if usual.provisional else []
+        ways = [way for way in ways if way.backend != "torch"]
+        whole = [
+            Span(0, len(self.workload.graph.layers), *way[1:]) for way in ways if way[0] == self.workload
+        ]
+        segments = map(self._segment, [*(usual.spans or whole), *captured.spans * (not usual.provisional)])
+        requests = [one.request for one in segments if one.request]
+        return requests + [
+            Request(way.backend, way.config, way.workload, PLAIN, self._device) for way in ways
+        ]
+
+    def _rival(self, compiled: bool = False) -> rivals.Rival:
+        needs = self.layout.needs_grad
+        return rivals.Rival(compiled, rivals.spared(self.workload.graph, needs) if needs else 0.0)
 
     def find(
         self, rows: int, *, for_capture: bool = False, may_prepare: bool = True, compiled: bool = False
@@ -127,9 +151,7 @@ class Routes:
         return route
 
     def _find(self, rows: int, for_capture: bool, may_prepare: bool, compiled: bool) -> Route:
-        planner = planner_for(self._device, self._options)
-        needs = self.layout.needs_grad
-        rival = rivals.Rival(compiled, rivals.spared(self.workload.graph, needs) if needs else 0.0)
+        planner, rival = planner_for(self._device, self._options), self._rival(compiled)
         excluded = dict(self._failed)
         for _ in range(MAX_FAILURES):
             decision = planner.decide(

@@ -66,6 +66,10 @@ def runner_for(request: Request, *, may_prepare: bool) -> Runner:
     return outcome
 
 
+def is_known(request: Request) -> bool:
+    return request in _outcomes
+
+
 def prepared() -> int:
     """How many candidates this process has tried to compile."""
     return len(_outcomes)

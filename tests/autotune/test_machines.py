@@ -26,7 +26,7 @@ NO_COMPILER = "Failed to find C compiler. Please specify via CC environment vari
 
 
 def test_a_fault_of_the_machine_is_told_and_tried_again(timed, monkeypatch):  # noqa: F811
-    def precompile(self, workload, gpu, config):
+    def precompile(self, workload, gpu, config, layout):
         if config == "narrow":
             raise RuntimeError(NO_COMPILER)
 

@@ -15,6 +15,7 @@ from mlpfuse.autotune.planner import Planner, planner_for
 from mlpfuse.cost import fit
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.fit import nonnegative
+from mlpfuse.cost.search_space import candidate_of
 from mlpfuse.cost.table import ROWS, Candidate, Series
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import Workload
@@ -79,6 +80,23 @@ def test_a_gain_must_be_beyond_the_noise(fused_us, backend):
     table.series[Candidate(toy.FIELD, "torch")] = Series((8,), (100,), 1)
     table.series[Candidate(toy.FIELD, "triton", "wide")] = Series((8,), (fused_us,), 1)
     assert toy.planner(table).decide(toy.FIELD, 8).backend == backend
+
+
+@pytest.mark.parametrize(("fused_us", "backend"), [(990, "triton"), (1010, "torch")])
+def test_a_tie_on_the_device_goes_to_the_side_that_spares_the_host(fused_us, backend):
+    table = toy.table_of([])
+    table.series[Candidate(toy.FIELD, "torch")] = Series((8,), (1000,), 600)
+    table.series[Candidate(toy.FIELD, "triton", "wide")] = Series((8,), (fused_us,), 200)
+    assert toy.planner(table).decide(toy.FIELD, 8).backend == backend
+    assert toy.planner(table).decide(toy.FIELD, 8, device_only=True).backend == "torch"
+
+
+def test_with_a_table_only_the_likely_winners_are_timed(profiled):
+    workload = Workload.of(Chain.of([48] * 7), "fp16-autocast", training=True)
+    unpriced, priced = (one.to_time(workload, 2**20) for one in (toy.planner(toy.table_of([])), profiled))
+    chosen = {candidate_of(workload, span) for span in profiled.decide(workload, 2**20).spans}
+    assert chosen < set(priced) and len(priced) < len(unpriced)
+    assert any(way.workload == workload and way.backend == "triton" for way in priced)
 
 
 def test_under_capture_host_time_does_not_count():

@@ -58,7 +58,7 @@ def _as_on_an_h100(monkeypatch):
     monkeypatch.setattr(launch, "interpreting", lambda: True)
     monkeypatch.setattr(launch.Interpreted, "launch", lambda *_: None)
     monkeypatch.setattr(launch.Interpreted, "capacity", 2 * 132)
-    monkeypatch.setattr(cuda, "loader", lambda device: Mock())
+    monkeypatch.setattr(cuda, "loader", lambda device: lambda builds: dict.fromkeys(builds, Mock()))
     for module in (cuda, launcher):
         monkeypatch.setattr(module, "gpu_of", lambda device: replace(INTERPRETER, sm_count=132))
     monkeypatch.setattr(private, "interception", lambda: None)

@@ -80,7 +80,7 @@ class ToyBackend:
     def error_limit(self, workload, torch_error, *, gradient):
         return 2 * torch_error + 1e-6
 
-    def precompile(self, workload, gpu, config):
+    def precompile(self, workload, gpu, config, layout=PLAIN):
         if config == "compiler-error":
             raise RuntimeError("out of shared memory")
         if config == "compiler-abort":

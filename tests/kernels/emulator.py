@@ -51,12 +51,16 @@ class Emulated:
             kernel.launch(blocks, *fields, members=members)
 
 
+def emulated(builds):
+    return {role: Emulated(build) for role, build in builds.items()}
+
+
 @pytest.fixture(scope="module")
 def cuda_kernels():
     """Makes the CUDA backend usable without a GPU, behind ``optimize`` too."""
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available():
-            patch.setattr(backend, "loader", lambda device: Emulated)
+            patch.setattr(backend, "loader", lambda device: emulated)
             patch.setattr(backend.CudaBackend, "missing", lambda _: None)
         planner._planner.cache_clear()
         yield

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 
@@ -14,7 +13,7 @@ from mlpfuse.backends.cuda.chain.packed import edges_of
 from mlpfuse.backends.cuda.chain.runner import ChainRunner
 from mlpfuse.backends.cuda.graph import plans
 from mlpfuse.backends.cuda.graph.runner import GraphRunner, Program
-from mlpfuse.backends.cuda.source import Build
+from mlpfuse.backends.cuda.source import Load
 from mlpfuse.backends.device import Gpu, gpu_of
 from mlpfuse.backends.protocol import Runner, contract_limit
 from mlpfuse.ir.graph import Graph
@@ -64,12 +63,12 @@ def plan_for(workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) 
     return _made(chains.plan(workload, gpu, layout))
 
 
-def loader(device: torch.device) -> Callable[[Build], Any]:
+def loader(device: torch.device) -> Load:
     if device.type != "cuda":
         raise ValueError("the CUDA kernels need a CUDA device")
-    from mlpfuse.backends.cuda.launch import Kernel
+    from mlpfuse.backends.cuda.launch import load
 
-    return lambda build: Kernel(build, device)
+    return functools.partial(load, device=device)
 
 
 class CudaBackend:
@@ -101,12 +100,11 @@ class CudaBackend:
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
         return contract_limit(torch_error)
 
-    def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
-        from mlpfuse.backends.cuda.nvrtc import binary
+    def precompile(self, workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> None:
+        from mlpfuse.backends.cuda.nvrtc import precompile
 
-        plan = plan_for(workload, gpu, config)
-        for build in (plan.builds() if isinstance(plan, plans.Plan) else plan.builds(PLAIN)[0]).values():
-            binary(build)
+        plan = plan_for(workload, gpu, config, layout)
+        precompile((plan.builds() if isinstance(plan, plans.Plan) else plan.builds(layout)[0]).values())
 
     def prepare(
         self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN

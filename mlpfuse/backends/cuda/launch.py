@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
-from mlpfuse.backends.cuda.nvrtc import binary
+from mlpfuse.backends.cuda.nvrtc import binary, precompile
 from mlpfuse.backends.cuda.source import Build
 
 #: The public call makes a Stream object, which takes longer than the launch.
@@ -56,3 +56,8 @@ class Kernel:
             _checked(outcome)
         for one in then:
             _checked(_launch(one._function, blocks, members, 1, one._threads, 1, 1, one._shared, *call[-3:]))
+
+
+def load(builds: Mapping[str, Build], device: torch.device) -> dict[str, Kernel]:
+    precompile(builds.values())
+    return {role: Kernel(build, device) for role, build in builds.items()}

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 from triton.runtime.cache import get_cache_manager
 
+from mlpfuse.backends import compilers
 from mlpfuse.backends.cuda.source import Build
 
 OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--device-as-default-execution-space")
@@ -61,3 +63,7 @@ def binary(build: Build) -> bytes:
     made = compile_anew(build)[0]
     cache.put(made, name)
     return made
+
+
+def precompile(builds: Iterable[Build]) -> None:
+    compilers.fill_cache({build: functools.partial(binary, build) for build in builds})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.resources
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, fields, is_dataclass
 from typing import Any
 
@@ -44,6 +45,10 @@ class Build:
     def headers(self) -> dict[str, str]:
         shared = {name: text for name, text in files().items() if not name.endswith(".cu")}
         return shared | {"plan.h": self.plan, "forms.h": self.forms}
+
+
+#: Turns each build into something with ``launch(blocks, *fields)``.
+Load = Callable[[Mapping[str, Build]], dict[str, Any]]
 
 
 @dataclass(frozen=True)

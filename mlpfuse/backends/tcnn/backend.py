@@ -108,7 +108,7 @@ class TcnnBackend:
         """Wider than the other backends' limit, since its sums are fp16 too."""
         return 4 * torch_error + (2e-2 if gradient else 2e-3)
 
-    def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
+    def precompile(self, workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> None:
         """Nothing can be done ahead: JIT compiles at the first launch, on the GPU."""
 
     def prepare(

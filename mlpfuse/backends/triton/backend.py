@@ -30,17 +30,17 @@ def _installed() -> tuple[str | None, str | None]:
     return version, "the Triton kernels need an NVIDIA GPU" if torch.version.hip else None
 
 
-def builds_of(workload: Workload, gpu: Gpu, config: str) -> dict[str, Any]:
+def builds_of(workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> dict[str, Any]:
     """The kernels of a config, by role."""
     from mlpfuse.backends.triton.chain.builds import builds
     from mlpfuse.backends.triton.graph.builds import builds as block_builds
     from mlpfuse.backends.triton.layers.builds import builds as layer_builds
 
     if config in block_configs.CONFIGS:
-        return block_builds(workload, block_configs.resolve(workload, gpu, config), PLAIN).builds
+        return block_builds(workload, block_configs.resolve(workload, gpu, config), layout).builds
     if config == configs.LAYERED:
-        return layer_builds(workload, PLAIN)
-    return builds(workload, configs.resolve(workload, gpu, config), PLAIN)
+        return layer_builds(workload, layout)
+    return builds(workload, configs.resolve(workload, gpu, config), layout)
 
 
 class TritonBackend:
@@ -76,11 +76,10 @@ class TritonBackend:
     def error_limit(self, workload: Workload, torch_error: float, *, gradient: bool) -> float:
         return contract_limit(torch_error)
 
-    def precompile(self, workload: Workload, gpu: Gpu, config: str) -> None:
+    def precompile(self, workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> None:
         from mlpfuse.backends.triton.launch import precompile
 
-        for build in builds_of(workload, gpu, config).values():
-            precompile(build, gpu)
+        precompile(builds_of(workload, gpu, config, layout).values(), gpu)
 
     def prepare(
         self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN

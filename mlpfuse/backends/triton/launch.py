@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy
@@ -16,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource
 
+from mlpfuse.backends import compilers
 from mlpfuse.backends.device import Gpu, gpu_of, interpreting
 from mlpfuse.backends.triton import ptxas
 from mlpfuse.backends.triton.forms import with_forms
@@ -183,10 +185,10 @@ class Interpreted:
 
 
 def load_kernels(found: dict[str, Build], device: torch.device) -> dict[str, Compiled | Interpreted]:
-    return {
-        role: Interpreted(build) if interpreting() else Compiled(build, gpu_of(device), device)
-        for role, build in found.items()
-    }
+    if interpreting():
+        return {role: Interpreted(build) for role, build in found.items()}
+    precompile(found.values(), gpu_of(device))
+    return {role: Compiled(build, gpu_of(device), device) for role, build in found.items()}
 
 
 def add_up(
@@ -197,10 +199,15 @@ def add_up(
     kernel.launch(reduction.pitch // reduction.block, 1, at(sums), tuple(map(at, grads)), sums.shape[0])
 
 
-def precompile(build: Build, gpu: Gpu) -> None:
-    """Leave the kernel in Triton's on-disk cache, and the host code that launches it too."""
-    if triton.knobs.runtime.interpret:
-        return
+def precompile(builds: Iterable[Build], gpu: Gpu) -> None:
+    """Leave the kernels in Triton's on-disk cache, and the host code that launches them too."""
+    if not triton.knobs.runtime.interpret:
+        # To hash a function would fix its key too early for ``steady_key``.
+        named = {(id(one.function), replace(one, function=None), gpu): one for one in builds}
+        compilers.fill_cache({key: partial(_precompile, one, gpu) for key, one in named.items()})
+
+
+def _precompile(build: Build, gpu: Gpu) -> None:
     binary = build.compile(gpu)
     if torch.cuda.device_count():
         # Triton 3.6 runs a C compiler for each new list of argument types, which takes most of a second.

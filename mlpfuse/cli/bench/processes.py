@@ -15,7 +15,7 @@ import torch
 from typer import echo
 
 from mlpfuse.autotune import local
-from mlpfuse.autotune.workers import cores
+from mlpfuse.backends.compilers import cores
 from mlpfuse.cli.bench.measure import Job, build, measure, release
 from mlpfuse.cli.bench.peers import OWN, Setup
 from mlpfuse.cli.bench.results import Results

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from mlpfuse.backends.buffers import Gradients, Matrices, summing_count
 from mlpfuse.backends.cuda.chain.configs import Plan
 from mlpfuse.backends.cuda.chain.forward import PACK_BLOCKS
 from mlpfuse.backends.cuda.chain.unpack import unpack
-from mlpfuse.backends.cuda.source import TILE, Build
+from mlpfuse.backends.cuda.source import TILE, Load
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.ir.reference import DTYPES
@@ -24,16 +23,12 @@ _address = Tensor.data_ptr
 
 
 class ChainRunner(Runner):
-    """``load`` turns a build into something with ``launch(blocks, *fields)``."""
-
-    def __init__(
-        self, plan: Plan, device: torch.device, layout: Layout, load: Callable[[Build], Any]
-    ) -> None:
+    def __init__(self, plan: Plan, device: torch.device, layout: Layout, load: Load) -> None:
         packed = plan.forward.packed
         self._packed, workload = packed, packed.workload
         super().__init__(workload, layout)
         builds, self._reduce_blocks = plan.builds(layout)
-        kernels = {role: load(build) for role, build in builds.items()}
+        kernels = load(builds)
         self._forward = kernels.pop("forward")
         self._pack, self._reduce = kernels.pop("pack", None), kernels.pop("reduce", None)
         self._passes = tuple(kernels.values())

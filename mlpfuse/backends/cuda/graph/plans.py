@@ -214,7 +214,9 @@ def _worth_saving(forward: _Outputs, backward: _Outputs) -> Iterator[set[Value]]
     yield from (worth, usual, {value for value in usual if value.bits == 1 or _is_copy(value)})
 
 
-def _saved(worth: set[Value], backward: _Outputs, format: Format) -> tuple[dict[Value, Place], dict[int, int]]:
+def _saved(
+    worth: set[Value], backward: _Outputs, format: Format
+) -> tuple[dict[Value, Place], dict[int, int]]:
     """The values that pass to the backward, and by their bits the bytes of a row of each buffer."""
     needed = ancestry(backward.roots, worth)
     mapped = {arg for value in needed if value not in worth and value.kind != "matmul" for arg in value.args}

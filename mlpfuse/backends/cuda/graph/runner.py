@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +13,12 @@ from torch import Tensor
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.cuda.graph.launcher import Launcher
 from mlpfuse.backends.cuda.graph.plans import Pass, Plan
-from mlpfuse.backends.cuda.source import LINE_BYTES, Build
+from mlpfuse.backends.cuda.source import LINE_BYTES, Load
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.private import allocator
-
-#: Turns a build into something with ``launch(blocks, *fields)``.
-Load = Callable[[Build], Any]
 
 _address = Tensor.data_ptr
 
@@ -32,9 +27,7 @@ class _Kernels:
     """All those of a plan, loaded."""
 
     def __init__(self, plan: Plan, device: torch.device, load: Load, members: int = 0) -> None:
-        builds = plan.builds()
-        with ThreadPoolExecutor(len(builds), "mlpfuse-compile") as pool:
-            self._kernels = dict(zip(builds, pool.map(load, builds.values()), strict=True))
+        self._kernels = load(plan.builds())
         self._device, self._params, self._pack_blocks = (
             device,
             tuple(plan.packed.params),
