@@ -118,14 +118,11 @@ class Estimator:
         return candidate.backend, workload.training, candidate.config == features.GENERATED
 
     def _members(self, group: Hashable) -> dict[Candidate, Series]:
-        """Without those that the backend now refuses, whose padding it cannot be asked for."""
-        table = self.table
-        return {
-            key: series
-            for key, series in table.series.items()
-            if self._group(key) == group
-            and (key.backend == "torch" or not self.backends[key.backend].refusal(key.workload, table.gpu))
-        }
+        """Without the chains that the backend now refuses, whose padding it cannot be asked for."""
+        found = {key: series for key, series in self.table.series.items() if self._group(key) == group}
+        padded = {key for key in found if key.backend != "torch" and key.workload.is_chain}
+        refused = {key for key in padded if self.backends[key.backend].refusal(key.workload, self.table.gpu)}
+        return {key: series for key, series in found.items() if key not in refused}
 
     def _point(self, candidate: Candidate) -> Point:
         workload = candidate.workload

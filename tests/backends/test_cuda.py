@@ -31,7 +31,7 @@ from tests.chains import (
     output,
     run_workload,
 )
-from tests.kernels.emulator import Emulated
+from tests.kernels.emulator import emulated
 
 pytestmark = needs_hopper
 
@@ -51,7 +51,7 @@ FITS = {
 def prepare(workload, device, layout=PLAIN):
     if ON_GPU:
         return CUDA.prepare(workload, device, *CUDA.configs(workload, INTERPRETER), layout)
-    return ChainRunner(plan(workload, INTERPRETER, layout), device, layout, Emulated)
+    return ChainRunner(plan(workload, INTERPRETER, layout), device, layout, emulated)
 
 
 @st.composite
