@@ -66,6 +66,23 @@ def test_off_hopper_wide_fp32_chains_get_only_small_tiles(training):
 
 
 @pytest.mark.parametrize(
+    ("arch", "graph", "configs"),
+    [
+        ("80", gated(128, 344), ("block-64",)),
+        ("86", Chain.of([64, 256, 256, 16]), ("layered",)),
+        ("120", gated(256, 256), ()),
+        ("100", gated(128, 344), ()),
+        ("100", Chain.of([128, 512, 128]), ()),
+    ],
+)
+def test_what_would_not_fit_in_fp32_is_never_compiled(arch, graph, configs):
+    gpu = replace(INTERPRETER, capability=divmod(int(arch), 10), shared_memory=SHARED_MEMORY[arch])
+    workload = Workload.of(graph, "fp32", training=True)
+    assert TRITON.configs(workload, gpu) == configs
+    assert TRITON.refusal(workload, gpu) is None if configs else "TF32" in TRITON.refusal(workload, gpu)
+
+
+@pytest.mark.parametrize(
     ("graph", "config"), [(Chain.of([32, 64, 3]), "resident+recompute"), (gated(16, 32), "block-recompute")]
 )
 def test_with_tensor_memory_recomputing_is_not_pipelined(graph, config):

@@ -11,6 +11,7 @@ import torch
 from mlpfuse.backends.device import Gpu, gpu_of
 from mlpfuse.backends.protocol import Runner, contract_limit
 from mlpfuse.backends.triton.chain import configs
+from mlpfuse.backends.triton.configs import overflows
 from mlpfuse.backends.triton.graph import configs as block_configs
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from mlpfuse.schedule import tiling
@@ -58,9 +59,11 @@ class TritonBackend:
     def refusal(self, workload: Workload, gpu: Gpu) -> str | None:
         if gpu.capability < (8, 0):
             return "the Triton kernels need compute capability 8.0 or higher"
-        if not workload.is_chain:
-            return block_configs.refusal(workload)
-        return configs.refusal(workload)
+        if why := (configs if workload.is_chain else block_configs).refusal(workload):
+            return why
+        if overflows(workload, gpu) and not self.configs(workload, gpu):
+            return "in strict fp32 its layers are too wide for this GPU; allow TF32, or use autocast"
+        return None
 
     def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:
         if not workload.is_chain:

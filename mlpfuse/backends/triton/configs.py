@@ -58,3 +58,19 @@ def recomputing(workload: Workload, gpu: Gpu) -> Tiling:
     if gpu.capability[0] in (10, 11):
         stages = 1  # With sums in tensor memory, Triton 3.6's pipeliner fails an assertion on this loop.
     return Tiling(rows, rows // 16, stages, resident=True)
+
+
+def _widest_in_fp32(workload: Workload) -> int:
+    """The narrower side of its largest layer, where each matmul takes six."""
+    return max(min(one.n_in, one.n_out) for one in workload.graph.layers) * (workload.precision == "fp32")
+
+
+def spills(workload: Workload, gpu: Gpu) -> bool:
+    """Whether tiles of 128 rows would spill many KB for each thread, and take up to a minute to compile."""
+    return _widest_in_fp32(workload) > 64 and gpu.capability != (9, 0)
+
+
+def overflows(workload: Workload, gpu: Gpu) -> bool:
+    """Whether even tiles of 64 rows would need more tensor memory or shared memory than there is."""
+    widest = _widest_in_fp32(workload)
+    return (widest > 64 and gpu.capability[0] == 10) or (widest > 128 and gpu.shared_memory < 2**17)

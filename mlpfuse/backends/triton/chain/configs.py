@@ -15,9 +15,11 @@ from mlpfuse.backends.triton.configs import (
     MAX_WIDTH,
     Config,
     is_half,
+    overflows,
     recomputing,
     resident,
     resident_programs,
+    spills,
     weight_count,
 )
 from mlpfuse.ir.activations import IDENTITY
@@ -120,18 +122,14 @@ def _suits_layers(workload: Workload) -> bool:
     return dtypes == {"fp32"} and widest > (32 if workload.training else 128)
 
 
-def _spills(workload: Workload, gpu: Gpu) -> bool:
-    """Off Hopper, tiles of 128 rows in fp32 then spill 5 KB and more, and take up to a minute to compile."""
-    wide = any(min(layer.n_in, layer.n_out) > 64 for layer in workload.chain.layers)
-    return wide and workload.precision == "fp32" and gpu.capability != (9, 0)
-
-
 def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
-    whole = () if _refusal_of_whole(workload) else _whole(workload, gpu)
-    if whole and _spills(workload, gpu):
+    whole = () if _refusal_of_whole(workload) or overflows(workload, gpu) else _whole(workload, gpu)
+    if whole and spills(workload, gpu):
         small = "streamed-64+saved" if workload.training else f"{_streaming(workload)[-1]}-64"
         whole = (small,)
-    return (*whole, *[LAYERED] * _suits_layers(workload))
+    # The sums of a layer's gradient are as large for tensor memory as those of a whole kernel.
+    fits = not (workload.training and gpu.capability[0] == 10 and overflows(workload, gpu))
+    return (*whole, *[LAYERED] * (_suits_layers(workload) and fits))
 
 
 def _whole(workload: Workload, gpu: Gpu) -> tuple[str, ...]:

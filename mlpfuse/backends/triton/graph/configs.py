@@ -11,9 +11,11 @@ from mlpfuse.backends.triton.configs import (
     MAX_WIDTH,
     Config,
     is_half,
+    overflows,
     recomputing,
     resident,
     resident_programs,
+    spills,
     weight_count,
 )
 from mlpfuse.ir.graph import Graph
@@ -52,6 +54,8 @@ def _streamed(workload: Workload, name: str) -> Tiling:
 def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
     """The streamed configs come first, since they fit the most."""
     graph, programs = workload.graph, resident_programs(workload, gpu)
+    if spills(workload, gpu):
+        return () if overflows(workload, gpu) else STREAMED[1:]
     if not workload.training:
         return (*STREAMED, *["block-resident"] * (programs > 0))
     widest = max(size for size, op in zip(graph.sizes, graph.ops, strict=True) if op.kind != "concat")
