@@ -73,4 +73,6 @@ def spills(workload: Workload, gpu: Gpu) -> bool:
 def overflows(workload: Workload, gpu: Gpu) -> bool:
     """Whether even tiles of 64 rows would need more tensor memory or shared memory than there is."""
     widest = _widest_in_fp32(workload)
-    return (widest > 64 and gpu.capability[0] == 10) or (widest > 128 and gpu.shared_memory < 2**17)
+    if gpu.capability[0] == 10:
+        return widest >= 128
+    return widest >= 256 and gpu.shared_memory < 2**17 and (workload.training or not workload.is_chain)
