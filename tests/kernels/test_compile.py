@@ -83,6 +83,17 @@ def test_what_would_not_fit_in_fp32_is_never_compiled(arch, graph, configs):
 
 
 @pytest.mark.parametrize(
+    ("widths", "mode", "config"),
+    [([128, 512, 128], "bf16", "pair"), ([64, 256, 256, 16], "tf32", "streamed+")],
+)
+def test_what_needs_hoppers_shared_memory_is_not_offered_on_an_a100(widths, mode, config):
+    workload = Workload.of(Chain.of(widths), mode, training=True)
+    ampere = replace(INTERPRETER, capability=(8, 0), shared_memory=SHARED_MEMORY["80"])
+    here, there = (" ".join(TRITON.configs(workload, gpu)) for gpu in (INTERPRETER, ampere))
+    assert config in here and config not in there and there
+
+
+@pytest.mark.parametrize(
     ("graph", "config"), [(Chain.of([32, 64, 3]), "resident+recompute"), (gated(16, 32), "block-recompute")]
 )
 def test_with_tensor_memory_recomputing_is_not_pipelined(graph, config):

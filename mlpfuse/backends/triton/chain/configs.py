@@ -30,6 +30,8 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, tile_widths
 LAYERED = "layered"
 #: It takes such widths even where no one kernel takes the chain.
 MAX_LAYERED_WIDTH = 1024
+#: Hopper and a B200 have more, and an A100 less.
+_LARGE_SHARED_MEMORY = 200 * 2**10
 
 
 def refusal(workload: Workload) -> str | None:
@@ -90,14 +92,15 @@ def _forward(workload: Workload, gpu: Gpu, name: str, widths: tuple[int, ...]) -
     raise ValueError(f"the Triton backend has no config {name!r}")
 
 
-def _methods(workload: Workload) -> list[str]:
+def _methods(workload: Workload, gpu: Gpu) -> list[str]:
     """The backward's methods that may win, the likeliest first."""
     widths, weights = workload.chain.widths, weight_count(workload)
     methods = ["saved"]
     if not is_half(workload):
         # Operands twice or thrice the size leave registers for the sums of only the smallest chains.
         return ["recompute", *methods] if weights <= 2**12 else methods
-    if len(widths) == 3 and max(widths[::2]) <= 128 and workload.chain.layers[1].activation == IDENTITY:
+    ends = 128 if gpu.shared_memory >= _LARGE_SHARED_MEMORY else 64  # On an A100 wider ones spill 7 KB.
+    if len(widths) == 3 and max(widths[::2]) <= ends and workload.chain.layers[1].activation == IDENTITY:
         methods.insert(0, "pair")
     if max(widths) <= 128 and weights <= 6 * 2**12:
         # Registers spill from about three 64 x 64 layers on, and at five that still beats saving.
@@ -124,7 +127,9 @@ def _suits_layers(workload: Workload) -> bool:
 
 def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
     whole = () if _refusal_of_whole(workload) or overflows(workload, gpu) else _whole(workload, gpu)
-    if whole and spills(workload, gpu):
+    crowded = any(min(layer.n_in, layer.n_out) >= 256 for layer in workload.chain.layers)
+    crowded = crowded and workload.training and not is_half(workload)
+    if whole and (spills(workload, gpu) or (crowded and gpu.shared_memory < _LARGE_SHARED_MEMORY)):
         small = "streamed-64+saved" if workload.training else f"{_streaming(workload)[-1]}-64"
         whole = (small,)
     # The sums of a layer's gradient are as large for tensor memory as those of a whole kernel.
@@ -141,7 +146,7 @@ def _whole(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
         small = [f"{streaming[-1]}-64"] * (tight or not programs)
         return (*["resident"] * (programs > 0), *streaming, *small)
     forward = "resident" if programs > 1 else "streamed"
-    names = [f"{forward}+{method}" for method in _methods(workload)]
+    names = [f"{forward}+{method}" for method in _methods(workload, gpu)]
     crowded = any(min(layer.n_in, layer.n_out) > 128 for layer in workload.chain.layers)
     return (*names, *["streamed-64+saved"] * tight, *["overlapped+saved"] * (crowded and not tight))
 
