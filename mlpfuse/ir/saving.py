@@ -45,7 +45,7 @@ def spared_by_torch(workload: Workload, needs: Sequence[bool]) -> int:
         peak = max(peak, held + layer.n_in * live[source] + layer.n_out)
         if activation != IDENTITY and live[at]:
             is_output = activation.saves_output and at == graph.where("linear")[-1]
-            held += layer.n_out * (activation.saves_input or activation.saves_output) * (not is_output)
+            held += layer.n_out * (activation.kind != "none" and not is_output)
             peak = max(peak, held + 2 * layer.n_out)
     return BYTES[workload.precision] * (peak - chain.widths[0] * needs[0] - chain.widths[-1])
 

@@ -249,6 +249,13 @@ def test_it_saves_less_where_it_would_peak_above_pytorch(device, widths, mode, s
     meets_the_contract(workload, device)
 
 
+def test_a_scaled_activation_leaves_as_much_room_as_a_plain_one():
+    """PyTorch saves the product that it is taken of."""
+    chains = (Chain((Layer(2, 64, True, Activation("sin", w)), Layer(64, 3, True))) for w in (1.0, 30.0))
+    plain, scaled = (plans.of_workload(trained(chain), INTERPRETER, PLAIN).saves for chain in chains)
+    assert plain == scaled == ((32, 2 * 4 * 64),)
+
+
 def encoded(coordinates, octaves, activation):
     """The encoding feeds the first layer, and joins again after it."""
     waves = (("x", 1.0), *((name, 2.0**k) for k in range(octaves) for name in ("sin", "cos")))

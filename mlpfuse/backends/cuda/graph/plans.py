@@ -38,7 +38,7 @@ _USUAL_ROOM = 1.25
 #: With less, a chain's pieces would be too short. It then saves less, and computes more again.
 _LEAST_ROOM = 0.125
 #: For a higher derivative PyTorch holds as much as passes here or more, and here nothing else is held.
-_DERIVED_ROOM, _DERIVED_SHARE = 8, 0.4
+_DERIVED_ROOM, _DERIVED_SHARE = 8, 0.45
 _BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "u8": 8, INDEX: 64}
 
 
