@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.backends.triton.graph.configs import refusal
-from mlpfuse.ir.activations import IDENTITY
+from mlpfuse.ir.activations import IDENTITY, Activation
 from mlpfuse.ir.ops import DROPOUTS, KINDS, Op
 from mlpfuse.ir.ops.indexing import SELECT
 from mlpfuse.ir.workload import Workload
@@ -94,6 +94,27 @@ def edge_update(edge, node):
     sketch = with_tables([edge], 2, [node])
     joined = sketch.op("concat", 0, sketch.op("gather", 3, 1), sketch.op("gather", 3, 2))
     sketch.op("add", 0, sketch.norm(sketch.layers(joined, [32, edge], "relu")))
+    return sketch.block()
+
+
+def with_row_numbers(width):
+    """A cutoff from outside, an attention weight and a shift, each of them one number for each row."""
+    sketch = Sketch(6, 1)
+    h = sketch.op("mul", sketch.layer(0, width, "silu"), 1)
+    h = sketch.op("mul", sketch.layer(h, 1, "sigmoid"), h)
+    sketch.op("add", 1, sketch.layer(h, 5))
+    return sketch.block()
+
+
+def with_tensor_encodings(bands=5, spelling=("wave", "band", "coordinate", "early")):
+    """Bands of three coordinates and a radial basis of a length, joined into two layers."""
+    sketch, waves = Sketch(3, 1), (("sin", 0.0), ("sin", 1.5), ("x", 1.0))
+    fields = {"waves": waves, "spelling": spelling, "activation": Activation(gain=6.3)}
+    code = sketch.op("bands", 0, width=bands, params=("frequencies",), **fields)
+    basis = sketch.op(
+        "radial_basis", 1, width=20, params=("bias", "weight"), activation=Activation(gain=-2.0)
+    )
+    sketch.layers(sketch.op("concat", code, basis), [24, 2], "tanh")
     return sketch.block()
 
 

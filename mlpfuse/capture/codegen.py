@@ -227,7 +227,14 @@ class _Body:
             nodes = self._nodes_of(route)
             self.starts[nodes[0]].append(route)
             # The dispatcher takes a weight as it is stored, where the graph may use only its transpose.
-            self.inputs[nodes[-1]] += [node for node, _ in route.match.params]
+            self.inputs[nodes[-1]] += [*(node for node, _ in route.match.params), *route.match.inputs]
+        #: By its last node, each encoding that blocks compute for themselves. It runs at its first need.
+        self.lazy = {nodes[-1]: nodes for route in routes for nodes in route.match.borrowed}
+        for last, own in self.lazy.items():
+            for user in last.users:
+                self.inputs[user] += (arg for node in own for arg in node.all_input_nodes if arg not in own)
+        for node in self.nodes:
+            self.inputs[node] += [arg.args[0] for arg in self.inputs[node] if arg.meta.get("inlined")]
         self.last_user = {arg: node for node in self.nodes for arg in self.inputs[node]}
         # A dispatcher declines weights of the wrong shape. If nothing has run before it, the test can wait.
         first = self.starts[next(node for node in self.nodes if "known" not in node.meta)]
@@ -238,8 +245,10 @@ class _Body:
         return sorted(route.match.nodes, key=self.place.__getitem__)
 
     def write(self, nodes: Sequence[Node]) -> None:
-        done: set[Node] = set()
+        done = {node for lazy in self.lazy.values() for node in lazy}
         for node in nodes:
+            if node in self.lazy:
+                self.writer.line(f"{self.names[node]} = None")
             if node in done:
                 continue
             self.writer.stack = node.meta.get("stack", ())
@@ -255,6 +264,7 @@ class _Body:
         writer, match, nodes = self.writer, route.match, self._nodes_of(route)
         results = [self.names[node] for node in match.results]
         fused = results[0]  # It holds all outputs at first, so that no other variable keeps them alive.
+        self._provide(match.inputs)
         writer.line(f"{fused} = {self._dispatcher_call(route)}")
         writer.line(f"if {fused} is None:")
         writer.indent += 1
@@ -281,10 +291,21 @@ class _Body:
             call = f"None if {writer.constant(private.any_autocast)}() else {call}"
         return f"None if {tensors[0]}.dim() != 2 else {call}" if match.needs_matrix else call
 
+    def _provide(self, needed: Iterable[Node]) -> None:
+        for encoding in filter(self.lazy.__contains__, needed):
+            self.writer.line(f"if {self.names[encoding]} is None:")
+            self.writer.indent += 1
+            for node in self.lazy[encoding]:
+                self._statement(node)
+            self.writer.indent -= 1
+
     def _statement(self, node: Node) -> None:
         writer = self.writer
+        self._provide(node.all_input_nodes)
         writer.stack = node.meta.get("stack", ())
-        if "known" in node.meta:
+        if node.meta.get("inlined"):
+            self.names[node] = self._expression(node)
+        elif "known" in node.meta:
             source = node.meta["known"].source
             if node.meta["late"]:
                 writer.line(f"{self.names[node]} = {writer.read_again(source)}")
@@ -305,7 +326,8 @@ class _Body:
 
     def _release(self, nodes: Iterable[Node]) -> None:
         """Free each tensor after its last use, so that memory never peaks above the original's."""
-        names = [self.names[node] for node in nodes if "known" not in node.meta and not node.meta.get("pure")]
+        held = (node for node in nodes if not any(map(node.meta.get, ("known", "pure", "inlined"))))
+        names = [self.names[node] for node in held]
         if names:
             self.writer.line(" = ".join([*names, "None"]))
 

@@ -191,7 +191,7 @@ def _found(match: Match, dispatcher: Dispatch | None, reason: Callable[[Namer], 
 def _is_own(match: Match, traced: Trace) -> bool:
     if traced.failure:  # A callee will then take the layers, if without their last activation.
         return _spans_calls([layer.nodes[0] for layer in match.denses])
-    return traced.detour or _spans_calls(match.nodes)
+    return traced.detour or _spans_calls([*match.nodes, *(nodes[-1] for nodes in match.borrowed)])
 
 
 def _spans_calls(nodes: Sequence[Node]) -> bool:

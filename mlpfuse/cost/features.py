@@ -8,7 +8,7 @@ from math import log2
 from typing import NamedTuple
 
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
-from mlpfuse.ir.ops import DROPOUTS, KINDS, ROW_NORMS
+from mlpfuse.ir.ops import DROPOUTS, ENCODINGS, KINDS, ROW_NORMS
 from mlpfuse.ir.ops.encodings import launches
 from mlpfuse.ir.workload import BYTES, Workload, storage
 from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, round_up
@@ -134,7 +134,7 @@ def of_block(workload: Workload, *, fused: bool) -> Features:
     effort = sum(
         block.ops[at].activation.definition.effort * block.sizes[at] for at in block.where("activate")
     )
-    encodings, encoded = block.where("encode"), traffic("encoding")
+    encodings, encoded = block.where(*ENCODINGS), traffic("encoding")
     effort += ACTIVATIONS["sin"].effort * sum(block.sizes[at] for at in encodings)
     norms, outputs = len(block.where(*ROW_NORMS)), traffic("matmul")
     work: list[float] = [flops, outputs, ends_bytes, traffic("row_norm"), traffic("dropout"), effort]

@@ -11,6 +11,7 @@ from mlpfuse.cost.decision import Excluded, Span
 from mlpfuse.cost.estimate import Estimate, Estimator, Price
 from mlpfuse.cost.search_space import SearchSpace, join_torch
 from mlpfuse.cost.table import Candidate
+from mlpfuse.ir.ops import ENCODINGS
 
 #: Beyond the standard errors of both sides, a fused plan must gain this share of the time.
 LEAST_GAIN = 0.02
@@ -25,7 +26,7 @@ MIXED_HOST = 1.15
 LIKELY_TAIL, FAR_TAIL = 1.6, 2.0
 #: Tables hold far fewer blocks than chains, and blocks differ more.
 FAR_TAIL_OF_BLOCKS = 3.5
-#: No profile times an encoding, so its guess rests on other ops.
+#: No profile times an encoding or a broadcast, so its guess rests on other ops.
 FAR_TAIL_OF_ENCODINGS = 10.0
 #: A model does other work as well, so the side that does not set the pace is not free.
 _HIDDEN_SHARE = 0.1
@@ -83,7 +84,8 @@ class Prices:
             for candidate in space.candidates(start, stop)
         ]
         self._bounds = sorted({(span.start, span.stop) for span, _ in ways})
-        of_block = FAR_TAIL_OF_ENCODINGS if workload.graph.where("encode") else FAR_TAIL_OF_BLOCKS
+        unprofiled = workload.graph.where(*ENCODINGS) or workload.graph.broadcasts
+        of_block = FAR_TAIL_OF_ENCODINGS if unprofiled else FAR_TAIL_OF_BLOCKS
         self.far_tail = FAR_TAIL if workload.is_chain else of_block
         self.failures = list(filter(None, (estimator.table.failures.get(way) for _, way in ways)))
         self.all_failed = len(self.failures) == len(ways)

@@ -10,6 +10,7 @@ from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost.decision import Span
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.chain import Layer
+from mlpfuse.ir.ops import ENCODINGS
 from mlpfuse.ir.ops.encodings import is_power_of_two
 from mlpfuse.ir.workload import Workload
 
@@ -30,6 +31,8 @@ def may_gain_alone(layer: Layer) -> bool:
 def _obstacle(workload: Workload) -> str | None:
     """What no backend may fuse. A wave of a product that PyTorch rounds to 16 bits is another function."""
     for op, dtype in zip(workload.graph.ops, workload.dtypes, strict=True):
+        if op.kind in ENCODINGS and op.params and {dtype, workload.param_dtype} != {"fp32"}:
+            return "an encoding by a tensor of frequencies or centres is fused only for values in fp32"
         if dtype != "fp32" and not all(is_power_of_two(w) for _, w in op.waves):
             return "an encoding of 16-bit values is fused only where each frequency is a power of two"
     return None

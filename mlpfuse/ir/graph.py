@@ -78,6 +78,11 @@ class Graph:
     def is_indexed(self) -> bool:
         return any(op.holds for op in self.ops)
 
+    @property
+    def broadcasts(self) -> bool:
+        """Whether a value of one column is added to a wider one, or multiplies it."""
+        return any(len({self.sizes[arg] for arg in self.ops[at].args}) > 1 for at in self.where("add", "mul"))
+
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         """The linear ops alone, without activations."""
@@ -98,7 +103,7 @@ class Graph:
         return tuple(
             (self.sizes[at], self.sizes[self.ops[at].args[0]])
             if (KINDS[self.ops[at].kind].cost, role) == ("matmul", "weight")
-            else (self.sizes[at],)
+            else (self.ops[at].width or self.sizes[at],)
             for at, role in self.param_names
         )
 

@@ -128,6 +128,8 @@ def _derive_shape(node: Node, inputs: bool) -> tuple[int, ...] | None:
     name = ops.op_name(node)
     if not node.args or ops.is_in_place(node):
         return None
+    if name in ("arange", "linspace", "logspace"):
+        return _length(node)
     if name in _KEEPS_SHAPE or _is_transpose(node):
         shape = _shape(node.args[0], inputs)
         return shape if shape is None or name in _KEEPS_SHAPE else shape[::-1]
@@ -137,6 +139,16 @@ def _derive_shape(node: Node, inputs: bool) -> tuple[int, ...] | None:
     if not shapes or None in shapes:
         return None
     return tuple(map(max, zip_longest(*(shape[::-1] for shape in shapes if shape), (), fillvalue=1)))[::-1]
+
+
+def _length(factory: Node) -> tuple[int] | None:
+    """Of a range that the code makes from constants."""
+    if ops.op_name(factory) != "arange":
+        steps = ops.argument(factory, 2, "steps")
+        return (steps,) if type(steps) is int else None
+    bounds: Any = factory.args
+    plain = all(type(one) is int for one in bounds) and {*factory.kwargs} <= {"dtype", "device"}
+    return (len(range(*bounds)),) if plain and bounds[2:] != (0,) else None
 
 
 def origins(node: Node) -> list[Node]:

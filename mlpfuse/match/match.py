@@ -23,6 +23,8 @@ class Match:
     # Only blocks have these.
     waiting: tuple[Node, ...] = ()  # Other ops that stand among its nodes and need its results.
     inner: tuple[Match, ...] = ()  # Smaller blocks among its nodes, for the calls that it declines.
+    #: The nodes of encodings that other ops use too. It computes those again, and need not wait for them.
+    borrowed: tuple[tuple[Node, ...], ...] = ()
 
     # Only chains have these.
     shape: Node | None = None  # A tensor of the result's shape, where it reshapes on its way.

@@ -80,7 +80,7 @@ def _spelling(node: Node) -> str:
     name = getattr(target, "__name__", "")
     if getattr(operator, name, None) is target:
         return _OPERATORS.get(name, name)
-    return name if target in (len, frozen_norm, renormed) or is_torch_op(target) else ""
+    return name if target in (len, frozen_norm, renormed, as_floats) or is_torch_op(target) else ""
 
 
 def op_name(node: Node) -> str:
@@ -146,6 +146,10 @@ def renormed(direction: Any, module: Any, hook: Any) -> Any:
     """Runs the hook of ``nn.utils.weight_norm``, which leaves a fresh weight on the module."""
     hook(module, None)
     return module.weight
+
+
+def as_floats(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.float()
 
 
 def enter(manager: Any) -> None:

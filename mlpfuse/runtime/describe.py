@@ -174,7 +174,7 @@ def call_of(
 def _for_training(workload: Workload, needs: Sequence[bool]) -> Job:
     graph, tail = workload.graph, None
     if any(need and not possible for need, possible in zip(needs, graph.trainable, strict=True)):
-        raise Unsupported("running statistics need gradients")
+        raise Unsupported("running statistics, or the frequencies of an encoding, need gradients")
     if len(graph.outputs) > 1:
         raise Unsupported(HEADS)
     if (at := exposed_activation(graph)) is not None:

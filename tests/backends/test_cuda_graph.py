@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from itertools import compress, count
 
 import pytest
 import torch
@@ -19,10 +21,11 @@ from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir import reference
 from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.saving import saved_by_torch
 from mlpfuse.ir.workload import MODES, PLAIN, Layout, Workload
 from tests.backends.test_cuda import layouts
 from tests.backends.test_extremes import by_torch
-from tests.blocks import blocks, needs_of
+from tests.blocks import blocks, needs_of, with_row_numbers, with_tensor_encodings
 from tests.chains import (
     ON_GPU,
     WIDE_TAILS,
@@ -273,18 +276,42 @@ def test_an_encoding(device, coordinates, mode):
     )
 
 
+def test_encodings_by_tensors_of_frequencies_and_centres(device):
+    workload = trained(with_tensor_encodings(24, ("coordinate", "band", "wave")), "bf16-autocast")
+    meets_the_contract(replace(workload, input_dtypes=("fp32", "fp32")), device)
+
+
+def test_frequencies_must_stay_as_they_were_only_for_the_gradient_of_the_coordinates(device):
+    workload = trained(with_tensor_encodings())
+    runner = prepare(workload, device, Layout(needs_grad=(False, *workload.graph.trainable[1:])))
+    tensors = [*map(torch.Tensor.requires_grad_, check.sample(workload, 70, device), runner.needs)]
+    assert workload.graph.param_names[0][1] == "frequencies" and 2 not in Fused(runner).kept
+    assert 2 in saved_by_torch(workload, workload.graph.trainable)[0]
+    ours, theirs = (run(tensors)[0] for run in (Fused(runner), partial(reference.run, workload)))
+    tensors[2].add_(1)
+    wanted = [one for one in tensors if one.requires_grad]
+    found, expected = (torch.autograd.grad(y.sum(), wanted) for y in (ours, theirs))
+    assert all(error(*pair) < 1e-5 for pair in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "bf16-autocast"] if ON_GPU else ["fp16"])
+def test_one_number_for_each_row(device, mode):
+    meets_the_contract(trained(with_row_numbers(70), mode), device)
+
+
 THRICE = {
     "chain": Chain.of([2, 20, 20, 1], "tanh"),
     "norm": normalised([5, 24, 2], "silu", "rms_norm"),
     "encoding": encoded(2, 3, "softplus"),
+    "tensor encodings": with_tensor_encodings(),
 }
 
 
 @pytest.mark.parametrize("name", THRICE)
 def test_a_third_derivative_by_inputs_and_parameters(device, name):
     function = Derivative(trained(THRICE[name]), CUDA, device)
-    count = len(function.dtypes)
-    for wanted in ((0,), (0,), tuple(range(count))):
+    inputs, trainable = range(function.workload.graph.input_count), function.workload.graph.trainable
+    for wanted in ((*inputs,), (*inputs,), (*compress(count(), trainable),)):
         slots, present = tuple(range(len(function.dtypes))), (True,) * len(function.output_dtypes)
         function = function.gradient((Part(function, slots, present),), wanted)
     assert function.order == 3 and function.refusal is None

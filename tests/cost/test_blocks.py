@@ -23,7 +23,7 @@ from mlpfuse.cost.table import ROWS, Candidate, Series
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import INDEX, MODES, Workload
 from mlpfuse.options import Options
-from tests.blocks import blocks, convolution, edge_update
+from tests.blocks import blocks, convolution, edge_update, with_tensor_encodings
 from tests.cost import toy
 
 TRITON = {"triton": backends.get("triton")}
@@ -54,9 +54,9 @@ def encoded(octaves, spelling=()):
 
 
 def test_an_encoding_reads_back_and_is_part_of_a_blocks_identity():
-    blocks = [encoded(2), encoded(3), encoded(2, ("shared",))]
+    blocks = [encoded(2), encoded(3), encoded(2, ("shared",)), with_tensor_encodings()]
     assert [parse_block(block_text(one)) for one in blocks] == blocks
-    assert len({*map(repr, blocks)}) == 3
+    assert len({*map(repr, blocks)}) == 4
 
 
 @pytest.mark.parametrize(

@@ -12,18 +12,31 @@ from mlpfuse.autotune.block_shapes import Sketch, message
 from mlpfuse.backends import check
 from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir import reference
-from mlpfuse.ir.activations import IDENTITY, activate
+from mlpfuse.ir.activations import IDENTITY, Activation, activate
 from mlpfuse.ir.differentiate import decompose, vjp
-from mlpfuse.ir.ops import DROPOUTS, INDEXING, KINDS, OPS
+from mlpfuse.ir.ops import DROPOUTS, ENCODINGS, INDEXING, KINDS, OPS
 from mlpfuse.ir.ops.definition import Definition
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from mlpfuse.schedule.lowering import Forward, Lowering
 from tests.backends.test_blocks import TRITON, prepare
-from tests.blocks import blocks, convolution, needs_of
+from tests.blocks import blocks, convolution, needs_of, with_row_numbers
 from tests.chains import ON_GPU, activations
 
 WIDTH = 17
 WAVES = (("sin", 2.0), ("x", 1.0), ("cos", 1.0), ("cos", 2.0), ("sin", -0.7))
+#: Of each encoding: the width of its operand, and its fields.
+ENCODED = {
+    "encode": (3, {"waves": WAVES}),
+    "bands": (
+        3,
+        {
+            "waves": (("x", 1.0), ("cos", 0.0), ("sin", 0.5)),
+            "spelling": ("coordinate", "wave", "band"),
+            "activation": Activation(gain=3.0),
+        },
+    ),
+    "radial_basis": (1, {"activation": Activation(gain=-2.0)}),
+}
 _MODULE_NAMES = {"mean": "running_mean", "var": "running_var"}
 
 
@@ -34,6 +47,11 @@ def _module(make):
         return torch.func.functional_call(module, tensors, x.clone())
 
     return run
+
+
+def _bands(op, x, frequencies):
+    z = x[..., None] * frequencies * 3
+    return torch.cat([x, torch.cat([z.cos(), (z + 0.5).sin()], -1).flatten(1)], -1)
 
 
 #: How a model would spell each op, on a matrix.
@@ -55,6 +73,8 @@ PYTORCH = {
     "concat": lambda op, *pieces: torch.cat(pieces, -1),
     "part": lambda op, x: x[:, int(op.number) :][:, : op.width],
     "encode": lambda op, x: torch.cat([(2 * x).sin(), x, x.cos(), (2 * x).cos(), (-0.7 * x).sin()], -1),
+    "bands": _bands,
+    "radial_basis": lambda op, x, bias, weight=1: torch.exp(-2 * weight * (x - bias) ** 2),
     "gather": lambda op, table, index: table[index[:, 0]],
     "index_add": lambda op, base, index, x: base.scatter_add(0, index.expand_as(x), x),
 }
@@ -70,12 +90,10 @@ def block_around(kind, activation=IDENTITY, left_out=(), channels_first=False):
     params = tuple(role for at, role in enumerate(rules.roles) if at < rules.required or role not in left_out)
     for number in (0.25, 0.0):
         sketch = Sketch(8, 5)
-        operands = [
-            sketch.layer(at % 2, 3 if kind == "encode" else WIDTH) for at in range(OPS[kind].operands or 3)
-        ]
+        width, fields = ENCODED.get(kind, (WIDTH, {"activation": activation} if kind == "activate" else {}))
+        operands = [sketch.layer(at % 2, width) for at in range(OPS[kind].operands or 3)]
         at = sketch.op(kind, *operands, width=WIDTH * (rules.width == "given"), params=params, number=number)
-        sketch.ops[at] = replace(sketch.ops[at], activation=activation if kind == "activate" else IDENTITY)
-        sketch.ops[at] = replace(sketch.ops[at], waves=WAVES * (kind == "encode"))
+        sketch.ops[at] = replace(sketch.ops[at], **fields)
         sketch.op("mul", sketch.layer(at, 7, "tanh"), sketch.layer(1, 7))
         block = sketch.block(channels_first=channels_first and bool(rules.on_channels))
         if not block.flaw():
@@ -141,10 +159,10 @@ def test_an_op_has_a_reference_derivatives_and_a_lowering(
     assert_reference(block, at)
     assert_derivatives(block, needs)
     workload = Workload.of(block, "fp32", training=True)
-    if kind in ("encode", *INDEXING):  # Only the CUDA kernels lower these, and their own tests cover that.
+    if kind in (*ENCODINGS, *INDEXING):  # Only the CUDA kernels lower these, and their own tests cover that.
         refusal = TRITON.refusal(workload, INTERPRETER)
         assert "only the CUDA kernels" in refusal
-        assert {"encode": "encoding", "gather": "gathers", "index_add": "sums by index"}[kind] in refusal
+        assert {"gather": "gathers", "index_add": "sums by index"}.get(kind, "encoding") in refusal
         return
     runner = prepare(workload, device, Layout(needs_grad=needs))
     check.enforce(TRITON, workload, check.errors(runner, device, 2048 if ON_GPU else 48))
@@ -160,6 +178,14 @@ def test_a_gradient_that_is_asked_for_may_feed_another():
     sketch = Sketch(8, 8)
     sketch.layer(sketch.op("add", sketch.layer(0, 8), 1), 8)
     assert_derivatives(sketch.block(), sketch.block().trainable)
+
+
+def test_one_number_for_each_row_broadcasts():
+    block = with_row_numbers(9)
+    assert_derivatives(block, block.trainable)
+    assert "one number for each row" in TRITON.refusal(Workload.of(block), INTERPRETER)
+    last = replace(block.ops[-1], gives="first")
+    assert "different widths" in replace(block, ops=(*block.ops[:-1], last)).flaw()
 
 
 def test_those_blocks_reach_the_vjp_of_every_primitive():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from torch.fx import Node
 from mlpfuse.capture import private
 from mlpfuse.capture.guards import Guards, Source
 from mlpfuse.match import ops
+from mlpfuse.match.dense import fixed_shape
 from mlpfuse.match.worklist import need, solve
 
 PLACEMENT = frozenset({"device", "is_cuda", "is_cpu", "is_meta"})
@@ -81,10 +83,13 @@ def _derive_shape(guards: Guards, node: Node) -> Known:
     if name in ops.ARITHMETIC and not node.meta.get("pure"):
         first, *others = (_shape(guards, n) for n in node.all_input_nodes if not n.meta.get("pure"))
         for other in others:
-            if other.value != first.value:
-                raise Unknown
-            guards.require("{0} == {1}", first.source, other.source)
+            if other.value == first.value:  # The quicker test.
+                guards.require("{0} == {1}", first.source, other.source)
+            else:
+                first = _apply(guards, _broadcast, [first, other])
         return first
+    if name in ("arange", "linspace", "logspace") and (shape := fixed_shape(node)):
+        return _value(guards, torch.Size(shape))
     if name == "cat" and isinstance(node.args[0] if node.args else None, (tuple, list)):
         axis = _value(guards, node.kwargs.get("axis", ops.argument(node, 1, "dim", 0)))
         return _apply(guards, _joined, [axis, *(_shape(guards, part) for part in node.args[0])])  # type: ignore[union-attr]
@@ -217,6 +222,11 @@ def _call(guards: Guards, function: Known, args: list[Known]) -> Known:
     template = "{0}(" + ", ".join(f"{{{index + 1}}}" for index in range(len(args))) + ")"
     source = guards.source(template, function.source, *(arg.source for arg in args))
     return Known(source, function.value(*(arg.value for arg in args)))
+
+
+def _broadcast(a: torch.Size, b: torch.Size) -> torch.Size:
+    """Where they do not fit, the op itself raises."""
+    return torch.Size([n if m == 1 else m for m, n in zip_longest(a[::-1], b[::-1], fillvalue=1)][::-1])
 
 
 def _joined(axis: int, *shapes: torch.Size) -> torch.Size:

@@ -56,7 +56,7 @@ class ModuleCaller(AttributeBuilder):
                 if kind in _BATCH_NORMS and len(args) == 1 and not kwargs:
                     return self._batch_norm(callee, args[0])
             norm = family in _NORMS
-            meta |= {"tensor": family != "pooling", "same_shape": norm, "norm": norm}
+            meta |= {"tensor": family != "pooling", "same_shape": norm, "norm": norm, "tame": not norm}
             return self.recorder.function(ops.invoke, (callee, *args), kwargs, **meta)
         if why is None and (family == "rnn" or kind is nn.MultiheadAttention):
             return self.recorder.unseen(ops.invoke, (callee, *args), kwargs, **meta)

@@ -7,6 +7,7 @@ Keys of ``node.meta``:
 - ``unseen``: from code that was not traced, so it may even be None
 - ``name``: the qualified name of a parameter or module; ``why``: why a module is opaque
 - ``in_region``: made inside a ``with`` statement for a grad mode or autocast
+- ``tame``: the call of one of PyTorch's own modules, which changes no tensor that another op could take
 - ``hooked``: an opaque call that runs a user's hook, and so may change anything
 - ``describes``: on a module that is read late, the keys for its call
 - ``callee``: the call of another optimized method within which the node was made

@@ -35,10 +35,12 @@ class Op:
     gives: str = ""
     shape: Shape = ()  # Of a parameter as an input, a window into one, or the padding around a window.
     start: Shape = ()  # Of a window.
+    picks: tuple[int, ...] = ()  # For each column, the column or the wave that it takes. Empty for the usual.
     centred: bool = False  # Standardising subtracts the mean.
-    waves: tuple[tuple[str, float], ...] = ()  # Of an encoding: "x", "sin" or "cos", each with its frequency.
+    #: Of an encoding: "x", "sin" or "cos", each with its frequency, or with its phase if a tensor has those.
+    waves: tuple[tuple[str, float], ...] = ()
     #: How the model wrote an encoding. "shared": waves of one frequency take one product. "bare": those of
-    #: frequency 1 take the operand itself. Ops that take indices have words of their own.
+    #: frequency 1 take the operand itself. Bands, and ops that take indices, have words of their own.
     spelling: tuple[str, ...] = ()
     holds: str = ""  # Of an input: "nodes" for a table, or "indices" for one int64 in each row.
 
@@ -77,7 +79,7 @@ class Definition:
 
     operands: int | None  # None is two or more.
     reference: Callable[..., Tensor]  # It takes parameters by role, as does the decomposition.
-    shape: Callable[..., Shape] = lambda op, *shapes: max(shapes, key=len)
+    shape: Callable[..., Shape] = lambda op, *shapes: max(shapes, key=lambda one: (len(one), one[-1]))
     flaw: Callable[..., str | None] = lambda op, *shapes: (
         "joins different widths" if len({op.width, *(shape[-1] for shape in shapes)} - {0}) > 1 else None
     )

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from mlpfuse.ir.activations import activate, activation_vjp
 from mlpfuse.ir.expression import ZERO, differentiate
-from mlpfuse.ir.ops.definition import NODES, OPS, ROWS, Definition, InBlocks, Op, Value, apply
+from mlpfuse.ir.ops.definition import NODES, OPS, ROWS, Definition, InBlocks, Op, Shape, Value, apply
 
 OPS["input"] = Definition(
     operands=0,
@@ -31,10 +31,26 @@ OPS["zeros"] = Definition(
     instruction="",
 )
 
+
+def _broadcast_flaw(op: Op, a: Shape, b: Shape) -> str | None:
+    """A value of one column stands for all, but an op in place cannot widen it."""
+    fits = a[-1] == b[-1] or b[-1] == 1 or (a[-1] == 1 and op.gives != "first")
+    return None if fits else "joins different widths"
+
+
+def _broadcast(op: Op, *args: Value) -> Value:
+    width = max(arg.shape[-1] for arg in args)
+    return Value.of(
+        op, *(arg if arg.shape[-1] == width else apply("repeat", arg, width=width) for arg in args)
+    )
+
+
 OPS["add"] = Definition(
     operands=2,
     reference=(_add := lambda op, a, b: a + b),
+    flaw=_broadcast_flaw,
     casts=False,
+    decomposition=_broadcast,
     in_blocks=InBlocks(word="residual", cost="elementwise", saves=lambda op, a, b: (), on_channels=_add),
     vjp=lambda op, g, y, a, b: [g, g],
     instruction="add",
@@ -47,7 +63,9 @@ OPS["sub"] = Definition(
 OPS["mul"] = Definition(
     operands=2,
     reference=(_mul := lambda op, a, b: a * b),
+    flaw=_broadcast_flaw,
     casts=False,
+    decomposition=_broadcast,
     in_blocks=InBlocks(word="gate", cost="elementwise", saves=lambda op, a, b: (b, a), on_channels=_mul),
     vjp=lambda op, g, y, a, b: [g * b, g * a],
     instruction="mul",

@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import DROPOUTS, INDEXING, KINDS, Op
-from mlpfuse.ir.ops.encodings import MAX_COORDINATES
+from mlpfuse.ir.ops import DROPOUTS, ENCODINGS, INDEXING, KINDS, Op
+from mlpfuse.ir.ops.encodings import MAX_COORDINATES, copies
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.encodings import angle_count
 from mlpfuse.match.blocks.units import Unit
@@ -125,11 +125,11 @@ def _shows_einsums_order(units: Sequence[Unit], leaving: Iterable[Unit | None]) 
 
 def _coordinates(steps: Sequence[Op], pieces: Sequence[int], room: int) -> dict[int, int]:
     """Widths for what is encoded, at which these pieces of a concatenation can fill ``room`` columns."""
-    copies = Counter(steps[at].args[0] for at in pieces for _ in steps[at].waves)
-    others = [at for at in pieces if not steps[at].waves and at not in copies]
-    copies.update(at for at in pieces if at in copies)
+    counts = Counter(steps[at].args[0] for at in pieces if steps[at].waves for _ in range(copies(steps[at])))
+    others = [at for at in pieces if not steps[at].waves and at not in counts]
+    counts.update(at for at in pieces if at in counts)
     ways: dict[int, dict[int, int]] = {0: {}}  # By the columns that they fill.
-    for x, count in copies.items():
+    for x, count in counts.items():
         ways = {
             filled + count * width: {**way, x: width}
             for filled, way in ways.items()
@@ -140,7 +140,7 @@ def _coordinates(steps: Sequence[Op], pieces: Sequence[int], room: int) -> dict[
 
 def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
     """What the layers imply. Several unknown inputs of one concatenation are taken to be equal."""
-    widths = [op.width for op in steps]
+    widths = [0 if op.waves else op.width for op in steps]
     # What is gathered has its table's width, and indices have no say.
     source = [op.args[0] if op.kind == "gather" else at for at, op in enumerate(steps)]
     steps = [
@@ -152,9 +152,9 @@ def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
             unknown = [arg for arg in op.args if not widths[arg]]
             if op.kind == "linear":
                 widths[op.args[0]] = widths[op.args[0]] or n_ins[at]
-            elif op.kind == "encode":
-                widths[op.args[0]] = widths[op.args[0]] or widths[at] // len(op.waves)
-                widths[at] = widths[at] or widths[op.args[0]] * len(op.waves)
+            elif op.kind in ENCODINGS:
+                widths[op.args[0]] = widths[op.args[0]] or widths[at] // copies(op)
+                widths[at] = widths[at] or widths[op.args[0]] * copies(op)
             elif op.kind == "concat" and not unknown:
                 widths[at] = widths[at] or sum(widths[arg] for arg in op.args)
             elif op.kind == "concat" and widths[at] and any(steps[arg].waves for arg in unknown):

@@ -12,7 +12,7 @@ from torch.fx import Node
 from mlpfuse import backends
 from mlpfuse.backends.device import INTERPRETER, gpu_of
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import DROPOUTS, INDEXING, ROW_NORMS
+from mlpfuse.ir.ops import DROPOUTS, ENCODINGS, INDEXING, ROW_NORMS
 from mlpfuse.ir.workload import Workload
 from mlpfuse.match import ops
 from mlpfuse.match.blocks.assembly import assemble
@@ -33,7 +33,7 @@ _NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
 _NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "permute", "renormed", "_weight_norm"}
 _NOT_RANDOM |= ops.ZEROS
 #: Blocks grow without these, so that where one is declined the same block runs without it.
-_AROUND = ("encode", *INDEXING)
+_AROUND = (*ENCODINGS, *INDEXING)
 #: Ops on one head's result that may wait until the other heads are done.
 _MAY_WAIT = _NOT_RANDOM - {"linear"} | {"sum", "mean", "chunk", "split"}
 _MOST_WAITING = 16
@@ -140,7 +140,7 @@ class _Grower:
         for chain in self.chains if self.around else ():
             held = cast(frozenset[Unit], frozenset(map(self.units.holding.get, chain.nodes)))
             if held <= self.free:
-                encoded = self._with(held, self._feeding(held, "encode"))
+                encoded = self._with(held, self._encodings(held))
                 if match := self._indexed(encoded, held) or encoded:
                     yield self._take(match)
 
@@ -151,32 +151,46 @@ class _Grower:
 
     def _family(self, match: Match, members: frozenset[Unit]) -> Match:
         """The block with those inside it, and around it the one that has its encodings too."""
-        encodings = self._feeding(members, "encode")
+        encodings = self._encodings(members)
         outer = self._with(members, encodings)
         if outer and len(match.graph.outputs) > 1:  # Training declines heads, and need not lose encodings.
             inner = self._inner(outer, members | encodings)
-            if any(one.graph.where("encode") for one in inner):
+            if any(one.graph.where(*ENCODINGS) for one in inner):
                 return replace(outer, inner=inner)
         match = replace(match, inner=self._inner(match, members))
         return _around(outer, match) if outer else match
 
     def _indexed(self, inner: Match | None, members: frozenset[Unit]) -> Match | None:
         """Around a block, or the chain of these members, the one that has their gathers and their sum too."""
-        gathers = self._feeding(members, "gather")
+        gathers = {unit for unit in self._feeding(members, "gather") if self._is_own(unit, members)}
         sums = {unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members}
-        if inner and inner.graph.where("encode"):
-            members |= self._feeding(members, "encode")
+        if inner and inner.graph.where(*ENCODINGS):
+            members |= self._encodings(members)
         outer = (self._with(members, gathers | sums) if sums else None) or self._with(members, gathers)
         return _around(outer, inner) if outer and inner else outer
 
-    def _feeding(self, members: frozenset[Unit], kind: str) -> set[Unit]:
-        """Those that only the members use."""
-        return {
-            unit
-            for unit in self.around.intersection(arg for member in members for arg in member.args)
-            if unit.op.kind == kind and self.pinned.isdisjoint(unit.nodes)
-            if members.issuperset(map(self.units.holding.get, unit.nodes[-1].users))
-        }
+    def _feeding(self, members: frozenset[Unit], *kinds: str) -> list[Unit]:
+        taken = self.around.intersection(arg for member in members for arg in member.args)
+        return [unit for unit in taken if unit.op.kind in kinds and self.pinned.isdisjoint(unit.nodes)]
+
+    def _is_own(self, unit: Unit, members: frozenset[Unit]) -> bool:
+        return members.issuperset(map(self.units.holding.get, unit.nodes[-1].users))
+
+    def _encodings(self, members: frozenset[Unit]) -> set[Unit]:
+        feeding = self._feeding(members, *ENCODINGS)
+        return {unit for unit in feeding if self._is_own(unit, members) or self._may_borrow(unit)}
+
+    def _may_borrow(self, encoding: Unit) -> bool:
+        """Whether each layer that takes it could compute it anew, and PyTorch wait for the first need."""
+        users = [*map(self.units.holding.get, encoding.nodes[-1].users)]
+        if self.compiling or not all(unit and unit.op.kind in ("linear", "concat") for unit in users):
+            return False
+        last = max(map(self.place.__getitem__, encoding.nodes[-1].users))
+        between = self.units.nodes[self.place[encoding.nodes[0]] : last]
+        return not any(
+            ops.is_barrier(node) and node not in self.units.holding and not node.meta.get("tame")
+            for node in between
+        )
 
     def _with(self, members: frozenset[Unit], more: set[Unit]) -> Match | None:
         match = self._match(members | more) if more else None
@@ -258,7 +272,10 @@ class _Grower:
             members |= more  # type: ignore[arg-type]
 
     def _match(self, members: frozenset[Unit]) -> Match | None:
-        nodes = sorted((node for unit in members for node in unit.nodes), key=self.place.__getitem__)
+        borrowed = {unit for unit in members if unit.op.kind in ENCODINGS and not self._is_own(unit, members)}
+        nodes = sorted(
+            (node for unit in members - borrowed for node in unit.nodes), key=self.place.__getitem__
+        )
         inside = set(nodes)
         chains = [self.chain_of[node] for node in nodes if node in self.chain_of]
         if (chains and self.compiling) or not all(map(inside.issuperset, chains)):
@@ -281,8 +298,9 @@ class _Grower:
         if any(param in inside or not isinstance(param, Node) for param, _ in params):
             return None
         denses = tuple(unit.dense for unit in ordered if unit.dense)
-        return Match(
-            found.block, found.ranks, tuple(nodes), found.inputs, params, found.results, denses, waiting
+        match = Match(found.block, found.ranks, tuple(nodes), found.inputs, params, found.results, denses)
+        return replace(
+            match, waiting=waiting, borrowed=tuple(unit.nodes for unit in ordered if unit in borrowed)
         )
 
     def _waiting(self, nodes: list[Node]) -> tuple[Node, ...] | None:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.ops import INDEXING, Op
 from mlpfuse.match import formula, ops, stacked, vectors
-from mlpfuse.match.blocks import encodings, indexing, norms, parts
-from mlpfuse.match.dense import Dense, as_convolution, as_dense, fixed_shape
+from mlpfuse.match.blocks import bands, encodings, indexing, norms, parts, radial
+from mlpfuse.match.dense import Dense, as_convolution, as_dense, example, fixed_shape, origins
 from mlpfuse.match.readings import Reading, Readings
 
 ALIAS = Op("alias")  # The tensor itself, or a copy.
@@ -49,7 +50,7 @@ class Units:
         self.holding: dict[Node, Unit] = {}
         self.all: list[Unit] = []
         # An encoding shows only at its last node, by when its sines would have been read as activations.
-        encoded = {unit.nodes[0]: unit for unit in filter(None, map(self._encoding, self.nodes))}
+        encoded = {_first_use(unit): unit for unit in self._encodings()}
         taken = {node for unit in encoded.values() for node in unit.nodes}
         self._has_stacks = any(map(stacked.as_stacked, self.nodes))
         self._nested = _nested_concatenations([node for node in self.nodes if node not in taken])
@@ -114,6 +115,14 @@ class Units:
             nodes.update(inner.nodes if inner else ())
         return replace(unit, sources=tuple(sources), nodes=tuple(sorted(nodes, key=self.place.__getitem__)))
 
+    def _encodings(self) -> Iterator[Unit]:
+        yield from filter(None, map(self._encoding, self.nodes))
+        for op, x, frequencies, inside, ranks in bands.read_all(self.nodes, self.place):
+            nodes = tuple(sorted(inside, key=self.place.__getitem__))
+            yield Unit(op, (x,), nodes, ((_as_floats(frequencies), False),), ranks=ranks)
+        for op, x, params, nodes, ranks in filter(None, map(radial.read, self.nodes)):
+            yield Unit(op, (x,), nodes, tuple((param, False) for param in params), ranks=ranks)
+
     def _encoding(self, node: Node) -> Unit | None:
         for joined in _concatenation(node) if ops.op_name(node) == "cat" else ():
             if all(map(_is_tensor, joined.sources)) and (found := encodings.read(node, joined.sources)):
@@ -165,6 +174,23 @@ class Units:
 
 def _is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and not node.meta.get("pure")
+
+
+def _first_use(unit: Unit) -> Node:
+    """Of its source, which is made by then. Views of its frequencies may come earlier."""
+    return next(node for node in unit.nodes if unit.sources[0] in node.all_input_nodes)
+
+
+def _as_floats(frequencies: Node) -> Node:
+    """PyTorch would convert whole numbers as it multiplies. Only a fused call evaluates the cast."""
+    if (held := origins(frequencies)) and all(example(one).is_floating_point() for one in held):
+        return frequencies
+    with frequencies.graph.inserting_after(frequencies):
+        cast = frequencies.graph.call_function(ops.as_floats, (frequencies,))
+    cast.meta["inlined"] = True
+    if isinstance(value := frequencies.meta.get("example_value"), Tensor):
+        cast.meta["example_value"] = ops.as_floats(value)
+    return cast
 
 
 def _layer(dense: Dense) -> list[Unit]:

@@ -125,6 +125,7 @@ template <bool CAREFUL> struct Tile {
     template <int COLUMNS> INLINE Vector<COLUMNS> vector(int line, int column) const {
         return shared(line + column / 4);
     }
+    INLINE float entry(int line, u32 at) const { return __uint_as_float(shared(line + at / 4)->words[at % 4]); }
 
     template <int N, int BITS, int K> INLINE auto operand(Sums<N>& sums, const Slice<BITS, K>& slice) {
         if constexpr (CAREFUL) {

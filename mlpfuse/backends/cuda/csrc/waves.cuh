@@ -10,7 +10,7 @@ INLINE float half_turns(float x) {
 // A wave or one of its derivatives.
 struct Wave {
     enum Kind { SINE, COSINE, IDENTITY, CONSTANT };
-    float frequency, size;
+    float frequency, shift, size;
     Kind kind;
 
     // The t within [-1/2, 1/2] for which sin(pi t) is the sine or the cosine.

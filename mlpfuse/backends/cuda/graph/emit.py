@@ -200,7 +200,10 @@ class Emitter:
             body.append(self._element(matmul, "z[i]"))
         for value in sweep.computed:
             args = [f"v{arg.serial}" if arg.width else f"r{arg.serial}[row_of(i)]" for arg in value.args]
-            if value.kind == "vector":
+            if value.kind == "vector" and value.code:
+                line = self._section.vectors[value.windows[0]]
+                body.append(self._element(value, f"tile.entry({line}, {value.code})"))
+            elif value.kind == "vector":
                 line = self._section.vectors[value.windows[0]]
                 yield f"const auto c{value.serial} = tile.template vector<{part.columns}>({line}, {column});"
                 body.append(self._element(value, f"c{value.serial}[i]"))

@@ -9,11 +9,13 @@ from typing import Literal, NamedTuple
 
 from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph.formats import Format, Unsupported
+from mlpfuse.backends.cuda.graph.tables import Tables
 from mlpfuse.backends.scalar import derivative_of, lower, sin_pi, value_of
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.expression import ZERO, Expr, Z, differentiate, where
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import NODES, ROWS, Op
+from mlpfuse.ir.ops.bands import EARLY
 
 #: Sums of so few products are exact enough in PyTorch for the error of fp16 halves to show.
 _MOST_PLAIN_PRODUCTS = 4
@@ -43,7 +45,9 @@ class Value:
     kind: Literal["tensor", "vector", "matmul", "map", "row_sum"]
     width: int
     args: tuple[Value, ...] = ()
-    code: str = ""  # Of a map: C++ with a place for each argument. It may use the element's ``column``.
+    #: Of a map: C++ with a place for each argument. It may use the element's ``column``. Of a vector: which
+    #: entry each column takes, if not its own.
+    code: str = ""
     tensor: int = -1
     pick: Pick | None = None  # Of a tensor that is a table.
     windows: tuple[Window, ...] = ()  # A vector's, or one for each argument of a matmul.
@@ -104,7 +108,7 @@ class Lowering:
     tensor_bits: Sequence[int]
     saves: bool = False  # What a forward may save for a backward is made a value of its own.
     functions: dict[Expr, str] = field(default_factory=dict)
-    tables: dict[tuple[tuple[float, float, int], ...], str] = field(default_factory=dict)
+    tables: Tables = field(default_factory=Tables)
     _made: dict[tuple[object, ...], Value] = field(default_factory=dict)
 
     def lower(self, graph: Graph) -> list[Lowered]:
@@ -224,14 +228,18 @@ class Lowering:
                 return self._activate(op.activation, z)
             case "activate_vjp", (grad, z):
                 return self._activate_vjp(op.activation, int(op.number), grad, z)
+            case "repeat", (Window() as vector,):
+                return self._value("vector", width, windows=(vector,), code=self.tables.picked(op.picks))
             case "repeat", (x,):
-                repeated = self._folded(x, self.row(x).width, width)
+                repeated = self._repeated(self._columns(x, self.row(x).width), width, op.picks)
                 repeated.bits = self.row(x).bits
                 return repeated
             case "fold", (x,):
-                return self._folded(x, width, width)
+                return self._repeated(self._columns(x, width, op.picks), width)
             case "waves", (x,):
                 return self._waves(op, x, width)
+            case "band_waves", (x, frequencies):
+                return self._band_waves(op, x, frequencies)
             case "row_mean", (x,):
                 return self._mean(x, width)
             case "standardise", (x,):
@@ -282,47 +290,42 @@ class Lowering:
             return self._map(f"{code} + {{{len(args)}}}", *args, bias)
         return self._map(code, *args)
 
-    def _columns(self, x: Lowered, period: int) -> list[Value]:
-        """For each place in a period, the sum of the columns of ``x`` that are there."""
-        picks = (self._map(f"column % {period} == {at} ? {{0}} : 0", x) for at in range(period))
-        return [self._value("row_sum", 0, pick) for pick in picks]
+    def _which(self, period: int, picks: tuple[int, ...]) -> str:
+        return self.tables.picked(picks) if picks else f"column % {period}"
 
-    def _folded(self, x: Lowered, period: int, width: int) -> Value:
-        """Each column is the sum of those of ``x`` that are a multiple of ``period`` away."""
-        choices = "".join(f"column % {period} == {at} ? {{{at}}} : " for at in range(1, period))
-        return self._map(choices + "{0}", *self._columns(x, period), width=width)
+    def _columns(self, x: Lowered, period: int, picks: tuple[int, ...] = ()) -> list[Value]:
+        """For each place in a period, the sum of the columns of ``x`` that are there, or that pick it."""
+        own = (self._map(f"{self._which(period, picks)} == {at} ? {{0}} : 0", x) for at in range(period))
+        return [self._value("row_sum", 0, one) for one in own]
+
+    def _repeated(self, numbers: Sequence[Value], width: int, picks: tuple[int, ...] = ()) -> Value:
+        which = self._which(len(numbers), picks)
+        choices = "".join(f"{which} == {at} ? {{{at}}} : " for at in range(1, len(numbers)))
+        return self._map(choices + "{0}", *numbers, width=width)
+
+    def _sine(self, wave: str, angle: str, *args: Lowered) -> Value:
+        return self._map(self._function(sin_pi(Z)), self._map(f"{wave}.phase({angle})", *args))
 
     def _waves(self, op: Op, x: Lowered, width: int) -> Value:
-        order, rows = int(op.number), []
-        for name, w in op.waves:
-            quarters = order + (name == "cos")  # Each derivative is a quarter of a turn ahead.
-            size = (-1) ** (quarters // 2) * w**order
-            rows.append(
-                (w, size, quarters % 2) if name != "x" else (0.0, float(order == 1), 3 if order else 2)
-            )
-        if not all(abs(number) < forms.LARGEST_FLOAT for row in rows for number in row):
-            raise Unsupported(forms.NOT_FINITE)
-        table = self.tables.setdefault(tuple(rows), f"WAVES{len(self.tables)}")
-        wave = f"{table}[least(column / {width // len(rows)}, {len(rows) - 1}u)]"
+        table, count = self.tables.waves(((*one, 0.0) for one in op.waves), int(op.number)), len(op.waves)
+        wave = f"{table}[least(column / {width // count}, {count - 1}u)]"
         product = f"{{0}} * {wave}.frequency"
         if self.row(x).bits == 16:  # So that it overflows where PyTorch's does.
             product = f"first_of(pair_of({product}, 0))"
-        sine = self._map(self._function(sin_pi(Z)), self._map(f"{wave}.phase({product})", x))
-        return self._map(f"{wave}.value({{0}}, {{1}})", x, sine)
+        return self._map(f"{wave}.value({{0}}, {{1}})", x, self._sine(wave, product, x))
+
+    def _band_waves(self, op: Op, x: Lowered, frequencies: Lowered) -> Value:
+        order, waves = int(op.number), ((name, op.activation.gain, phase) for name, phase in op.waves)
+        wave = f"{self.tables.waves(waves, order)}[{self.tables.picked(op.picks)}]"
+        factors = (f"{wave}.frequency", "{1}")[:: 1 if EARLY in op.spelling else -1]  # As PyTorch rounds.
+        sine = self._sine(wave, " * ".join(["{0}", *factors]) + f" + {wave}.shift", x, frequencies)
+        return self._map(f"{wave}.value({{0}}, {{1}}{' * {2}' * order})", x, sine, *[frequencies][:order])
 
     def definitions(self, text: str) -> str:
         """Of the functions and tables that this code uses."""
-        found = [
-            forms.function(f"float {name}(float z)", one)
-            for one, name in self.functions.items()
-            if f"{name}(" in text
-        ]
-        for rows, name in self.tables.items():
-            entries = ", ".join(
-                f"{{float({w!r}), float({size!r}), Wave::Kind({kind})}}" for w, size, kind in rows
-            )
-            found += [f"TABLE Wave {name}[] = {{{entries}}};\n"] * (f"{name}[" in text)
-        return "".join(found)
+        used = ((name, one) for one, name in self.functions.items() if f"{name}(" in text)
+        found = (forms.function(f"float {name}(float z)", one) for name, one in used)
+        return "".join(found) + self.tables.definitions(text)
 
     def _inverse_root(self, op: Op, x: Lowered) -> Value:
         return self._map(f"1 / sqrtf({{0}} + float({float(op.number)!r}))", x)

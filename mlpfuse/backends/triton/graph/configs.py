@@ -19,7 +19,7 @@ from mlpfuse.backends.triton.configs import (
     weight_count,
 )
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import ROW_NORMS
+from mlpfuse.ir.ops import ENCODINGS, ROW_NORMS
 from mlpfuse.ir.workload import BYTES, PLAIN, Workload
 from mlpfuse.schedule.gradients import Backward
 from mlpfuse.schedule.lowering import Forward
@@ -77,8 +77,10 @@ def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
 
 
 def refusal(workload: Workload) -> str | None:
-    if workload.graph.where("encode"):
-        return "only the CUDA kernels for Hopper fuse an encoding by sines and cosines"
+    if workload.graph.where(*ENCODINGS):
+        return "only the CUDA kernels for Hopper fuse an encoding"
+    if workload.graph.broadcasts:
+        return "only the CUDA kernels for Hopper fuse a sum or a product with one number for each row"
     if workload.graph.is_indexed or workload.graph.members:
         return "only the CUDA kernels for Hopper fuse gathers, sums by index and ensembles"
     weights = sum(layer.n_in * layer.n_out for layer in workload.graph.layers)
