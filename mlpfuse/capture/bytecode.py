@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
 from mlpfuse.capture.guards import SideEffect, Untraceable
 
 _PADDING = {"EXTENDED_ARG", "NOP", "NOT_TAKEN"}
+_UNCONDITIONAL = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _CONSTANT = "<constant>"
 _SETTERS = {"setattr", "delattr", "train", "eval"}
 #: These look at the stack of calls, where they must find the user's own frames.
@@ -30,6 +32,7 @@ class Facts:
     tests: tuple[IdentityTest, ...]
     has_effects: bool  # It assigns attributes or reads the stack, so its caller must be the original too.
     refusal: tuple[type[Untraceable], str, int] | None
+    rewords: bool  # It has a try statement whose handlers all raise, as to give a clearer error.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -44,11 +47,13 @@ def facts(code: CodeType, nested: bool = False) -> Facts:
         tests += [IdentityTest(len(code.co_code), _shared(code, test), test.for_none) for test in part.tests]
     assigns = any(step.opname in ("STORE_ATTR", "DELETE_ATTR") for step in steps)
     assigns = assigns or not (_SETTERS | STACK_READERS).isdisjoint(code.co_names)
-    refusals = [_refusal(code, steps), *(part.refusal for part in inner)]
+    may_reword = not (nested or code.co_flags & inspect.CO_GENERATOR)
+    refusals = [_refusal(code, steps, may_reword), *(part.refusal for part in inner)]
     return Facts(
         tuple(tests),
         assigns or any(part.has_effects for part in inner),
         next(filter(None, refusals), None),
+        any(_is_handler(steps, index) for index in range(len(steps))),
     )
 
 
@@ -80,6 +85,7 @@ def is_understood() -> bool:
             and all([test.parameter for test in about(body).tests] == ["x"] for body in tested)
             and all(test.parameter is None for test in about("x = y()\n if x is None: y()").tests)
             and about("x.a = y").has_effects
+            and about("try: x()\n except E: raise y").rewords
             and about("def g():\n  nonlocal x; x = y").refusal is not None
         )
     except Exception:
@@ -95,7 +101,26 @@ def _shared(code: CodeType, test: IdentityTest) -> str | None:
     return "self" if test.parameter == "self" and code.co_varnames[:1] == ("self",) else None
 
 
-def _refusal(code: CodeType, steps: list[dis.Instruction]) -> tuple[type[Untraceable], str, int] | None:
+def _is_handler(steps: list[dis.Instruction], index: int) -> bool:
+    return steps[index].opname == "PUSH_EXC_INFO" and steps[index + 1].opname != "WITH_EXCEPT_START"
+
+
+def _always_raises(steps: list[dis.Instruction], start: int) -> bool:
+    """Whether no way from this step leads to a return."""
+    for index in (reached := [start]):
+        step = steps[index]
+        if step.opname.startswith("RETURN"):
+            return False
+        ahead = [index + 1] * (step.opname not in ("RERAISE", "RAISE_VARARGS", *_UNCONDITIONAL))
+        if step.opcode in dis.hasjrel:
+            ahead.append(next(at for at, one in enumerate(steps) if one.offset >= step.argval))
+        reached += (at for at in ahead if at not in reached)
+    return True
+
+
+def _refusal(
+    code: CodeType, steps: list[dis.Instruction], may_reword: bool
+) -> tuple[type[Untraceable], str, int] | None:
     for index, step in enumerate(steps):
         name = step.opname
         lines = (one.positions and one.positions.lineno for one in steps[index : index + 3])
@@ -103,7 +128,7 @@ def _refusal(code: CodeType, steps: list[dis.Instruction]) -> tuple[type[Untrace
         outer = name in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars
         if outer or name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             return SideEffect, f"assigns the outer variable {step.argval}", line
-        if name == "PUSH_EXC_INFO" and steps[index + 1].opname != "WITH_EXCEPT_START":
+        if _is_handler(steps, index) and not (may_reword and _always_raises(steps, index)):
             return Untraceable, "has a try statement", line
         if name.startswith("MATCH_"):
             return Untraceable, "has a match statement with patterns", line

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import linecache
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
@@ -23,6 +24,7 @@ from mlpfuse.ir import graph as ir
 from mlpfuse.match import ops
 from mlpfuse.match.match import Match
 from mlpfuse.match.worklist import need, solve
+from mlpfuse.private import hooks_on_saved_tensors
 from mlpfuse.runtime import compiling
 
 MISS = object()  # A variant's answer where its guards fail.
@@ -218,7 +220,7 @@ def _is_long(x: object, least: int) -> bool:
 
 class _Body:
     def __init__(self, writer: _Writer, graph: Graph, routes: Sequence[Route]) -> None:
-        self.writer, self.nodes = writer, list(graph.nodes)
+        self.writer, self.nodes, self.trying = writer, list(graph.nodes), False
         self.place = {node: index for index, node in enumerate(self.nodes)}
         self.names = {node: f"v{index}" for node, index in self.place.items()}
         self.inputs = {node: node.all_input_nodes for node in self.nodes}
@@ -254,10 +256,28 @@ class _Body:
             self.writer.stack = node.meta.get("stack", ())
             if self.starts.get(node):
                 route = self.starts[node].pop()
-                self._route(route)
+                with self._leaving_errors(route.match.nodes):
+                    self._route(route)
                 done.update(route.match.nodes)
             else:
-                self._statement(node)
+                with self._leaving_errors([node]):
+                    self._statement(node)
+
+    @contextlib.contextmanager
+    def _leaving_errors(self, nodes: Iterable[Node]) -> Iterator[None]:
+        """Where the original has a handler, it gets its turn. A checkpoint ends its work by an error too."""
+        writer = self.writer
+        reworded = any(node.meta.get("reworded") and "known" not in node.meta for node in nodes)
+        if writer.portable or self.trying or not reworded:
+            yield
+            return
+        writer.line("try:")
+        writer.indent, self.trying = writer.indent + 1, True
+        yield
+        writer.indent, self.trying = writer.indent - 1, False
+        writer.line("except Exception:")
+        writer.line(f"    if {writer.constant(hooks_on_saved_tensors)}(): raise")
+        writer.line(f"    return {writer.constant(ORIGINAL)}")
 
     def _route(self, route: Route) -> None:
         """Where the dispatcher declines, the blocks and chains inside still get their turn."""

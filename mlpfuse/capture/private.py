@@ -51,8 +51,8 @@ def is_pytorchs(method: object) -> bool:
     return getattr(method, "__globals__", None) is MODULE_GLOBALS
 
 
-def has_plain_call(kind: type) -> bool:
-    return all(is_pytorchs(getattr(kind, name)) for name in CALL_METHODS)
+def has_plain_call(kind: type, past_own_call: bool = False) -> bool:
+    return is_pytorchs((nn.Module if past_own_call else kind).__call__) and is_pytorchs(kind._call_impl)  # type: ignore[attr-defined]
 
 
 def inside_dynamo() -> bool:

@@ -50,6 +50,7 @@ POINTWISE = DROPOUTS.union(SPELLINGS) | _words(
 )
 SAME_SHAPE = POINTWISE | NORMS | CASTS | _words("softmax log_softmax")
 
+_GIVES_NEW = ZEROS | ARITHMETIC | _words("linear addmm matmul")
 #: These write to an argument, and their names do not say so.
 _WRITERS = _words("embedding embedding_bag batch_norm instance_norm")
 _SAVE_RESULT = {name for one in ACTIVATIONS.values() if one.saves_output for name in one.spellings}
@@ -122,6 +123,15 @@ def is_barrier(node: Node) -> bool:
     if name == "_weight_norm" or (name == "batch_norm" and argument(node, 5, "training", False) is False):
         return False
     return not name or name[0] == "_" or name in _WRITERS or "out" in node.kwargs or is_in_place(node)
+
+
+def has_effect(node: Node) -> bool:
+    """Whether running it twice would show, but for the random numbers that it draws."""
+    if not is_barrier(node) or node.meta.get("tame"):
+        return False
+    while op_name(node) not in ("", *_WRITERS) and is_in_place(node) and isinstance(node.args[0], Node):
+        node = node.args[0]
+    return is_barrier(node) or op_name(node) not in _GIVES_NEW
 
 
 def is_reshape(node: Node) -> bool:

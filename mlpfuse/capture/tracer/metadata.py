@@ -14,18 +14,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.nn import Parameter
 
 from mlpfuse.capture import private
 from mlpfuse.capture.guards import Guards, Source
 from mlpfuse.match import ops
 from mlpfuse.match.dense import fixed_shape
 from mlpfuse.match.worklist import need, solve
+from mlpfuse.private import transforms_active
 
 PLACEMENT = frozenset({"device", "is_cuda", "is_cpu", "is_meta"})
 SINGLETONS = PLACEMENT - {"device"} | {"dtype", "layout", "requires_grad", "is_nested", "is_sparse"}
 SINGLETONS |= {"is_floating_point", "is_complex", "is_contiguous"}
 #: Attributes and methods of a tensor that do not look at its values.
 METADATA = SINGLETONS | ops.SHAPE_READS | {"device", "stride"}
+_NEAR = 16  # Ops.
 _REARRANGES = ops.RESHAPES | {"permute", "transpose", "getitem"}
 
 
@@ -38,7 +41,7 @@ class Unknown(Exception):
     """The value exists only once the call is under way."""
 
 
-def propagate(guards: Guards, node: Node) -> Known:
+def propagate(guards: Guards, node: Any) -> Known:
     """A value that is no tensor, or an input or attribute that is one."""
     return solve(lambda: _value(guards, node))
 
@@ -67,7 +70,11 @@ def _shape(guards: Guards, node: Any) -> Known:
 
 def _derive_shape(guards: Guards, node: Node) -> Known:
     name = ops.op_name(node)
-    if name in ops.SAME_SHAPE or node.meta.get("same_shape"):
+    if (
+        name in ops.SAME_SHAPE
+        or name in ("index_add", "scatter_add", "zeros_like")
+        or node.meta.get("same_shape")
+    ):
         return _shape(guards, _first_tensor(node))
     if name == "linear" and len(node.args) > 1:
         x, weight = _shape(guards, node.args[0]), _shape(guards, node.args[1])
@@ -90,6 +97,11 @@ def _derive_shape(guards: Guards, node: Node) -> Known:
         return first
     if name in ("arange", "linspace", "logspace") and (shape := fixed_shape(node)):
         return _value(guards, torch.Size(shape))
+    if name == "index_select" and len(node.args) == 3:
+        parts = _shape(guards, node.args[0]), _value(guards, node.args[1]), _shape(guards, node.args[2])
+        return _apply(guards, _selected, [*parts])
+    if name == "new_zeros" and len(node.args) == 2:
+        return _apply(guards, _as_shape, [_value(guards, node.args[1])])
     if name == "cat" and isinstance(node.args[0] if node.args else None, (tuple, list)):
         axis = _value(guards, node.kwargs.get("axis", ops.argument(node, 1, "dim", 0)))
         return _apply(guards, _joined, [axis, *(_shape(guards, part) for part in node.args[0])])  # type: ignore[union-attr]
@@ -118,7 +130,7 @@ def layer_width(guards: Guards, read: Node) -> Known:
     if not isinstance(subject, Node) or ops.op_name(subject) != "linear" or len(subject.args) < 2:
         raise Unknown
     source, weight = _given_tensor(guards, subject.args[1])  # type: ignore[arg-type]
-    if not isinstance(weight, torch.nn.Parameter) or weight.dim() != 2:  # Another may differ at each call.
+    if not isinstance(weight, Parameter) or weight.dim() != 2:  # Another may differ at each call.
         raise Unknown
     guards.require("{0}.dim() == 2", source)
     return Known(guards.item(guards.attribute(source, "shape"), 0), weight.shape[0])
@@ -160,6 +172,23 @@ def ancestor(guards: Guards, node: Any, attribute: str) -> Known:
     return _given_tensor(guards, node)
 
 
+def without_layers(guards: Guards, like: Node, *sizes: Any) -> tuple[Known, Known]:
+    """For a new tensor like a layer's result: a parameter that it is like too, and its size.
+
+    Messages are summed into such zeros, and would otherwise have to be made for their sake.
+    """
+    for node in (near := [like]):
+        near += (arg for arg in node.all_input_nodes if arg not in near and len(near) < _NEAR)
+    if private.inside_dynamo() or transforms_active() or "linear" not in map(ops.op_name, near):
+        raise Unknown
+    size, found = propagate(guards, sizes[0] if len(sizes) == 1 else sizes), _same_dtype(guards, like)
+    if type(found.value) is not Parameter or not found.value.dim():  # A number may be on the CPU.
+        raise Unknown
+    # Under a vmap the zeros would be batched.
+    guards.require("type({0}) is {1} and not {2}()", found.source, Parameter, transforms_active)
+    return found, size
+
+
 def _same_dtype(guards: Guards, node: Node) -> Known:
     """Without autocast, layers and arithmetic on tensors of one floating dtype give that dtype."""
     waiting, seen, tensors = [node], {node}, []
@@ -170,10 +199,10 @@ def _same_dtype(guards: Guards, node: Node) -> Known:
             continue
         if node.meta["in_region"]:
             raise Unknown
-        parents = [_first_tensor(node)] if _takes_after_input(node) else _operands(node)
+        parents = _dtype_sources(node)
         waiting += [parent for parent in parents if parent not in seen]
         seen.update(parents)
-    first, *others = tensors
+    first, *others = sorted(tensors, key=lambda one: not isinstance(one.value, Parameter))
     if private.any_autocast():
         guards.dead_ends.append(guards.require("{0}()", private.any_autocast))
         raise Unknown
@@ -185,6 +214,15 @@ def _same_dtype(guards: Guards, node: Node) -> Known:
     for other in others:
         guards.require("{0}.dtype is {1}.dtype", first.source, other.source)
     return first
+
+
+def _dtype_sources(node: Node) -> list[Node]:
+    name, weight = ops.op_name(node), node.args[1:2]
+    if name == "linear" and weight and isinstance(weight[0], Node) and "known" in weight[0].meta:
+        return [weight[0]]  # An input of another dtype raises.
+    if _takes_after_input(node) or ops.is_reshape(node) or name in ("index_select", "layer_norm"):
+        return [_first_tensor(node)]
+    return _operands(node)
 
 
 def _takes_after_input(node: Node) -> bool:
@@ -227,6 +265,16 @@ def _call(guards: Guards, function: Known, args: list[Known]) -> Known:
 def _broadcast(a: torch.Size, b: torch.Size) -> torch.Size:
     """Where they do not fit, the op itself raises."""
     return torch.Size([n if m == 1 else m for m, n in zip_longest(a[::-1], b[::-1], fillvalue=1)][::-1])
+
+
+def _selected(table: torch.Size, axis: int, index: torch.Size) -> torch.Size:
+    sizes = list(table)
+    sizes[axis] = index.numel()
+    return torch.Size(sizes)
+
+
+def _as_shape(sizes: Any) -> torch.Size:
+    return torch.Size(sizes if isinstance(sizes, (tuple, list)) else [sizes])
 
 
 def _joined(axis: int, *shapes: torch.Size) -> torch.Size:

@@ -22,6 +22,7 @@ from mlpfuse.runtime.checkpoints import is_replaying
 # PyTorch's own layers of these families hold no surprise. They are called, unless a block could use them.
 _NORMS = ("normalization", "batchnorm", "instancenorm")
 _TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelshuffle", "fold")
+_OWN_CALL = "has its own __call__"
 _FUSES_ITSELF = "mlpfuse.tcnn.network"
 #: The ranks of input that each takes.
 _BATCH_NORMS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
@@ -44,10 +45,25 @@ class ModuleCaller(AttributeBuilder):
         return self.recorder.opaque(target, args, kwargs, **meta)
 
     def call_module(
-        self, callee: ObjectProxy, module: nn.Module, args: Any, kwargs: Mapping[str, Any]
+        self,
+        callee: ObjectProxy,
+        module: nn.Module,
+        args: Any,
+        kwargs: Mapping[str, Any],
+        *,
+        past_own_call: bool = False,
     ) -> Any:
+        """``past_own_call`` says that its class's ``__call__`` has run, and now calls ``Module``'s."""
         kind, meta = type(module), describe(module, referent(callee).name)
-        why = self._call_obstacle(callee, module)
+        why = self._call_obstacle(callee, module, past_own_call)
+        if past_own_call:
+            if why:
+                raise Untraceable(why)
+            return self._forward(callee, args, kwargs)
+        # One with weights is traced by itself. Others, such as aggregations, would end the caller's trace.
+        if why is _OWN_CALL and not (any(module.children()) or vars(module)["_parameters"]):
+            with contextlib.suppress(Untraceable, Exception), self.recorder.attempt():
+                return self.bind(callee, kind, "__call__")(*args, **kwargs)
         family = kind.__module__.removeprefix("torch.nn.modules.")
         if why is None and family in (*_TAME, _FUSES_ITSELF):
             with contextlib.suppress(Untraceable, Exception), self.recorder.attempt():
@@ -89,19 +105,19 @@ class ModuleCaller(AttributeBuilder):
         args = (x, callee, *(self.attribute(callee, name) for name in names))
         return self.recorder.function(ops.frozen_norm, args, ranks=_BATCH_NORMS[type(module)], **meta)
 
-    def _call_obstacle(self, callee: ObjectProxy, module: nn.Module) -> str | None:
+    def _call_obstacle(self, callee: ObjectProxy, module: nn.Module, past_own_call: bool) -> str | None:
         """Why calling this module is not the same as calling its forward; None, with guards, if it is."""
         _, _, source, name = referent(callee)
         guards, kind = self.guards, type(module)
         if self._skipped(name):
             return "matches a pattern in skip"
-        plain = private.has_plain_call(kind)
+        plain = private.has_plain_call(kind, past_own_call)
         for method in private.CALL_METHODS:
             guards.require(
                 f"{{0}}.{method} is {{1}}", kind, getattr(kind, method), portable=False, loose=not plain
             )
         if not plain:
-            return "has its own __call__"
+            return _OWN_CALL
         tables = [guards.member(source, hooks) for hooks in private.HOOKS]
         renorms = not self._portable and _has_weight_norm_alone(module)
         checks: list[tuple[Sequence[Any], bool, str]] = [

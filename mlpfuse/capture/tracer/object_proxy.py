@@ -36,6 +36,20 @@ def is_constant(value: Any) -> bool:
     return numpy is not None and issubclass(type(value), (numpy.number, numpy.bool_))
 
 
+class _Record(NamedTuple):
+    """It has the members that any has."""
+
+    field: int
+
+
+def is_record(kind: Any) -> bool:
+    """Whether it is a named tuple with no code of its own, which traced code may then make."""
+    if type(kind) is not type or kind.__bases__ != (tuple,) or not hasattr(kind, "_fields"):
+        return False
+    plain = {*kind._fields, *vars(_Record)}.issuperset(vars(kind))  # type: ignore[attr-defined]
+    return plain and all(map(is_constant, kind._field_defaults.values()))  # type: ignore[attr-defined]
+
+
 def is_from_torch(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
 

@@ -7,10 +7,11 @@ Keys of ``node.meta``:
 - ``unseen``: from code that was not traced, so it may even be None
 - ``name``: the qualified name of a parameter or module; ``why``: why a module is opaque
 - ``in_region``: made inside a ``with`` statement for a grad mode or autocast
-- ``tame``: the call of one of PyTorch's own modules, which changes no tensor that another op could take
+- ``tame``: a call, as of one of PyTorch's own modules, that changes no tensor which another op could take
 - ``hooked``: an opaque call that runs a user's hook, and so may change anything
 - ``describes``: on a module that is read late, the keys for its call
 - ``callee``: the call of another optimized method within which the node was made
+- ``reworded``: an error here would meet a handler that raises, so the original is run for that
 - ``stack``: the functions and lines that made it, outermost first
 """
 
@@ -38,6 +39,7 @@ from mlpfuse.capture.tracer.object_proxy import (
     Namespace,
     ObjectProxy,
     is_constant,
+    is_record,
     is_singleton,
     referent,
 )
@@ -52,10 +54,12 @@ _DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bflo
 _BRANCHES = ("not {0}", "{0}")
 _GIVES_TRUTH = {"item", "tolist", "equal", "allclose", "is_nonzero", "is_same_size"}
 _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
-_GIVES_TENSOR |= ops.CONVOLUTIONS | {"renormed"}
+_GIVES_TENSOR |= (
+    ops.CONVOLUTIONS | ops.ZEROS | {"new_ones", "renormed", "index_select", "index_add", "scatter_add"}
+)
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
 _MAY_BE_FUSED = _GIVES_TENSOR | {"mm", "t", "chunk", "split", "glu", "getitem", "reciprocal"}
-_MAY_BE_FUSED |= {"bmm", "baddbmm", "einsum", "index_select", "index_add", "scatter_add", "expand_as"}
+_MAY_BE_FUSED |= {"bmm", "baddbmm", "einsum", "expand_as"}
 
 
 class Recorder:
@@ -100,6 +104,10 @@ class Recorder:
         return self._answer(self._add("call_function", target, args, kwargs or {}, meta))
 
     def method(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], **meta: Any) -> NodeProxy:
+        if name in ("new_zeros", "new_ones") and not kwargs and not self.reach.calls:
+            with contextlib.suppress(metadata.Unknown):
+                like, size = metadata.without_layers(self.guards, *self._argument(tuple(args)))
+                args = self.given("get_attr", *like, tensor=True), self.given("get_attr", *size, pure=True)
         return self._answer(self._add("call_method", name, args, kwargs, meta))
 
     def _answer(self, proxy: NodeProxy) -> Any:
@@ -109,6 +117,9 @@ class Recorder:
             return self.singleton(proxy)
         if name in ("size", "getitem") and (width := self._layer_width(node)):
             return width
+        if name in ("dim", "ndim") and node.meta.get("pure") and "known" not in node.all_input_nodes[0].meta:
+            with contextlib.suppress(Untraceable, Exception):  # As a number, so that an axis is one too.
+                return self.settle(proxy)
         if name in _GIVES_TRUTH:
             self.unsettled_nodes.append(node)
             self._check_running_code()
@@ -235,6 +246,8 @@ class Recorder:
             return kind(map(self._argument, value))
         if kind is dict and all(map(is_constant, value)):
             return {key: self._argument(item) for key, item in value.items()}
+        if is_record(kind):
+            return self.function(kind, value, tame=True)._node
         if kind is OrderedDict and not vars(value):
             return self.function(OrderedDict, (dict(value),))._node
         if kind is slice:
@@ -355,6 +368,13 @@ class Recorder:
         finally:
             self.callee = outer
 
+    def leave_errors_to_original(self, first: int) -> None:
+        """For the nodes from this one on. The original starts over, so nothing may have changed by then."""
+        if any(map(ops.has_effect, self.nodes)):
+            raise Untraceable("has a try statement, after an op in place or an untraced call")
+        for node in self.nodes[first:]:
+            node.meta["reworded"] = True
+
     def drop_unused_reads(self) -> None:
         """A size that only a branch looked at lives on in the guards, and must not count as a user."""
         for node in reversed(self.nodes):
@@ -372,7 +392,8 @@ def _position(frame: FrameType) -> Position:
 
 def _holds_own_container(values: Sequence[Any]) -> bool:
     return any(
-        type(value) in (list, dict, OrderedDict) or (type(value) is tuple and _holds_own_container(value))
+        type(value) in (list, dict, OrderedDict)
+        or (issubclass(type(value), tuple) and _holds_own_container(value))
         for value in values
     )
 

@@ -19,7 +19,14 @@ from mlpfuse.capture.tracer import metadata, natives, signatures
 from mlpfuse.capture.tracer.builder import History
 from mlpfuse.capture.tracer.modules import ModuleCaller
 from mlpfuse.capture.tracer.node_proxy import NodeProxy
-from mlpfuse.capture.tracer.object_proxy import Namespace, ObjectProxy, is_constant, is_from_torch, referent
+from mlpfuse.capture.tracer.object_proxy import (
+    Namespace,
+    ObjectProxy,
+    is_constant,
+    is_from_torch,
+    is_record,
+    referent,
+)
 from mlpfuse.match import ops
 
 MAX_DEPTH = 48  # Nested calls. Each takes about ten of Python's own thousand frames.
@@ -136,11 +143,15 @@ class Tracer(ModuleCaller):
         if natives.among(real, _SLICEABLE) and type(args[1]) is slice:
             return _slice(*args)
         if real is nn.Module.__getattr__ and private.is_pytorchs(real):
-            _, module, source, path = referent(args[0])
-            if not any(args[1] in vars(module)[registry] for registry in private.REGISTRIES):
+            _, owner, source, path = referent(args[0])
+            if not any(args[1] in vars(owner)[registry] for registry in private.REGISTRIES):
                 self.guards.require("not hasattr({0}, {1})", source, args[1])
                 raise AttributeError(args[1])
-            return self.registered(module, source, path, args[1])
+            return self.registered(owner, source, path, args[1])
+        if real is nn.Module.__call__ and isinstance(module := _owner(args), nn.Module):
+            return self.call_module(args[0], module, args[1:], kwargs, past_own_call=True)
+        if is_record(real):
+            return real(*args, **kwargs)
         if real is inspect.signature and len(args) == 1 and not kwargs:
             return signatures.signature(args[0])
         if real is torch.is_tensor:
@@ -215,11 +226,13 @@ class Tracer(ModuleCaller):
         given = dict(zip(code.co_varnames, args, strict=False), **kwargs)
         self.recorder.check_identity_tests(code, given, -1)
         self._running.append(function)
-        calls = len(self.recorder.reach.calls)
+        calls, nodes = len(self.recorder.reach.calls), len(self.recorder.nodes)
         try:
             result = copy(*args, **kwargs)
         finally:
             self._running.pop()
+        if bytecode.facts(code).rewords:
+            self.recorder.leave_errors_to_original(nodes)
         # A closure is read on entry, so a call that rebinds one of its variables would go unseen.
         hooked, reached = self.recorder.reach.after_hook(calls), self.recorder.reach.reached
         if any(

@@ -329,6 +329,7 @@ class _Grower:
                 and self.place[node] > min(draws, default=end)
                 and ops.op_name(node) not in _NOT_RANDOM
             )
-            if node not in inside and (reorders or ops.is_barrier(node)):
+            sums = (unit := self.units.holding.get(node)) and unit.op.kind in INDEXING  # Into fresh zeros.
+            if node not in inside and (reorders or (ops.is_barrier(node) and not sums)):
                 return False
         return True
