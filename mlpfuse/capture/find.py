@@ -17,7 +17,7 @@ from mlpfuse.capture.obstacles import blame
 from mlpfuse.capture.rehearsal import Call, Request, rehearse
 from mlpfuse.capture.state import is_skipped
 from mlpfuse.capture.tracer.builder import join
-from mlpfuse.capture.variant import Found, Policy
+from mlpfuse.capture.variant import Found, Policy, dispatcher_of
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.graph import Graph
 from mlpfuse.match.match import Match
@@ -61,7 +61,7 @@ class _Rehearsal(Policy):
         return False
 
     def dispatcher(self, match: Match) -> _Probe:
-        return _Probe(routing.Dispatcher(match.graph, self.options, match.ranks), self)
+        return _Probe(dispatcher_of(match, self.options), self)
 
 
 def prediction(request: Request, options: Options, gpu: str | None, title: str) -> Report:

@@ -28,9 +28,11 @@ from mlpfuse.match.blocks.match import find_blocks, may_join
 from mlpfuse.match.chains import find_chains, find_lone_layers
 from mlpfuse.match.match import Match
 from mlpfuse.match.rewrite import gather, isolate
+from mlpfuse.match.siblings import find_siblings
 from mlpfuse.options import Options
 from mlpfuse.runtime import ahead
 from mlpfuse.runtime import dispatcher as routing
+from mlpfuse.runtime.siblings import Siblings
 
 # The original is right whatever has changed, so its guards serve only to notice a new chance to fuse.
 # Each takes about 20 ns.
@@ -66,7 +68,11 @@ class Policy:
         return len(matrices) > 1 and not alone and sum(may_join(*one.shape[:2]) for one in matrices) < 2
 
     def dispatcher(self, match: Match) -> Dispatch:
-        return routing.Dispatcher(match.graph, self.options, match.ranks)
+        return dispatcher_of(match, self.options)
+
+
+def dispatcher_of(match: Match, options: Options) -> routing.Dispatcher:
+    return (Siblings if match.apart else routing.Dispatcher)(match.graph, options, match.ranks)
 
 
 class Found(NamedTuple):
@@ -143,6 +149,10 @@ def _variant(
     blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
     broken = outside(broken, blocks)
     matches = [*chains, *(gather(one) for block in blocks for one in block.family())]
+    if not portable:  # Before the blocks, since of those that start at one node the first is the outermost.
+        matches[len(chains) : len(chains)] = map(
+            gather, [*find_siblings(traced.graph, matches, policy.options)]
+        )
     reasons = {match: policy.reason_to_leave(match.graph, _device(match)) for match in matches}
     own = [match for match in matches if _is_own(match, traced)]
     lone = [] if traced.failure else find_lone_layers(traced.graph, matches, skipped)

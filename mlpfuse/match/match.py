@@ -25,6 +25,7 @@ class Match:
     inner: tuple[Match, ...] = ()  # Smaller blocks among its nodes, for the calls that it declines.
     #: The nodes of encodings that other ops use too. It computes those again, and need not wait for them.
     borrowed: tuple[tuple[Node, ...], ...] = ()
+    apart: bool = False  # It is an ensemble whose members have parameters and outputs of their own.
 
     # Only chains have these.
     shape: Node | None = None  # A tensor of the result's shape, where it reshapes on its way.

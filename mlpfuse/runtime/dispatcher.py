@@ -72,7 +72,7 @@ def _outline(x: Tensor) -> Hashable:
     )
 
 
-def _mode(x: Tensor) -> Hashable:
+def mode_of(x: Tensor) -> Hashable:
     where = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(where):
         return torch.is_grad_enabled(), torch.get_autocast_dtype(where), is_deterministic()
@@ -108,17 +108,14 @@ class Dispatcher(Site):
         x = tensors[0]
         if x.__class__ not in PLAIN_TYPES:
             return self._decline(SUBCLASS)
-        if self._repeats and self._declined == _outline(x) and not hooks_on_saved_tensors():
-            self._repeats -= 1
-            self.calls["torch"] += 1
+        if self._repeats and self._declines_unseen(x):
             return None
-        self._repeats = 0
         if x.is_cuda and x.get_device() != current_device():
             with torch.cuda.device(x.device):
                 return self(*tensors)
         if self._again and (again := self._again.get(x.numel())):
             alike, mode, routes, route, rows = again
-            if not (interception() or hooks_on_saved_tensors()) and mode == _mode(x) and alike(*tensors):
+            if not (interception() or hooks_on_saved_tensors()) and mode == mode_of(x) and alike(*tensors):
                 if not (route and routes.steady):
                     route = routes.at(rows)
                 elif route.captured and private.is_capturing():
@@ -127,6 +124,14 @@ class Dispatcher(Site):
                 self.calls[route.backend] += 1
                 return route.run(tensors) if route.run else None
         return self._dispatch(tensors)
+
+    def _declines_unseen(self, x: Tensor) -> bool:
+        if self._repeats and self._declined == _outline(x) and not hooks_on_saved_tensors():
+            self._repeats -= 1
+            self.calls["torch"] += 1
+            return True
+        self._repeats = 0
+        return False
 
     def _dispatch(self, tensors: tuple[Tensor, ...]) -> Sequence[Tensor] | None:
         x, params = tensors[0], tensors[self._count :]
@@ -150,7 +155,7 @@ class Dispatcher(Site):
             return self._decline(str(why))
         except (RuntimeError, IndexError, ZeroDivisionError):
             return self._decline(NO_STORAGE)
-        routes = self._routes_for((form, _mode(x)), tensors, params)
+        routes = self._routes_for((form, mode_of(x)), tensors, params)
         if isinstance(routes, str):
             if routes == describe.HEADS:  # It will hold at every step.
                 self._declined, self._repeats = _outline(x), QUICK_DECLINES
@@ -185,7 +190,7 @@ class Dispatcher(Site):
         if (x.numel() in known and self._previous[-1] != (route, rows)) or is_capturing(x.device):
             return
         if all(one.is_contiguous() and not one.is_neg() for one in tensors[: self._count]):
-            usual = private.likeness_test(tensors), _mode(x), routes, route if routes.steady else None, rows
+            usual = private.likeness_test(tensors), mode_of(x), routes, route if routes.steady else None, rows
             self._again = known | {x.numel(): usual}
 
     def _transformed(self, tensors: tuple[Tensor, ...], reason: str) -> Sequence[Tensor] | None:
