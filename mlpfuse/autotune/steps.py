@@ -23,7 +23,7 @@ from mlpfuse.ir.workload import BYTES, Workload, storage
 
 #: What the dispatcher and the guards add to each call of a fused graph.
 DISPATCHER_US = 8.0
-#: Convolutions are timed on planes of this many positions, or on one smaller plane.
+#: Convolutions are timed on planes of this many positions, or on one smaller plane. Ragged ones add one.
 PLANE = 4096
 
 Forward = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # From the inputs to the outputs.
@@ -121,7 +121,7 @@ class Harness:
             return check.indices(rows, self._generator)
         shape = check.sized(graph.shapes[at], rows)
         if graph.channels_first:
-            shape = max(1, rows // PLANE), width, min(rows, PLANE)
+            shape = max(1, rows // PLANE), width, min(rows, PLANE) + graph.ragged
         elif graph.members:
             shape = graph.members, max(1, rows // graph.members), width
         return torch.empty(shape, dtype=dtype, device=self.device).uniform_(

@@ -207,8 +207,7 @@ def errors(runner: Runner, device: torch.device, rows: int | None = None) -> Err
     """The runner's errors on random data. With channels first, the rows are a multiple of 16."""
     workload, graph = runner.workload, runner.workload.graph
     rows = rows or (1008 if device.type == "cuda" else 48 if graph.channels_first else 60)
-    rows += -rows % (graph.members or 1)
-    layout = replace(runner.layout, input="dense") if graph.channels_first else runner.layout
+    rows += -rows % (graph.members or 1) + _PLANES * graph.ragged
     # The error of a handful of numbers is a matter of luck, so the smallest get several draws.
     sizes = [2 * graph.sizes[at] for at, op in enumerate(graph.ops) if op.params and op.kind != "linear"]
     smallest = min([*sizes, *(layer.n_in * layer.n_out for layer in graph.layers)])
@@ -219,7 +218,7 @@ def errors(runner: Runner, device: torch.device, rows: int | None = None) -> Err
             # With a mean of zero, sums over the rows could cancel, and leave an error that is all luck.
             grads = [_normal(workload, at, rows, generator, 0.25) for at in graph.outputs * workload.training]
             masks = [_normal(workload, at, rows, generator) > -1 for at in graph.where(*DROPOUTS)]
-            tensors = laid_out(sample(workload, rows, device, seed), layout)
+            tensors = laid_out(sample(workload, rows, device, seed), runner.layout)
             total = total + squared_errors(runner, [*tensors, *masks], grads)
     return relative(total, workload.training)
 

@@ -12,12 +12,13 @@ from mlpfuse.ir.ops import INDEXING, KINDS, Op
 from mlpfuse.ir.workload import INDEX, MODES, DType, Precision, Workload
 
 MAX_OPS = 256
+_PLANAR = ("planar", "planar-ragged")
 _GIVES = ("first", "wide", *get_args(DType))
 
 
 def block_text(block: Graph) -> str:
     """For example ``input width=8; linear 0 width=8 params=weight; add 0 1``. Numbers name earlier ops."""
-    head = ["planar"] * block.channels_first + [f"members={block.members}"] * bool(block.members)
+    head = [_PLANAR[block.ragged]] * block.channels_first + [f"members={block.members}"] * bool(block.members)
     return "; ".join([*head, *map(_op_text, block.ops)])
 
 
@@ -65,12 +66,12 @@ def parse_block(text: str) -> Graph:
     parts = text.split(";")
     if len(parts) > MAX_OPS:
         raise ValueError(f"a block has at most {MAX_OPS} ops")
-    channels_first = parts[0].strip() == "planar"
+    channels_first, ragged = parts[0].strip() in _PLANAR, parts[0].strip() == _PLANAR[True]
     stacked = re.fullmatch("members=([1-9][0-9]{0,8})", parts[0].strip())
     ops = tuple(map(_parse_op, parts[channels_first or bool(stacked) :]))
     used = {arg for op in ops for arg in op.args}
     outputs = tuple(at for at in range(len(ops)) if at not in used)
-    block = Graph(ops, outputs, channels_first, int(stacked[1]) if stacked else 0)
+    block = Graph(ops, outputs, channels_first, int(stacked[1]) if stacked else 0, ragged)
     if flaw := block.flaw():
         raise ValueError(flaw)
     return block

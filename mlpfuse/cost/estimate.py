@@ -76,8 +76,8 @@ class Estimate:
 
 
 def is_never_guessed(workload: Workload) -> bool:
-    """The profiled grid holds no indices or ensembles, and no other block shows what those cost."""
-    return workload.graph.is_indexed or bool(workload.graph.members)
+    """The profiled grid holds no indices, ensembles or ragged planes, and no other block shows their cost."""
+    return workload.graph.is_indexed or bool(workload.graph.members) or workload.graph.ragged
 
 
 class Estimator:

@@ -20,6 +20,9 @@ class Graph:
     channels_first: bool = False  # Tensors are (batch, features, positions...); layers are 1x1 convolutions.
     #: Of an ensemble. Each has its own parameters, and an equal share of the rows, one after another.
     members: int = 0
+    ragged: bool = (
+        False  # With channels first, the positions are no multiple of 8, so planes are not aligned.
+    )
 
     @staticmethod
     @lru_cache(4096)

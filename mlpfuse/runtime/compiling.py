@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -39,8 +38,7 @@ def choose(site: Site, tensors: Sequence[Tensor], *, training: bool) -> tuple[De
         return Decision((), str(reason)), ""
     x, graph = tensors[0], job.workload.graph
     needs = tuple(tensor.requires_grad for tensor in tensors[: len(graph.trainable)])
-    ragged = graph.channels_first and math.prod(x.shape[2:]) % 8 != 0  # Dynamo guards on this.
-    layout = Layout("strided" if ragged else "dense", needs_grad=needs if training else None)
+    layout = Layout(needs_grad=needs if training else None)
     routes = Routes(job, layout, x.device, site.options)
     route = routes.find(rows, may_prepare=not is_capturing(x.device), compiled=True)
     moved = graph.input_count * (graph.channels_first != site.graph.channels_first)

@@ -67,10 +67,12 @@ def convolves_in_tf32() -> bool:
 
 
 def check_plane(plane: int, options: Options) -> None:
-    if not options.force and (plane < LEAST_PLANE or plane % 8):
-        raise Unsupported(
-            f"convolutions gain only where the positions are {LEAST_PLANE} or more, and a multiple of 8"
-        )
+    if not options.force and plane < LEAST_PLANE:
+        raise Unsupported(f"convolutions gain only where the positions are {LEAST_PLANE} or more")
+
+
+def is_ragged(x: Tensor) -> bool:
+    return bool(math.prod(x.shape[2:]) % 8 != 0)  # Dynamo guards on this.
 
 
 def input_kind(x: Tensor) -> InputKind:
@@ -90,7 +92,8 @@ def sized(template: Graph, tensors: Sequence[Tensor], *, channels_first: bool) -
     """The graph with the widths of this call's inputs, which ``arranged`` gave."""
     inputs, params = tensors[: template.input_count], tensors[template.input_count :]
     widths = [int(x.shape[1 if channels_first else -1]) for x in inputs]
-    graph = replace(template.with_inputs(widths), channels_first=channels_first)
+    ragged = channels_first and is_ragged(inputs[0])
+    graph = replace(template.with_inputs(widths), channels_first=channels_first, ragged=ragged)
     rank = 3 if template.members else 2
     shapes = tuple(tuple(param.shape[:rank]) for param in params)
     if graph.flaw() or graph.given_shapes != shapes:
@@ -191,7 +194,6 @@ def _for_training(workload: Workload, needs: Sequence[bool]) -> Job:
 
 
 def layout_of(workload: Workload, tensors: Sequence[Tensor], kind: InputKind) -> Layout:
-    """With channels first, ``kind`` is "strided" where the planes' rows are not aligned."""
     graph = workload.graph
     tensors = tensors[: len(graph.trainable)]
     params = tensors[graph.input_count :]
@@ -201,7 +203,7 @@ def layout_of(workload: Workload, tensors: Sequence[Tensor], kind: InputKind) ->
     contiguous = all(param.is_contiguous() for param in params)
     needs = tuple(tensor.requires_grad for tensor in tensors)
     return Layout(
-        input=kind if graph.channels_first or (workload.is_chain and not workload.training) else "dense",
+        input=kind if workload.is_chain and not workload.training else "dense",
         param_strides=None
         if contiguous
         else tuple(param.stride()[: 2 + bool(graph.members)] for param in params),

@@ -218,21 +218,21 @@ class Dispatcher(Site):
         x = inputs[0]
         shape, kind = positions(x, first), "dense"
         if first:
-            describe.check_plane(plane := math.prod(shape[1:]), self.options)
-            kind = "strided" if plane % 8 else "dense"
+            describe.check_plane(math.prod(shape[1:]), self.options)
         elif self.graph.chain:
             kind = describe.input_kind(x)
         facts = [(one.device, one.dtype, one.shape[1 if first else -1], one.requires_grad) for one in inputs]
         for one in inputs:
             one.data_ptr()  # Raises where there is no storage.
         rounds = self.graph.channels_first and describe.convolves_in_tf32()
-        return (*inputs, *tensors[self._count :]), (kind, first, x.dim(), rounds, *facts), math.prod(shape)
+        form = kind, first, first and describe.is_ragged(x), x.dim(), rounds, *facts
+        return (*inputs, *tensors[self._count :]), form, math.prod(shape)
 
     def _run_arranged(self, route: Route, routes: Routes, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Inputs are copied only now, so that a call that is declined has cost no device time."""
         assert route.run
         first = routes.workload.graph.channels_first
-        if first or routes.layout.input == "dense":
+        if routes.layout.input == "dense":
             tensors = (*map(dense, tensors[: self._count]), *tensors[self._count :])
         outputs = route.run(tensors)
         return outputs if first is self.graph.channels_first else [*map(_channels_first, outputs)]

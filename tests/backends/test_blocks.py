@@ -27,7 +27,7 @@ TRITON = backends.get("triton")
 MODES = [mode for mode in ALL_MODES if ON_GPU or mode.values != ("tf32",)]
 ROWS = 20016 if ON_GPU else 144
 ENCODER = encoder_layer(24, 136, rate=0.25)
-POINTS = normalised([3, 24, 20], "tanh", "batch_norm", channels_first=True)
+POINTS = replace(normalised([3, 24, 20], "tanh", "batch_norm", channels_first=True), ragged=True)
 
 
 def prepare(workload, device, layout=PLAIN, first=0):
@@ -80,7 +80,7 @@ def test_training_meets_the_contract(device, mode, block, first, data):
 @pytest.mark.parametrize("block", [encoder_layer(16, 40, rate=0.25), POINTS], ids=["rows", "planes"])
 def test_a_backward_in_pieces_repeats_bit_for_bit(device, block, monkeypatch):
     workload = Workload.of(block, "fp32", training=True)
-    runner = prepare(workload, device, Layout("strided" if block.channels_first else "dense"), first=1)
+    runner = prepare(workload, device, first=1)
     tensors = sample(workload, device, 40, 27)
     whole = step(runner, tensors)
     assert all(map(torch.equal, whole, step(runner, tensors)))

@@ -56,10 +56,10 @@ def test_resident_weights_are_taken_in_slices(device, widths):
 def test_the_schedules_agree_and_repeat_bit_for_bit(device, block, monkeypatch):
     monkeypatch.setattr(buffers, "SMALL_SCRATCH_BYTES", 1)
     workload = Workload.of(block, "fp32", training=True)
-    layout, tensors = Layout("strided" if block.channels_first else "dense"), sample(workload, device, 17, 13)
-    expected = step(prepare(workload, device, "block", layout), tensors)
+    tensors = sample(workload, device, 17, 13)
+    expected = step(prepare(workload, device, "block"), tensors)
     for config in ("block-resident", "block-recompute"):
-        runner = prepare(workload, device, config, layout)
+        runner = prepare(workload, device, config)
         found = step(runner, tensors)
         torch.testing.assert_close(found, expected)
     assert all(map(torch.equal, found, step(runner, tensors)))

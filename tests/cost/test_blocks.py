@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mlpfuse import backends
 from mlpfuse.autotune import benchmarker
-from mlpfuse.autotune.block_shapes import Sketch, gated, message, radiance
+from mlpfuse.autotune.block_shapes import Sketch, gated, message, normalised, radiance
 from mlpfuse.autotune.local import worth_timing
 from mlpfuse.autotune.planner import planner_for
 from mlpfuse.autotune.shapes import with_fp32_input
@@ -65,9 +65,10 @@ def test_an_encoding_reads_back_and_is_part_of_a_blocks_identity():
         Workload.of(convolution(8, "tanh"), "tf32", training=True),
         with_fp32_input(Workload.of(edge_update(8, 4), "bf16-autocast")),
         Workload.of(replace(MESSAGE.graph, members=7)),
+        Workload.of(replace(normalised([8, 16, 4], "relu", "batch_norm", channels_first=True), ragged=True)),
     ],
 )
-def test_indices_and_ensembles_are_stored_and_never_guessed(workload):
+def test_indices_ensembles_and_ragged_planes_are_stored_and_never_guessed(workload):
     table, candidate = store.resolve("h100"), Candidate(workload, "cuda", "graph")
     assert Estimator(table, {"cuda": backends.get("cuda")}).estimates([candidate]) == [None]
     assert (INDEX in workload.input_dtypes) == workload.graph.is_indexed

@@ -262,6 +262,13 @@ def test_convolutions_keep_their_memory_format(device, layout):
     twins.agree_always(x[0][None, :, :4, :4].clone(memory_format=layout))
 
 
+def test_planes_of_any_size_are_offered_for_timing():
+    model, x = convolutions().eval(), torch.empty(4, N_IN, 85, 85, device="meta")
+    (block,) = mlpfuse.explain(model, (x,), gpu="h100").chains
+    assert "profile --model" in block.reason
+    assert "256 or more" in mlpfuse.explain(model, (x[..., :5, :5],), gpu="h100").chains[0].reason
+
+
 def test_channels_last_heads_keep_the_stride_of_a_single_image(device):
     def build():
         model = Heads()

@@ -1,5 +1,7 @@
 """Launches every kernel on odd shapes. Run as a program, under compute-sanitizer."""
 
+from dataclasses import replace
+
 import torch
 
 from mlpfuse import backends
@@ -32,7 +34,11 @@ HOPPER_CASES = [
 BLOCKS = [
     (encoder_layer(21, 300, rate=0.25), (777,), "block"),
     (radiance(7, 33, "silu", 1, 1), (1,), "block-64"),
-    (normalised([3, 140, 20], "tanh", "batch_norm", channels_first=True), (3, 131), "block"),
+    (
+        replace(normalised([3, 140, 20], "tanh", "batch_norm", channels_first=True), ragged=True),
+        (3, 131),
+        "block",
+    ),
 ]
 
 
@@ -59,9 +65,7 @@ def launch_all():
                 launched += all(one.isfinite().all() for one in (y, *gradients(runner, y, x, params)))
     for block, leading, config in BLOCKS:
         workload = Workload.of(block, "fp16-autocast", training=True)
-        runner = triton.prepare(
-            workload, device, config, Layout("strided" if block.channels_first else "dense")
-        )
+        runner = triton.prepare(workload, device, config)
         results = test_blocks.step(runner, test_blocks.sample(workload, device, *leading))
         launched += all(one.isfinite().all() for one in results)
     return launched

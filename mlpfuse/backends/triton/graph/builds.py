@@ -56,7 +56,9 @@ def builds(workload: Workload, config: Config, layout: Layout) -> Plan:
     arguments = (tuple(pointers), "i64", "i64")
 
     def running(tiling: Tiling, tape: Sequence[Instruction], ordered: tuple[Phase, ...] = ()) -> Build:
-        frame = Frame(workload.precision, tiling.rows, workload.graph.channels_first, layout.input == "dense")
+        frame = Frame(
+            workload.precision, tiling.rows, workload.graph.channels_first, not workload.graph.ragged
+        )
         schedule = Schedule(frame, ordered or phases(tape, workload.precision, tiling))
         if tiling.resident:
             return Build(resident_kernel, arguments, resident(schedule, len(pointers)), *tiling.launch)
