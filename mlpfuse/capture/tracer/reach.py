@@ -104,7 +104,7 @@ def _referents(thing: Any) -> Iterable[object]:
         return () if _is_library(thing.__module__) else [*vars(thing).values(), *thing.__bases__]
     if issubclass(kind, nn.Module):
         return [kind, *vars(thing).values()]
-    return () if kind.__module__ == "logging" else gc.get_referents(thing)
+    return () if kind.__module__ in ("logging", "typing") else gc.get_referents(thing)
 
 
 def _used_by(function: FunctionType) -> Iterator[object]:
