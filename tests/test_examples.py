@@ -66,6 +66,12 @@ def test_fit_image_with_a_hash_grid(tmp_path):
     assert ours["mean_psnr"] > 20 and figures["reloaded_psnr"] == ours["psnr"][-1]
 
 
+def test_tcnn_speed(tmp_path):
+    figures, text = run("tcnn_speed", tmp_path)
+    assert len(figures["lines"]) == 6 and all(line["us"]["mlpfuse"] > 0 for line in figures["lines"])
+    assert "Leaving out tinycudann" in text
+
+
 def test_siren(tmp_path):
     figures, text = run("siren", tmp_path, "--steps", "3")
     assert figures["results"]["mlpfuse"]["ran"] == ["triton"] and not figures["results"]["eager"]["ran"]

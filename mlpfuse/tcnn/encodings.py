@@ -36,6 +36,10 @@ class Encoder:
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
         return x[..., :0]
 
+    def for_dtype(self, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
+        """For a user that will round the result to ``dtype``, which it may then have already."""
+        return self(x, params)
+
 
 @dataclass(frozen=True)
 class Identity(Encoder):

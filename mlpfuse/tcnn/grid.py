@@ -2,104 +2,53 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlpfuse import private
+from mlpfuse.capture.state import disabled
 from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
+from mlpfuse.tcnn.lookup.autograd import look_up, runs_on
+from mlpfuse.tcnn.lookup.table import WORD, Level, Table, interpolate
 from mlpfuse.tcnn.rounding import gpu_exp2, on_host
 
 MAX_LEVELS = 128
 _PRIMES = (1, 2654435761, 805459861, 3674653429)
-_WORD = 2**32  # tinycudann's indices wrap here.
-
-
-class Level(NamedTuple):
-    scale: float
-    start: int  # Its first entry in the table.
-    size: int
-    hashed: bool
-    factors: tuple[int, ...]  # Of a vertex's coordinates: primes, or strides.
+_DEGREES = {"Nearest": 0, "Linear": 1, "Smoothstep": 3}
 
 
 @dataclass(frozen=True)
 class Grid(Encoder):
-    levels: tuple[Level, ...]
-    features: int
-    interpolation: str
+    table: Table
+    fused: bool  # The kernel may look it up.
 
     @property
     def width(self) -> int:
-        return len(self.levels) * self.features
+        return self.table.width
 
     @property
     def n_params(self) -> int:
-        return sum(level.size for level in self.levels) * self.features
+        return self.table.size
 
     @property
     def alignment(self) -> int:
-        return self.features
+        return self.table.features
 
     @property
     def padding(self) -> tuple[int, float]:
         return self.width, 0.0
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
-        traced = torch.compiler.is_compiling() or private.interception()
-        scales, starts, sizes, hashed, factors = (_columns if traced else _kept_columns)(
-            self.levels, x.device
-        )
-        # Rounded once, as by a fused multiply-add. On a fine level one rounding is much of a cell.
-        position = (x[..., None, :].double() * scales + 0.5).to(x.dtype)
-        low = position.detach().floor()
-        cell = low.nan_to_num().clamp(-_WORD // 2, _WORD // 2).long().clamp(max=_WORD // 2 - 1)
-        sides = torch.arange(1 + (self.interpolation != "Nearest"), device=x.device)
-        terms = (cell[..., None] + sides) * factors[..., None]
-        index = _over_corners(terms, torch.add)
-        if any(level.hashed for level in self.levels):
-            index = torch.where(hashed, _over_corners(terms, torch.bitwise_xor), index)
-        index = index % _WORD % sizes + starts
-        entries = params.view(-1, self.features).index_select(0, index.flatten())
-        entries = entries.view(*index.shape, self.features)
+        return self.for_dtype(x, params, x.dtype)
 
-        within = position - low
-        if self.interpolation == "Smoothstep":
-            within = within * within * (3 - 2 * within)
-        # Nearest keeps the input in the graph, so that its gradient is zero and not absent.
-        shares = torch.stack([1 - within, within], -1) if len(sides) == 2 else 1 + 0 * within[..., None]
-        return (_over_corners(shares, torch.mul)[..., None] * entries).sum(-2).flatten(-2)
-
-
-def _columns(levels: tuple[Level, ...], device: torch.device) -> list[Tensor]:
-    """Each field, with a row for each level."""
-    dtypes = torch.float64, torch.int64, torch.int64, torch.bool, torch.int64
-    fields = zip(zip(*levels, strict=True), dtypes, strict=True)
-    return [
-        torch.tensor(values, dtype=dtype, device=device).view(len(levels), -1) for values, dtype in fields
-    ]
-
-
-@functools.cache
-def _kept_columns(levels: tuple[Level, ...], device: torch.device) -> list[Tensor]:
-    """A copy from the host at each call would wait for the GPU, and could not be in a CUDA graph."""
-    with torch.inference_mode(False):
-        return _columns(levels, device)
-
-
-def _over_corners(sides: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """From a value for each side of each axis, one for each corner of the cell."""
-    corners, *others = sides.unbind(-2)
-    for axis in others:
-        corners = combine(axis[..., :, None], corners[..., None, :]).flatten(-2)
-    return corners
+    def for_dtype(self, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.fused and runs_on(self.table, x, params):
+            return look_up(self.table, x, params, dtype)
+        return interpolate(self.table, x, params)
 
 
 def read(config: Config, n_in: int, default_type: str) -> Grid:
@@ -118,7 +67,7 @@ def read(config: Config, n_in: int, default_type: str) -> Grid:
     if not (2**-126 < growth < 2**127 and (count - 1) * math.log2(growth) + math.log2(base) <= 31):
         config.refuse("per_level_scale", f"positive, and keep the last of {count} levels within 2^31 cells")
     table = 2 ** config.integer("log2_hashmap_size", 19, 0, 31)
-    most = {"Hash": table, "Tiled": base**n_in, "Dense": _WORD}[kind]
+    most = {"Hash": table, "Tiled": base**n_in, "Dense": WORD}[kind]
 
     # tinycudann sizes the levels on the host, and indexes them by scales that the GPU finds. Where a scale
     # is nearly whole the two can differ by a vertex, so each is computed as it is there, in fp32.
@@ -131,10 +80,10 @@ def read(config: Config, n_in: int, default_type: str) -> Grid:
         whole = _vertices(scale) ** n_in
         hashed = kind == "Hash" and size < whole
         # A level with too many vertices to count has only its first entry, unless it is hashed.
-        strides = tuple(_vertices(scale) ** axis * (whole < _WORD) for axis in range(n_in))
+        strides = tuple(_vertices(scale) ** axis * (whole < WORD) for axis in range(n_in))
         levels.append(Level(scale, start, size, hashed, _PRIMES[:n_in] if hashed else strides))
-    interpolation = config.name("interpolation", "Linear", ["Nearest", "Linear", "Smoothstep"])
-    return Grid(n_in, tuple(levels), features, interpolation)
+    degree = _DEGREES[config.name("interpolation", "Linear", _DEGREES)]
+    return Grid(n_in, Table(tuple(levels), features, degree), not disabled())
 
 
 def _level_count(config: Config, features: int) -> int:

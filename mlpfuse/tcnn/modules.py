@@ -14,6 +14,7 @@ from mlpfuse.tcnn import composite
 from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
 from mlpfuse.tcnn.first_order import guarded
+from mlpfuse.tcnn.loss_scale import LossScale
 from mlpfuse.tcnn.network import MAX_WIDTH, Layers
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -95,7 +96,7 @@ class Encoding(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x, params = self._operands(x)
-        y = self._encoder(x, params)
+        y = self._encoder.for_dtype(x, params, self.dtype)
         if not self._encoder.n_params:
             y = y + params.sum()  # DDP waits for the gradient of an empty parameter too.
         return guarded(y.to(self.dtype), x, params)
@@ -115,8 +116,10 @@ class _WithNetwork(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x, params = self._operands(x)
-        *matrices, table = params.split(self._sizes)
-        return guarded(self.layers(self._encoder(x, table), matrices, self.dtype, self.loss_scale), x, params)
+        scale = LossScale(self.loss_scale)
+        *matrices, table = scale.at_input(params).split(self._sizes)
+        code = self._encoder.for_dtype(scale.at_input(x), table, self.dtype)
+        return guarded(scale.at_output(self.layers(code, matrices, self.dtype)), x, params)
 
 
 class Network(_WithNetwork):

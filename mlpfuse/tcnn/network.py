@@ -18,7 +18,6 @@ from mlpfuse.runtime.dispatcher import Dispatcher
 from mlpfuse.schedule.tiling import round_up
 from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
-from mlpfuse.tcnn.loss_scale import LossScale
 
 MAX_WIDTH, MAX_HIDDEN_LAYERS = 2**16, 1024
 _PADDED_TO = 16
@@ -74,15 +73,14 @@ class Layers(nn.Module):
             return [math.sqrt(6 / sum(shape)) for shape in self.shapes]
         return [math.sqrt(6 / n_in) if at else 30 / n_in for at, (_, n_in) in enumerate(self.shapes)]
 
-    def forward(self, x: Tensor, matrices: Sequence[Tensor], dtype: torch.dtype, loss_scale: float) -> Tensor:
-        scale, half = LossScale(loss_scale), dtype.itemsize == 2
-        x, *params = map(scale.at_input, (x, *self._unpadded(matrices)))
+    def forward(self, x: Tensor, matrices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        half, params = dtype.itemsize == 2, self._unpadded(matrices)
         # Under autocast the kernels round the operands themselves, and leave weight gradients in fp32.
         where = "cpu" if x.is_meta else x.device.type
         with torch.autocast(where, dtype if half else None, enabled=half, cache_enabled=False):
             outputs = None if self.dispatcher is None else self.dispatcher(x, *params)
             y = self._in_torch(x, params) if outputs is None else outputs[0]
-        return scale.at_output(y.to(dtype))
+        return y.to(dtype)
 
     def _unpadded(self, matrices: Sequence[Tensor]) -> list[Tensor]:
         """The weights, and after the first the bias that constant padding amounts to."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from mlpfuse import backends
+from mlpfuse import backends, tcnn
 from mlpfuse.autotune.block_shapes import encoder_layer, normalised, radiance
 from mlpfuse.backends.check import sample
 from mlpfuse.backends.device import gpu_of
@@ -42,6 +42,21 @@ BLOCKS = [
 ]
 
 
+#: Dimensions and configs.
+GRIDS = [
+    (3, {"otype": "HashGrid", "n_levels": 6, "log2_hashmap_size": 9, "interpolation": "Smoothstep"}),
+    (2, {"otype": "DenseGrid", "n_levels": 3, "n_features_per_level": 8}),
+]
+
+
+def is_finite_beside_wild_coordinates(n_in, config):
+    module, x = tcnn.Encoding(n_in, config), torch.rand(777, n_in, device="cuda")
+    x[:6, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, -3e9, -0.7])
+    (slope,) = torch.autograd.grad((y := module(x.requires_grad_())).sum(), x, create_graph=True)
+    (y.sum() + slope.sum()).backward()
+    return bool(y[6:].isfinite().all() and x.grad[6:].isfinite().all())
+
+
 def launch_all():
     device, triton, launched = torch.device("cuda"), backends.get("triton"), 0
     for widths, mode, config, layout in CASES:
@@ -68,7 +83,7 @@ def launch_all():
         runner = triton.prepare(workload, device, config)
         results = test_blocks.step(runner, test_blocks.sample(workload, device, *leading))
         launched += all(one.isfinite().all() for one in results)
-    return launched
+    return launched + sum(is_finite_beside_wild_coordinates(*grid) for grid in GRIDS)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.odd_shapes import BLOCKS, CASES, HOPPER_CASES
+from tests.kernels.odd_shapes import BLOCKS, CASES, GRIDS, HOPPER_CASES
 
 
 @pytest.mark.gpu
@@ -20,7 +20,7 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
         "--kernel-name",
         "regex=^(chain|pack|reduce|recompute|pair_input|pair_weights|saved_weights|block|products)_kernel$",
         "--kernel-name",
-        "regex=^(split|layer|layer_sums|last_vjp)_kernel$",
+        "regex=^(split|layer|layer_sums|last_vjp|grid)_kernel$",
         "--kernel-name",
         "regex=^hopper_",
     ]
@@ -33,4 +33,4 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-1000:]
-    assert f"finite results: {2 * len(CASES + HOPPER_CASES) + len(BLOCKS)}" in done.stdout
+    assert f"finite results: {2 * len(CASES + HOPPER_CASES) + len(BLOCKS + GRIDS)}" in done.stdout

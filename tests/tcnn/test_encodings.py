@@ -74,13 +74,15 @@ def test_a_wild_coordinate_stays_in_the_table_and_in_its_row(kind, device):
     assert y[:3].isnan().all() and (y[3:].abs() <= 1).all() and torch.equal(y[6:], before[6:])
 
 
-def test_a_grid_trains_after_inference_mode_and_after_export(device):
+def test_a_grid_trains_after_inference_mode_and_after_export(device, monkeypatch):
     module, x = filled(2, GRID | {"base_resolution": 7}), torch.rand(4, 2, device=device)
+    monkeypatch.setenv("MLPFUSE_DISABLE", "1")
+    unfused = filled(2, GRID | {"base_resolution": 7})
     exported = torch.export.export(module, (x,)).module()
     with torch.inference_mode():
         expected = module(x)
     (y := module(x.requires_grad_())).sum().backward()
-    assert torch.equal(y, expected) and torch.equal(exported(x), expected) and x.grad.any()
+    assert torch.equal(y, expected) and torch.equal(exported(x), unfused(x)) and x.grad.any()
 
 
 def test_a_composite_pads_so_that_a_grid_starts_on_a_multiple_of_its_features(device):

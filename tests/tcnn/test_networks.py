@@ -273,7 +273,9 @@ def test_a_step_in_a_cuda_graph(device):
     assert all(error(*pair) < 1e-5 for pair in zip(found, step(model, x), strict=True)) and calls(model) == 3
 
 
-def test_it_fits_an_image(device):
+def test_it_fits_an_image(device, monkeypatch):
+    if device.type == "cpu":  # The interpreter would take long.
+        monkeypatch.setattr("mlpfuse.tcnn.lookup.autograd.serves", lambda device: False)
     grid = {"otype": "HashGrid", "n_levels": 4, "base_resolution": 4, "log2_hashmap_size": 10}
     model = tcnn.NetworkWithInputEncoding(2, 1, grid, NETWORK | {"activation": "ReLU"})
     points = torch.rand(256, 2, device=device)

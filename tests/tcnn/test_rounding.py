@@ -49,4 +49,4 @@ def test_exp2_is_this_gpus(start, span):
 )
 def test_every_machine_reads_a_level_with_a_gpus_stride(config, sides):
     module = tcnn.Encoding(2, {"otype": "DenseGrid", "n_levels": len(sides)} | config)
-    assert [level.factors[1] for level in module._encoder.levels[-len(sides) :]] == sides
+    assert [level.factors[1] for level in module._encoder.table.levels[-len(sides) :]] == sides

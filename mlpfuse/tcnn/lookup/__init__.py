@@ -1,0 +1,1 @@
+"""Looking up a grid's table, with derivatives of every order."""

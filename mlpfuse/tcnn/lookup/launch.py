@@ -1,0 +1,154 @@
+"""Compiling, checking and launching the kernel of a lookup."""
+
+from __future__ import annotations
+
+import math
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from mlpfuse import progress
+from mlpfuse.autotune.benchmarker import summary
+from mlpfuse.backends import machine
+from mlpfuse.backends.aside import aside
+from mlpfuse.backends.autograd import dense
+from mlpfuse.backends.check import WrongNumbers
+from mlpfuse.runtime.describe import NAMES
+from mlpfuse.runtime.route import is_capturing
+from mlpfuse.tcnn.lookup.table import (
+    COEFFICIENTS,
+    ENTRIES,
+    FEATURES,
+    WORD,
+    Partial,
+    Table,
+    gradient,
+    partials,
+)
+from mlpfuse.warn import warn_once
+
+if TYPE_CHECKING:
+    from mlpfuse.backends.triton.launch import Build
+
+_LANES = 128
+#: A program takes levels until it has this many features, or their entries fill this share of L2.
+_MOST_FEATURES, _L2_SHARE = 8, 1 / 3
+_CHECKED_ROWS, _CHECKED_ENTRIES = 77, 509
+
+
+@dataclass(frozen=True)
+class Program:
+    """What the kernel is specialised on."""
+
+    by: str
+    order: int
+    partials: tuple[Partial, ...]
+    dimensions: int
+    degree: int
+    features: int
+    width: int
+    group: int  # Of levels.
+    sides: int
+    corners: int  # Of each lane.
+    rows: int
+
+
+def build(table: Table, order: int, by: int, dtype: torch.dtype, l2_bytes: int) -> Build:
+    """``dtype`` is that of the features."""
+    from mlpfuse.backends.triton.launch import Build, Pointer
+    from mlpfuse.tcnn.lookup.kernel import grid_kernel
+
+    fitting = l2_bytes * _L2_SHARE / (4 * table.features * max(level.size for level in table.levels))
+    most = 1 if order > 2 else max(1, min(_MOST_FEATURES // table.features, int(fitting)))
+    group, sides = math.gcd(len(table.levels), 1 << most.bit_length() - 1), 1 + bool(table.degree)
+    name, dimensions = ("entries", "features", "coefficients")[by], table.dimensions
+    shape = dimensions, table.degree, table.features, table.width, group, sides, sides ** (dimensions - 1)
+    program = Program(name, order, partials(dimensions, table.degree, order), *shape, _LANES // sides)
+    return Build(grid_kernel, (*map(Pointer, ("fp32", "i32", "fp32", NAMES[dtype], "fp32")), "i64"), program)
+
+
+def _fields(table: Table, device: torch.device) -> Tensor:
+    """Each level's, as the kernel's words."""
+    layout = f"f{3 + table.dimensions}I"
+    rows = (struct.pack(layout, *level[:4], *(one % WORD for one in level.factors)) for level in table.levels)
+    return torch.frombuffer(bytearray().join(rows), dtype=torch.int32).to(device, copy=True)
+
+
+class Kernel:
+    """It gives what ``table.gradient`` does, for one row or more."""
+
+    def __init__(self, table: Table, order: int, by: int, dtype: torch.dtype, device: torch.device) -> None:
+        from mlpfuse.backends.triton.launch import load_kernels
+
+        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 2**25
+        own = build(table, order, by, dtype, l2_bytes)
+        self._kernel, self._program = load_kernels({"grid": own}, device)["grid"], own.constant
+        self._order, self._by, self._dtype = order, by, dtype
+        self._groups = len(table.levels) // self._program.group
+        self._check(table, device)
+        self._levels, self._size = _fields(table, device), table.size
+
+    def __call__(self, x: Tensor, factors: Sequence[Tensor | None]) -> Tensor:
+        rows, program = len(x), self._program
+        if self._by == ENTRIES:
+            found = x.new_zeros(self._size, dtype=torch.float32)
+        elif self._by == FEATURES:
+            found = x.new_empty(rows, program.width, dtype=self._dtype)
+        else:
+            found = x.new_empty(self._groups, rows, len(program.partials), dtype=torch.float32)
+        # A hook on saved tensors may have changed a dtype.
+        pairs = zip(factors, (torch.float32, self._dtype, torch.float32), strict=True)
+        given = (found if one is None else dense(one.to(dtype)) for one, dtype in pairs)
+        tensors = [dense(x.float()), self._levels, *given]
+        self._kernel.launch(-(-rows // program.rows), self._groups, *map(self._kernel.address, tensors), rows)
+        return found.sum(0) if self._by == COEFFICIENTS else found
+
+    def _check(self, table: Table, device: torch.device) -> None:
+        """Against the torch ops, on a table of the same levels with few entries."""
+        sizes = [min(level.size, _CHECKED_ENTRIES) for level in table.levels]
+        places = zip(table.levels, accumulate(sizes, initial=0), sizes, strict=False)
+        small = replace(
+            table, levels=tuple(one._replace(start=start, size=size) for one, start, size in places)
+        )
+        self._levels, self._size = _fields(small, device), small.size
+        generator = torch.Generator(device).manual_seed(0)
+        widths = table.dimensions, table.width, len(self._program.partials)
+        x, features, coefficients, entries = (
+            torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
+            for shape in (*((_CHECKED_ROWS, width) for width in widths), (small.size,))
+        )
+        # Smaller features keep the derivatives of fine levels within fp16.
+        coefficients /= max(level.scale for level in table.levels) ** self._order + 1
+        factors = [entries, features.to(self._dtype), coefficients if self._order else None]
+        factors[self._by] = None
+        found, expected = self(x, factors), gradient(small, self._order, self._by, x, factors)
+        limit = (1e-5 + torch.finfo(found.dtype).eps) * expected.double().norm()
+        if not (found.double() - expected).norm() <= limit:
+            raise WrongNumbers("its results differ from those of the torch ops")
+
+
+_lock = threading.Lock()
+_kernels: dict[tuple[Table, int, int, torch.dtype, torch.device], Kernel | None] = {}
+
+
+def kernel_for(table: Table, order: int, by: int, dtype: torch.dtype, device: torch.device) -> Kernel | None:
+    """None where it failed, or is not ready when a CUDA graph is captured."""
+    if (key := (table, order, by, dtype, device)) not in _kernels and not is_capturing(device):
+        with _lock, progress.waiting("compiling kernels for a grid", (table.dimensions, table.width)):
+            try:
+                _kernels[key] = _kernels[key] if key in _kernels else aside(lambda: Kernel(*key), device)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # A compiler can fail in any way, and that is never the user's fault.
+                _kernels[key] = None
+                machine.warn("triton", summary(error))
+                warn_once(
+                    "grid", f"a grid is looked up by torch ops, since its kernel failed: {summary(error)}"
+                )
+    return _kernels.get(key)
