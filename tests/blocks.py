@@ -89,11 +89,14 @@ def convolution(width, activation):
     return sketch.block()
 
 
-def edge_update(edge, node):
-    """MeshGraphNet's: both ends of each edge are joined to its features."""
-    sketch = with_tables([edge], 2, [node])
+def edge_update(edge, node, *, summed=False):
+    """MeshGraphNet's: both ends of each edge are joined to its features. The result may be summed too."""
+    sketch = with_tables([edge], 2, [node, *[edge] * summed])
     joined = sketch.op("concat", 0, sketch.op("gather", 3, 1), sketch.op("gather", 3, 2))
-    sketch.op("add", 0, sketch.norm(sketch.layers(joined, [32, edge], "relu")))
+    updated = sketch.op("add", 0, sketch.norm(sketch.layers(joined, [32, edge], "relu")))
+    if summed:
+        sketch.op("activate", updated)
+        sketch.op("index_add", 4, 2, updated)
     return sketch.block()
 
 

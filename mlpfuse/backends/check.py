@@ -162,13 +162,11 @@ def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Te
 
     if sums := graph.where("index_add"):  # Rows have no gradients of their own, so those on a kink must go.
         clear = _references(workload, leaves(widened), leaves(Tensor.clone))[2][:, 0]
-        by_row = [
-            *(ROWS in shape for shape in graph.shapes[: graph.input_count]),
-            *[False] * len(graph.param_names),
-        ]
-        by_row += [True] * (len(tensors) - count)
-        pairs = zip(tensors, by_row, strict=True)
-        tensors = [one[clear] if flag and clear.float().mean() > 0.1 else one for one, flag in pairs]
+        kept = clear if clear.float().mean() > 0.1 else slice(None)
+        inputs = (ROWS in shape for shape in graph.shapes[: graph.input_count])
+        by_row = [*inputs, *[False] * len(graph.param_names), *[True] * (len(tensors) - count)]
+        tensors = [one[kept] if flag else one for one, flag in zip(tensors, by_row, strict=True)]
+        grads = [one if at in sums else one[kept] for one, at in zip(grads, graph.outputs, strict=False)]
     given = [one if graph.input_count <= at < count else arranged(one) for at, one in enumerate(tensors)]
     outputs, saved = runner.forward(given)
     exact_leaves, torch_leaves = leaves(widened), leaves(Tensor.clone)

@@ -82,6 +82,13 @@ class Graph:
         return any(op.holds for op in self.ops)
 
     @property
+    def has_heads(self) -> bool:
+        """Rows beside their own sum by index are none. They are matched only where no hook can reach them."""
+        first, last = (self.ops[self.outputs[at]] for at in (0, -1))
+        passed_on = (first.kind, first.args, first.activation) == ("activate", last.args[-1:], IDENTITY)
+        return len(self.outputs) > 1 + (passed_on and last.kind == "index_add")
+
+    @property
     def broadcasts(self) -> bool:
         """Whether a value of one column is added to a wider one, or multiplies it."""
         return any(len({self.sizes[arg] for arg in self.ops[at].args}) > 1 for at in self.where("add", "mul"))
@@ -132,7 +139,7 @@ class Graph:
         """In words, what makes it more than a chain."""
         words = ["1x1 conv" * self.channels_first, f"ensemble of {self.members}" * bool(self.members)]
         words += (KINDS[op.kind].word for op in self.ops)
-        return tuple(filter(None, dict.fromkeys([*words, "heads" * (len(self.outputs) > 1)])))
+        return tuple(filter(None, dict.fromkeys([*words, "heads" * self.has_heads])))
 
     def with_inputs(self, widths: Sequence[int]) -> Graph:
         inputs = (replace(op, width=width) for op, width in zip(self.ops, widths, strict=False))

@@ -178,7 +178,7 @@ def _for_training(workload: Workload, needs: Sequence[bool]) -> Job:
     graph, tail = workload.graph, None
     if any(need and not possible for need, possible in zip(needs, graph.trainable, strict=True)):
         raise Unsupported("running statistics, or the frequencies of an encoding, need gradients")
-    if len(graph.outputs) > 1:
+    if graph.has_heads:
         raise Unsupported(HEADS)
     if (at := exposed_activation(graph)) is not None:
         if not (parts := cut(workload, at)):

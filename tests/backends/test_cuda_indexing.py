@@ -29,8 +29,9 @@ EDGE_UPDATE = trained(edge_update(10, 24))
 
 
 def test_fp32_tables_under_autocast(device):
-    workload = trained(edge_update(128, 128) if ON_GPU else edge_update(10, 72), "bf16-autocast")
-    meets_the_contract(replace(workload, input_dtypes=("fp32", INDEX, INDEX, "fp32")), device)
+    block = edge_update(*(128, 128) if ON_GPU else (10, 72), summed=True)
+    dtypes = "fp32", INDEX, INDEX, "fp32", "fp32"
+    meets_the_contract(replace(trained(block, "bf16-autocast"), input_dtypes=dtypes), device)
 
 
 @pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "bf16"] if ON_GPU else ["fp16"])

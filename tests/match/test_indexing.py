@@ -180,3 +180,39 @@ def test_a_force_field_has_its_messages_in_one_block(device):
         assert all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(ours, theirs, strict=True))
     assert any(one and one.workload.graph.where("index_add") and one.order == 2 for one in seen)
     assert fused_ops(model) == {"gather", "index_add"}
+
+
+def _passed_on(use, net=lambda m, x: m.net(x)):
+    def body(m, h, i, j):
+        rows = net(m, (h * m.gain)[i])
+        return torch.zeros_like(h).index_add(0, j, rows), use(m, rows)
+
+    return body
+
+
+@pytest.mark.parametrize(
+    ("body", "fused"),
+    [
+        (_passed_on(lambda m, rows: m.a(rows)), True),
+        (_passed_on(lambda m, rows: cat([rows, rows + 1], -1)), False),
+        (_passed_on(lambda m, rows: cat([rows, rows], -1)), True),
+        (_passed_on(lambda m, rows: rows.contiguous()), False),
+        (_passed_on(lambda m, rows: m.a(rows), lambda m, x: m.net(x).sigmoid()), False),
+    ],
+)
+def test_rows_that_are_summed_may_go_on_where_nothing_can_see_them(body, fused):
+    model, plain, *args = graph(body, backends=["cuda"])
+    agree(model, plain, *args)
+    for used in range(2):
+        found = [torch.autograd.grad(net(*args)[used].sum(), net.gain) for net in (model, plain)]
+        torch.testing.assert_close(*found)
+    assert ("index_add" in fused_ops(model)) == fused
+
+
+def test_a_mesh_sums_each_steps_edges_in_the_block_that_makes_them(device):
+    with device:
+        net, loss = WORKLOADS["mesh"].build(2**14)
+    model, plain = twins(net, backends=["cuda"])
+    ours, theirs = (torch.autograd.grad(loss(one), [*one.parameters()]) for one in (model, plain))
+    assert all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(ours, theirs, strict=True))
+    assert sum("index_add" in one.extras for one in mlpfuse.activity(model).chains if one.is_fused) == 6

@@ -29,6 +29,7 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
     """``leaving`` has the nodes that others use, each with the unit whose result it names.
 
     No output may feed another, since a hook on it, or a gradient taken at it, would miss that path.
+    Rows that are summed by index may, and the caller sees to that.
     """
     members = set(units)
     operands = {unit: [*zip(_named(unit), unit.args, strict=True)] for unit in units}
@@ -39,6 +40,7 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
         for node, holds in inputs
     ]
     index = dict[Unit | Node | None, int]()
+    leaves = set(leaving.values())
     for unit in units:
         if any(arg in members and arg not in index for arg in unit.args):
             return None
@@ -51,6 +53,9 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
             continue
         if unit.op.kind == "glu" and steps[args[0]].kind != "linear":
             return None
+        if unit.op.kind == "index_add" and unit is units[-1] and unit.args[-1] in leaves:
+            index[unit.args[-1]] = len(steps)
+            steps.append(Op("activate", args[-1:]))
         steps += _glu(steps, *args) if unit.op.kind == "glu" else [replace(unit.op, args=args)]
         index[unit] = len(steps) - 1
     if not all(maker in members for maker in leaving.values()):

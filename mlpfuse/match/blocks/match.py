@@ -34,6 +34,8 @@ _NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "permute", "r
 _NOT_RANDOM |= ops.ZEROS
 #: Blocks grow without these, so that where one is declined the same block runs without it.
 _AROUND = (*ENCODINGS, *INDEXING)
+#: These give a new tensor, and no derivative of theirs comes from a rounded result.
+_HIDING = ("linear", "concat", "add", *ROW_NORMS)
 #: Ops on one head's result that may wait until the other heads are done.
 _MAY_WAIT = _NOT_RANDOM - {"linear"} | {"sum", "mean", "chunk", "split"}
 _MOST_WAITING = 16
@@ -161,13 +163,27 @@ class _Grower:
         return _around(outer, match) if outer else match
 
     def _indexed(self, inner: Match | None, members: frozenset[Unit]) -> Match | None:
-        """Around a block, or the chain of these members, the one that has their gathers and their sum too."""
+        """Around a block or the chain of these members, one with their gathers, and one with their sum too."""
         gathers = {unit for unit in self._feeding(members, "gather") if self._is_own(unit, members)}
         sums = {unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members}
+        sums = {unit for unit in sums if self._keeps_its_rows_unseen(unit)}
         if inner and inner.graph.where(*ENCODINGS):
             members |= self._encodings(members)
-        outer = (self._with(members, gathers | sums) if sums else None) or self._with(members, gathers)
-        return _around(outer, inner) if outer and inner else outer
+        found = None
+        for more in (gathers, gathers | sums)[: 1 + bool(sums)]:
+            if outer := self._with(members, more):
+                found = inner = _around(outer, inner) if inner else outer
+        return found
+
+    def _keeps_its_rows_unseen(self, total: Unit) -> bool:
+        """Whether the rows that it sums go nowhere else, or only into ops that show nothing of them."""
+        rows = cast(Unit, total.args[-1])
+        others = {user for node in rows.results for user in node.users} - {*rows.nodes, *total.nodes}
+        users = map(self.units.holding.get, others)
+        hidden = all(one and one.op.kind in _HIDING and not one.in_place for one in users)
+        return not others or (
+            hidden and rows.op.kind in _HIDING and ops.op_name(total.sources[0]) in ops.ZEROS
+        )
 
     def _feeding(self, members: frozenset[Unit], *kinds: str) -> list[Unit]:
         taken = self.around.intersection(arg for member in members for arg in member.args)
