@@ -1,5 +1,7 @@
 """A hypothesis strategy for blocks, in which every kind of op meets every other."""
 
+from dataclasses import replace
+
 from hypothesis import assume
 from hypothesis import strategies as st
 
@@ -119,6 +121,14 @@ def with_tensor_encodings(bands=5, spelling=("wave", "band", "coordinate", "earl
     )
     sketch.layers(sketch.op("concat", code, basis), [24, 2], "tanh")
     return sketch.block()
+
+
+def points(widths):
+    """PointNet's convolutions, each with BatchNorm in training."""
+    sketch, x = Sketch(widths[0]), 0
+    for width in widths[1:]:
+        x = sketch.activate(sketch.norm(sketch.layer(x, width), "training_norm"), "relu")
+    return replace(sketch.block(channels_first=True), ragged=True)
 
 
 def needs_of(block):

@@ -209,16 +209,20 @@ def errors(runner: Runner, device: torch.device, rows: int | None = None) -> Err
     # The error of a handful of numbers is a matter of luck, so the smallest get several draws.
     sizes = [2 * graph.sizes[at] for at, op in enumerate(graph.ops) if op.params and op.kind != "linear"]
     smallest = min([*sizes, *(layer.n_in * layer.n_out for layer in graph.layers)])
-    total = torch.zeros((), dtype=torch.float64, device=device)
+    draws = []
     with torch.autocast(device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
-        for seed in range(8 if smallest < 32 else 1):
+        for seed in range(8 if smallest < 32 else 5 if graph.mixes_rows else 1):
             generator = torch.Generator(device).manual_seed(seed + 100)
             # With a mean of zero, sums over the rows could cancel, and leave an error that is all luck.
             grads = [_normal(workload, at, rows, generator, 0.25) for at in graph.outputs * workload.training]
             masks = [_normal(workload, at, rows, generator) > -1 for at in graph.where(*DROPOUTS)]
             tensors = laid_out(sample(workload, rows, device, seed), runner.layout)
-            total = total + squared_errors(runner, [*tensors, *masks], grads)
-    return relative(total, workload.training)
+            draws.append(squared_errors(runner, [*tensors, *masks], grads))
+    # Where rows mix, those on a kink get a gradient from the others, and now and then spoil a draw.
+    return relative(
+        torch.stack(draws).quantile(0.5, 0) if graph.mixes_rows else torch.stack(draws).sum(0),
+        workload.training,
+    )
 
 
 def enforce(backend: Backend, workload: Workload, found: Errors) -> None:

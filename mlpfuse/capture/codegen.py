@@ -303,6 +303,8 @@ class _Body:
         writer, match = self.writer, route.match
         tensors = [self.names[node] for node in match.inputs]
         tensors += [self.names[node] + ".mT" * transposed for node, transposed in match.params]
+        if norms := [node.args[1] for node in match.nodes if node.target is ops.training_norm]:
+            tensors.append(f"norms={self._value(norms)}")
         call = f"{writer.constant(route.dispatcher)}({', '.join(tensors)})"
         if match.is_lone and not writer.portable:
             least = compiling.LONE_ROWS * match.denses[0].n_in

@@ -25,7 +25,7 @@ from mlpfuse.runtime.route import Routes
 from mlpfuse.runtime.runners import Request
 
 #: These run code that may change the model.
-_OPAQUE = (ops.frozen_norm, ops.renormed)
+_OPAQUE = (ops.frozen_norm, ops.training_norm, ops.renormed)
 _FACTORIES = ("zeros", "ones", "full", "empty", "eye", "arange", "linspace", "rand", "randn", "tensor")
 
 

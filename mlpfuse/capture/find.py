@@ -38,7 +38,7 @@ class _Probe:
         self.last: Decision | None = None
         self.graph: Graph = dispatcher.graph
 
-    def __call__(self, *tensors: Tensor) -> None:
+    def __call__(self, *tensors: Tensor, norms: object = ()) -> None:
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             return
         self.graph = self.dispatcher.sized(tensors)  # Only a call tells the widths of the inputs.

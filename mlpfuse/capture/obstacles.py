@@ -24,7 +24,7 @@ _PASSABLE |= {"where", "gt", "ge", "lt", "le", "max", "maximum", "minimum", "thr
 _KNOWN = ops.RESHAPES | ops.ARITHMETIC | {*SPELLINGS, "contiguous", "clone", "neg", "erf", "square"}
 
 _WIDTHS = "up to 256 features, or 1,024 on Hopper"
-_FUSED_NORMS = f"BatchNorm is in eval mode, and LayerNorm and RMSNorm of {_WIDTHS}"
+_FUSED_NORMS = f"BatchNorm is in eval mode, or on Hopper, and LayerNorm and RMSNorm of {_WIDTHS}"
 _IN_BLOCKS = f"only where no other op uses what lies between, and the layers have {_WIDTHS}"
 _ANGLES = "makes the angles of Fourier features, and stays in PyTorch so that large ones keep their bits"
 

@@ -20,7 +20,7 @@ def lookups(node: Node) -> list[tuple[object, str]]:
     found: list[tuple[object, str]] = []
     if node.op == "call_method":
         found = [(Tensor, str(target))]
-    elif target is ops.frozen_norm:
+    elif target in (ops.frozen_norm, ops.training_norm):
         found = [(functional, "batch_norm"), (torch, "batch_norm")]
     elif getattr(operator, name, None) is target:
         found = [(Tensor, f"__{side}{name.rstrip('_')}__") for side in ("", "r")]

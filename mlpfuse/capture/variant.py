@@ -33,6 +33,7 @@ from mlpfuse.options import Options
 from mlpfuse.runtime import ahead
 from mlpfuse.runtime import dispatcher as routing
 from mlpfuse.runtime.siblings import Siblings
+from mlpfuse.runtime.tracking import Tracking
 
 # The original is right whatever has changed, so its guards serve only to notice a new chance to fuse.
 # Each takes about 20 ns.
@@ -72,7 +73,8 @@ class Policy:
 
 
 def dispatcher_of(match: Match, options: Options) -> routing.Dispatcher:
-    return (Siblings if match.apart else routing.Dispatcher)(match.graph, options, match.ranks)
+    kind = Siblings if match.apart else Tracking if match.graph.mixes_rows else routing.Dispatcher
+    return kind(match.graph, options, match.ranks)
 
 
 class Found(NamedTuple):

@@ -76,8 +76,9 @@ class Estimate:
 
 
 def is_never_guessed(workload: Workload) -> bool:
-    """The profiled grid holds no indices, ensembles or ragged planes, and no other block shows their cost."""
-    return workload.graph.is_indexed or bool(workload.graph.members) or workload.graph.ragged
+    """The profiled grid holds none of these, and no other block shows what they cost."""
+    graph = workload.graph
+    return graph.is_indexed or bool(graph.members) or graph.ragged or graph.mixes_rows
 
 
 class Estimator:

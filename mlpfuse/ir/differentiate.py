@@ -17,7 +17,7 @@ from mlpfuse.ir.ops.definition import Value, apply
 _LINEAR = ("mul", "outer", "sum_rows", "row_mean", "window", "pad", "repeat", "fold", "gather", "scatter")
 
 
-def _graph(outputs: Sequence[Value], kept: Iterable[Value]) -> tuple[Graph, dict[Value, int]]:
+def graph_of(outputs: Sequence[Value], kept: Iterable[Value]) -> tuple[Graph, dict[Value, int]]:
     """The graph of these values and all that they need, and the place of each. Equal ops become one."""
     needed, waiting = set[Value](), [*outputs, *kept]
     while waiting:
@@ -56,7 +56,7 @@ def decompose(graph: Graph) -> tuple[Graph, list[tuple[int, ...]]]:
     Its inputs are all the tensors, with the masks of dropouts last. Its features are the last dimension.
     """
     tensors, values = _decomposed(graph)
-    found, places = _graph([values[at] for at in graph.outputs], tensors)
+    found, places = graph_of([values[at] for at in graph.outputs], tensors)
     pieces = (value.args if value.op.kind == "concat" else [value] for value in values)
     return found, [tuple(places[one] for one in some if one in places) for some in pieces]
 
@@ -101,7 +101,7 @@ def vjp(graph: Graph, needs: Sequence[bool]) -> Graph:
     seeds = [apply("input", shape=values[at].shape) for at in graph.outputs]
     grads = _gradients(values, zip(graph.outputs, seeds, strict=True))
     flagged = (value for value, need in zip(values, needs, strict=False) if need)
-    return _graph([grads.get(value) or apply("zeros", value) for value in flagged], [*values, *seeds])[0]
+    return graph_of([grads.get(value) or apply("zeros", value) for value in flagged], [*values, *seeds])[0]
 
 
 def joint_vjp(
@@ -118,11 +118,11 @@ def joint_vjp(
         given = [inputs.setdefault(slot, Value.of(op)) for slot, op in zip(slots, graph.ops, strict=False)]
         values = _values(graph, given)
         ends += [values[at] for at in compress(graph.outputs, present)]
-    whole, _ = _graph(ends, inputs.values())
+    whole, _ = graph_of(ends, inputs.values())
     values, seeds = _values(whole), [apply("input", shape=end.shape) for end in ends]
     grads = _gradients(values, zip(whole.outputs, seeds, strict=True))
     found = tuple(slot for slot in wanted if values[slot] in grads)
-    return _graph([grads[values[slot]] for slot in found], [*values[: len(inputs)], *seeds])[0], found
+    return graph_of([grads[values[slot]] for slot in found], [*values[: len(inputs)], *seeds])[0], found
 
 
 def sources(graph: Graph) -> list[frozenset[int]]:
@@ -140,7 +140,7 @@ def without_zeros(graph: Graph) -> tuple[Graph, tuple[int, ...], tuple[int, ...]
     for op in graph.ops:
         values.append(_folded(Value.of(op, *(values[arg] for arg in op.args))))
     kept = tuple(index for index, at in enumerate(graph.outputs) if values[at].op.kind != "zeros")
-    found, places = _graph([values[graph.outputs[index]] for index in kept], ())
+    found, places = graph_of([values[graph.outputs[index]] for index in kept], ())
     return found, tuple(at for at in range(graph.input_count) if values[at] in places), kept
 
 

@@ -81,6 +81,10 @@ class Graph:
     def is_indexed(self) -> bool:
         return any(op.holds for op in self.ops)
 
+    @cached_property
+    def mixes_rows(self) -> bool:
+        return bool(self.where("training_norm"))
+
     @property
     def has_heads(self) -> bool:
         """Rows beside their own sum by index are none. They are matched only where no hook can reach them."""
@@ -168,6 +172,8 @@ class Graph:
             return "it needs its inputs first, and a layer"
         if self.ops[0].holds == "nodes" or (self.members and (self.is_indexed or self.channels_first)):
             return "its first input must give the rows, and an ensemble takes only rows"
+        if self.mixes_rows and self.is_indexed:
+            return "BatchNorm in training is not fused beside indices"
         unused = tuple(at for at, users in enumerate(self.users) if not users)
         if self.outputs != unused or any(self.ops[at].kind in ("input", "part") for at in unused):
             return "its outputs must be the results that it does not use itself"

@@ -39,7 +39,7 @@ _INPLACE_FLAG |= dict.fromkeys(DROPOUTS, 3)
 
 RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze")
 SHAPE_READS = _words("shape size dim ndim ndimension numel len")
-NORMS = _words("layer_norm rms_norm batch_norm frozen_norm group_norm instance_norm normalize")
+NORMS = _words("layer_norm rms_norm batch_norm frozen_norm training_norm group_norm instance_norm normalize")
 CONVOLUTIONS = _words("conv1d conv2d conv3d")
 CASTS = _words("to float half bfloat16 double type_as")
 ZEROS = _words("zeros zeros_like new_zeros")
@@ -52,7 +52,7 @@ SAME_SHAPE = POINTWISE | NORMS | CASTS | _words("softmax log_softmax")
 
 _GIVES_NEW = ZEROS | ARITHMETIC | _words("linear addmm matmul")
 #: These write to an argument, and their names do not say so.
-_WRITERS = _words("embedding embedding_bag batch_norm instance_norm")
+_WRITERS = _words("embedding embedding_bag batch_norm training_norm instance_norm")
 _SAVE_RESULT = {name for one in ACTIVATIONS.values() if one.saves_output for name in one.spellings}
 #: In place, these save a copy of their input. The other activations then save their result.
 _SAVE_COPY = _words("silu mish sin gelu")
@@ -81,7 +81,11 @@ def _spelling(node: Node) -> str:
     name = getattr(target, "__name__", "")
     if getattr(operator, name, None) is target:
         return _OPERATORS.get(name, name)
-    return name if target in (len, frozen_norm, renormed, as_floats) or is_torch_op(target) else ""
+    return (
+        name
+        if target in (len, frozen_norm, training_norm, renormed, as_floats) or is_torch_op(target)
+        else ""
+    )
 
 
 def op_name(node: Node) -> str:
@@ -149,6 +153,11 @@ def invoke(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def frozen_norm(x: Tensor, module: nn.Module, *statistics: object) -> Tensor:
     """Calls a BatchNorm that is in eval mode. Its mean, variance, weight, bias and epsilon come along."""
+    return module(x)
+
+
+def training_norm(x: Tensor, module: nn.Module, *statistics: object) -> Tensor:
+    """The same for one that takes the batch's statistics, and updates its own."""
     return module(x)
 
 

@@ -68,6 +68,7 @@ PYTORCH = {
         x * (x.square().mean(-1, True) + op.number).rsqrt() * (1 + weight)
     ),
     "batch_norm": _module(lambda op: nn.BatchNorm1d(WIDTH, op.number).eval()),
+    "training_norm": _module(lambda op: nn.BatchNorm1d(WIDTH, op.number)),
     "dropout": _module(lambda op: nn.Dropout(op.number)),
     "dropout_": _module(lambda op: nn.Dropout(op.number, inplace=True)),
     "concat": lambda op, *pieces: torch.cat(pieces, -1),
@@ -78,6 +79,9 @@ PYTORCH = {
     "gather": lambda op, table, index: table[index[:, 0]],
     "index_add": lambda op, base, index, x: base.scatter_add(0, index.expand_as(x), x),
 }
+#: Each with words of Triton's refusal.
+CUDA_ONLY = {"gather": "gathers", "index_add": "sums by index", "training_norm": "BatchNorm"}
+CUDA_ONLY |= dict.fromkeys(ENCODINGS, "encoding")
 MATCHED = [kind for kind in KINDS if kind != "input"]
 
 
@@ -159,10 +163,10 @@ def test_an_op_has_a_reference_derivatives_and_a_lowering(
     assert_reference(block, at)
     assert_derivatives(block, needs)
     workload = Workload.of(block, "fp32", training=True)
-    if kind in (*ENCODINGS, *INDEXING):  # Only the CUDA kernels lower these, and their own tests cover that.
+    if kind in CUDA_ONLY:  # Their own tests cover their lowering.
         refusal = TRITON.refusal(workload, INTERPRETER)
         assert "only the CUDA kernels" in refusal
-        assert {"gather": "gathers", "index_add": "sums by index"}.get(kind, "encoding") in refusal
+        assert CUDA_ONLY[kind] in refusal
         return
     runner = prepare(workload, device, Layout(needs_grad=needs))
     check.enforce(TRITON, workload, check.errors(runner, device, 2048 if ON_GPU else 48))

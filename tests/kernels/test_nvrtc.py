@@ -8,7 +8,7 @@ import pytest
 from mlpfuse.autotune.block_shapes import encoder_layer
 from mlpfuse.backends.cuda import nvrtc
 from mlpfuse.backends.cuda.chain.configs import plan
-from mlpfuse.backends.cuda.graph import plans
+from mlpfuse.backends.cuda.graph import phased, plans
 from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
@@ -16,7 +16,7 @@ from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import PLAIN, Workload
 from tests.backends.test_cuda import FITS
 from tests.backends.test_cuda_graph import encoded
-from tests.blocks import convolution, with_tensor_encodings
+from tests.blocks import convolution, points, with_tensor_encodings
 from tests.kernels.compile_for import EVERY_ACTIVATION
 
 WIDENED = Chain((Layer(5, 24), Layer(24, 3, True, Activation("exp"))))
@@ -75,3 +75,10 @@ def test_an_error_ends_with_its_cause():
     with pytest.raises(nvrtc.CompileError) as caught:
         nvrtc.compile_anew(broken)
     assert "no plan" in str(caught.value).splitlines()[-1]
+
+
+def test_the_phases_of_batch_norm_do_so_too():
+    plan = phased.plan_of(Workload.of(points([3, 20, 6]), "fp32", training=True), INTERPRETER, PLAIN)
+    for phase in (plan.phases.forward[-1], plan.phases.backward[0]):
+        _, log = nvrtc.compile_anew(plan.plans[phase].builds()["forward rows 0"], b"--ptxas-options=-v")
+        assert "warning" not in log and int(re.search(r"(\d+) bytes stack frame", log)[1]) < 200

@@ -11,7 +11,7 @@ import torch
 from mlpfuse.backends.cuda.chain import configs as chains
 from mlpfuse.backends.cuda.chain.packed import edges_of
 from mlpfuse.backends.cuda.chain.runner import ChainRunner
-from mlpfuse.backends.cuda.graph import plans
+from mlpfuse.backends.cuda.graph import phased, plans
 from mlpfuse.backends.cuda.graph.runner import GraphRunner, Program
 from mlpfuse.backends.cuda.source import Load
 from mlpfuse.backends.device import Gpu, gpu_of
@@ -52,8 +52,12 @@ def _made(plan: Plan | str) -> Plan:
     return plan
 
 
-def plan_for(workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN) -> chains.Plan | plans.Plan:
+def plan_for(
+    workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN
+) -> chains.Plan | plans.Plan | phased.PhasedPlan:
     """With fewer gradients to find, a chain may fit in a better way than its config's name says."""
+    if config == GRAPH and workload.graph.mixes_rows and not plans.refusal(workload, gpu):
+        return phased.plan_of(workload, gpu, layout)
     if config == GRAPH:
         return _made(plans.of_workload(workload, gpu, layout))
     if config not in BACKEND.configs(workload, gpu):
@@ -104,7 +108,7 @@ class CudaBackend:
         from mlpfuse.backends.cuda.nvrtc import precompile
 
         plan = plan_for(workload, gpu, config, layout)
-        precompile((plan.builds() if isinstance(plan, plans.Plan) else plan.builds(layout)[0]).values())
+        precompile((plan.builds(layout)[0] if isinstance(plan, chains.Plan) else plan.builds()).values())
 
     def prepare(
         self, workload: Workload, device: torch.device, config: str, layout: Layout = PLAIN
@@ -112,6 +116,8 @@ class CudaBackend:
         load, plan = loader(device), plan_for(workload, gpu_of(device), config, layout)
         if isinstance(plan, plans.Plan):
             return GraphRunner(plan, workload, device, layout, load)
+        if isinstance(plan, phased.PhasedPlan):
+            return phased.PhasedRunner(plan, workload, device, layout, load)
         return ChainRunner(plan, device, layout, load)
 
     def program_refusal(self, graph: Graph, precision: Precision, gpu: Gpu) -> str | None:

@@ -95,15 +95,18 @@ class ModuleCaller(AttributeBuilder):
         return self.attribute(callee, "forward")(*args, **kwargs)
 
     def _batch_norm(self, callee: ObjectProxy, x: object) -> NodeProxy:
-        """In eval mode, as an op that a block can hold."""
+        """As an op that a block can hold. Under a compiler, only in eval mode."""
         _, module, _, path = referent(callee)
         meta: dict[str, Any] = {"name": path, "module": type(module).__name__, "norm": True}
-        if self.attribute(callee, "training") or self.attribute(callee, "running_mean") is None:
+        training = self.attribute(callee, "training")
+        unfused = training and (self._portable or not self.attribute(callee, "track_running_stats"))
+        if unfused or self.attribute(callee, "running_mean") is None:
             return self.recorder.function(ops.invoke, (callee, x), tensor=True, same_shape=True, **meta)
         self.attribute(callee, "forward")  # Guards on the class keeping its own.
         names = ("running_mean", "running_var", "weight", "bias", "eps")
         args = (x, callee, *(self.attribute(callee, name) for name in names))
-        return self.recorder.function(ops.frozen_norm, args, ranks=_BATCH_NORMS[type(module)], **meta)
+        target = ops.training_norm if training else ops.frozen_norm
+        return self.recorder.function(target, args, ranks=_BATCH_NORMS[type(module)], **meta)
 
     def _call_obstacle(self, callee: ObjectProxy, module: nn.Module, past_own_call: bool) -> str | None:
         """Why calling this module is not the same as calling its forward; None, with guards, if it is."""

@@ -40,7 +40,7 @@ class Op:
     #: Of an encoding: "x", "sin" or "cos", each with its frequency, or with its phase if a tensor has those.
     waves: tuple[tuple[str, float], ...] = ()
     #: How the model wrote an encoding. "shared": waves of one frequency take one product. "bare": those of
-    #: frequency 1 take the operand itself. Bands, and ops that take indices, have words of their own.
+    #: frequency 1 take the operand itself. Some other ops have words of their own.
     spelling: tuple[str, ...] = ()
     holds: str = ""  # Of an input: "nodes" for a table, or "indices" for one int64 in each row.
 

@@ -163,7 +163,7 @@ class _Grower:
         return _around(outer, match) if outer else match
 
     def _indexed(self, inner: Match | None, members: frozenset[Unit]) -> Match | None:
-        """Around a block or the chain of these members, one with their gathers, and one with their sum too."""
+        """Around a block or the chain of these members, one with their gathers, then one with their sum."""
         gathers = {unit for unit in self._feeding(members, "gather") if self._is_own(unit, members)}
         sums = {unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members}
         sums = {unit for unit in sums if self._keeps_its_rows_unseen(unit)}
@@ -337,8 +337,11 @@ class _Grower:
         """A block runs where its last op stood, so its other ops must be free to move there."""
         inside, end = set(nodes), self.place[nodes[-1]]
         draws = [self.place[unit.nodes[0]] for unit in members if unit.op.kind in DROPOUTS]
+        updates = [self.place[node] for node in nodes if node.target is ops.training_norm]
         for node in self.units.nodes[self.place[nodes[0]] : end]:
             computes = node.op.startswith("call") and not node.meta.get("pure")
+            if computes and node not in inside and self.place[node] > min(updates, default=end):
+                return False  # It might read the running statistics.
             # Random numbers must be drawn in their old order.
             reorders = (
                 computes

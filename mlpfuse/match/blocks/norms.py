@@ -1,4 +1,4 @@
-"""Recognises LayerNorm, BatchNorm in eval mode, and RMSNorm both as a function and written out."""
+"""Recognises LayerNorm, BatchNorm, and RMSNorm both as a function and written out."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ def read(node: Node) -> Norm | None:
         return _function(node, name)
     if name == "frozen_norm":
         return _batch_norm(node, node.args[2:6], node.args[6])
+    if name == "training_norm" and None not in node.args[2:6]:
+        return _batch_norm(node, node.args[2:6], node.args[6], name)
     if name == "batch_norm" and not ops.is_barrier(node) and node.target is torch.nn.functional.batch_norm:
         keywords = enumerate(("running_mean", "running_var", "weight", "bias"), 1)
         tensors = [ops.argument(node, position, keyword) for position, keyword in keywords]
@@ -87,10 +89,10 @@ def _is_one_axis(shape: Any, params: list[Any]) -> bool:
     return known is not None and known.source in sources and known.value.dim() == 1
 
 
-def _batch_norm(node: Node, tensors: Any, eps: Any) -> Norm | None:
+def _batch_norm(node: Node, tensors: Any, eps: Any, kind: str = "batch_norm") -> Norm | None:
     if (eps := formula.number(eps)) is None or None in tensors[:2]:
         return None
-    op = Op("batch_norm", number=eps, gives="first")
+    op = Op(kind, number=eps, gives="first")
     return _with_params(op, node, tensors, axis=1, ranks=node.meta.get("ranks", ()))
 
 

@@ -24,6 +24,11 @@ struct Picks {
     i64 rows[2];
 };
 
+// The row of a table that a warp adds the sums of its columns to.
+struct Slot {
+    Picks picks;
+};
+
 #define ELEMENTS(COUNT) UNROLLED for (int i = 0; i < (COUNT); ++i)
 
 // N columns of a matmul, and what tells how far they can be trusted.
@@ -83,10 +88,41 @@ template <bool CAREFUL> struct Tile {
     template <int AT, int COLUMNS> INLINE auto gather(const Picks& picks, int column, int valid) const {
         return tensor<AT>().template load<COLUMNS>(picks.rows, column, valid);
     }
-    template <int AT, class Values> INLINE void scatter(const Values& slice, const Picks& picks, int column, int valid) {
-        if (CAREFUL ? scattered-- > 0 : SCALED && doubts()) return;
+    INLINE bool takes_turn_to_add() {
+        if (CAREFUL ? scattered-- > 0 : SCALED && doubts()) return false;
         scattered += !CAREFUL;
-        tensor<AT>().add(slice, picks.rows, real, column, valid);
+        return true;
+    }
+    template <int AT, class Values> INLINE void scatter(const Values& slice, const Picks& picks, int column, int valid) {
+        if (takes_turn_to_add()) tensor<AT>().add(slice, picks.rows, real, column, valid);
+    }
+
+    template <int, int> INLINE Slot slot() const { return {{{(block_index() * THREADS + thread_index()) / 32}}}; }
+    template <int AT, int COLUMNS> INLINE void scatter(Slice<32, COLUMNS> slice, const Slot& slot, int column, int valid) {
+        if (!takes_turn_to_add()) return;
+        UNROLLED for (int place = 0; place < COLUMNS / 4; ++place) {
+            float total = 0;
+            UNROLLED for (int row = 0; row < 2; ++row) total += real[row] ? __uint_as_float(slice.words[row][place]) : 0;
+            slice.words[0][place] = __float_as_uint(sum_across<4, 16>(total));
+        }
+        const bool wanted[2] = {lane() < 4, false};
+        tensor<AT>().add(slice, slot.picks.rows, wanted, column, valid);
+    }
+
+    // The launch's first row stands among the tensors, as the address of its index would.
+    template <int FIRST, int SIZE> INLINE Planes planes() const {
+        Planes found{{}, {}, i64(call.tensors[SIZE])};
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            const i64 own = i64(call.tensors[FIRST]) / 8 + rows[row];
+            found.within[row] = own % found.size, found.firsts[row] = own - found.within[row];
+        }
+        return found;
+    }
+    template <int AT, int COLUMNS> INLINE auto gather(const Planes& planes, int column, int valid) const {
+        return tensor<AT>().template load<COLUMNS>(planes, column, valid);
+    }
+    template <int AT, class Values> INLINE void scatter(const Values& slice, const Planes& planes, int column, int valid) {
+        tensor<AT>().store(slice, planes, real, column, valid);
     }
 
     template <int AT> INLINE void expect(int later) const {

@@ -77,6 +77,11 @@ template <int COLUMNS> struct Vector {
     INLINE float operator[](int i) const { return values[place_of(i)]; }
 };
 
+// Where a thread's rows lie among planes of `size` positions: the first row of each one's plane, and its place there.
+struct Planes {
+    i64 firsts[2], within[2], size;
+};
+
 // A dense matrix. One that only these kernels see may have longer runs than RUN, and so an order of its own.
 template <int BITS, int PITCH, int LENGTH> struct Tensor {
     static constexpr int LONGEST = least(LENGTH, 128 / BITS), ACCESS = PITCH % LONGEST ? 1 : LONGEST;
@@ -141,6 +146,36 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
                 char* to = address(rows[row], column + feature_of<LENGTH>(place, own_pair()));
                 add_floats<ACCESS>(to, slice.words[row] + place);
             }
+        }
+    }
+
+    // With the channels first. The eight lanes of neighbouring rows then take neighbouring values.
+    INLINE char* address(const Planes& planes, int row, int feature) const {
+        return base + (planes.firsts[row] * PITCH + planes.within[row] + feature * planes.size) * (BITS / 8);
+    }
+
+    template <int COLUMNS> INLINE Slice<BITS, COLUMNS> load(const Planes& planes, int column, int valid) const {
+        Slice<BITS, COLUMNS> slice = {};
+        UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
+            const int row = row_of(i), place = place_of(i), feature = column + feature_of<LENGTH>(place, own_pair());
+            if (feature_of<LENGTH>(place, 0) >= PITCH) continue;
+            const char* from = address(planes, row, exists<LENGTH>(place, valid) ? feature : 0);
+            const u32 value = BITS == 32 ? *(const u32*)from : BITS == 16 ? *(const u16*)from : *(const unsigned char*)from;
+            slice.words[row][place * BITS / 32] |= value << place * BITS % 32;
+        }
+        return slice;
+    }
+
+    template <int COLUMNS>
+    INLINE void store(const Slice<BITS, COLUMNS>& slice, const Planes& planes, const bool* wanted, int column,
+                      int valid) const {
+        UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
+            const int row = row_of(i), place = place_of(i);
+            if (!(wanted[row] && exists<LENGTH>(place, valid))) continue;
+            char* to = address(planes, row, column + feature_of<LENGTH>(place, own_pair()));
+            const u32 value = slice.words[row][place * BITS / 32] >> place * BITS % 32;
+            if constexpr (BITS == 32) *(u32*)to = value;
+            else *(u16*)to = value;
         }
     }
 

@@ -26,7 +26,8 @@ class Memory:
     forms: Sequence[Form]
     read: Mapping[Value, int]
     written: Mapping[Value, Sequence[int]]
-    indices: Mapping[int, int]  # For each table, the tensor of its indices. That of its size follows.
+    #: For each table, the tensor of its indices, which that of its size follows, and how it is accessed.
+    indices: Mapping[int, tuple[int, str]]
 
 
 def _braced(head: str, lines: Iterable[str]) -> str:
@@ -41,7 +42,7 @@ class Emitter:
         self._held, self._schedule = registers.held, registers.schedule
         self._format, self._bits = self._schedule.format, self._schedule.bits
         self._homes, self._spills = dict(memory.read), dict[Value, int]()
-        self._picked: dict[int, None] = {}
+        self._picked: dict[int, str] = {}
         touches = self._schedule.touches()
         self._firsts = {value: ats[0] for value, ats in touches.items()}
         slots: list[
@@ -74,7 +75,9 @@ class Emitter:
             if self._fetched_whole(later):
                 lines += (f"tile.template expect<{tensor}>({tiles});" for tensor in self._arriving(later))
             lines += self._sweep(at, sweep)
-        picks = (f"const Picks p{at} = tile.template picks<{at}, {at + 1}>();" for at in self._picked)
+        picks = (
+            f"const auto p{at} = tile.template {how}<{at}, {at + 1}>();" for at, how in self._picked.items()
+        )
         lines[:0] = picks
         return _braced("template <bool CAREFUL> INLINE void run(Tile<CAREFUL>& tile)", lines) + "\n"
 
@@ -85,9 +88,9 @@ class Emitter:
 
     def _access(self, tensor: int, plain: str, indexed: str) -> tuple[str, str]:
         """The tile's function for it, and the argument that only a table needs."""
-        if (index := self._memory.indices.get(tensor)) is None:
+        if tensor not in self._memory.indices:
             return plain, ""
-        self._picked[index] = None
+        index, self._picked[index] = self._memory.indices[tensor]
         return indexed, f"p{index}, "
 
     def _fetched_whole(self, at: int) -> bool:

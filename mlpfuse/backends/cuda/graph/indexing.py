@@ -1,4 +1,4 @@
-"""What a pass with indices needs beside its kernels: a check of their range, and tables to add to."""
+"""What a pass needs where rows have other places than their own: a check of the indices, and the tables."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.cuda.graph.values import Pick, Table
+from mlpfuse.backends.cuda.graph.registers import WARPGROUP_COUNTS
+from mlpfuse.backends.cuda.graph.values import IN_PLANES, IN_SLOT, Pick, Table
 from mlpfuse.backends.cuda.source import Build
+from mlpfuse.backends.device import gpu_of
 
 _THREADS, _MOST_BLOCKS = 256, 1024
+#: Of a row kernel on one multiprocessor. Each adds to a slot of its own, so that sums have a fixed order.
+_MOST_WARPS = 4 * max(WARPGROUP_COUNTS)
 
 #: A pass's tensors, by their places among its graph's inputs.
 Given = Sequence[Tensor] | Mapping[int, Tensor]
@@ -23,16 +27,22 @@ def build(picks: Sequence[Pick]) -> Build:
     )
 
 
-def fields(picks: Sequence[Pick], given: Given, rows: int, check: Any) -> list[int]:
+def fields(picks: Sequence[Pick], given: Given, like: Tensor, rows: int, check: Any) -> list[int]:
     """For each pick, the address of its indices and the number of nodes. ``check`` is the kernel, or None."""
-    found = [field for index, table, _ in picks for field in (given[index].data_ptr(), len(given[table]))]
+    found: list[int] = []
+    for index, table, *_ in picks:
+        found += (given[index].data_ptr(), len(given[table])) if index >= 0 else (0, rows // len(like))
     if check:
         check.launch(min(-(-rows // _THREADS), _MOST_BLOCKS), rows, *found)
     return found
 
 
-def start(table: Table, given: Given) -> Tensor:
+def start(table: Table, width: int, dtype: torch.dtype, given: Given, like: Tensor) -> Tensor:
     """All of it but what the kernels add. That is summed in fp32 whatever its dtype."""
+    if table.like < 0 and table.scattered[0][1] == IN_PLANES:
+        return like.new_empty((len(like), width, *like.shape[1:-1]), dtype=dtype)
+    if table.like < 0:
+        return like.new_zeros((gpu_of(like.device).sm_count * _MOST_WARPS, width), dtype=torch.float32)
     if not table.tensors:
         return given[table.like].new_zeros(given[table.like].shape, dtype=torch.float32)
     first, *others = map(given.__getitem__, table.tensors)
@@ -40,3 +50,7 @@ def start(table: Table, given: Given) -> Tensor:
     for other in others:
         total += other
     return total
+
+
+def finish(table: Table, filled: Tensor, dtype: torch.dtype) -> Tensor:
+    return (filled.sum(0) if table.like < 0 and table.scattered[0][1] == IN_SLOT else filled).to(dtype)

@@ -15,7 +15,7 @@ from mlpfuse.backends.cuda.graph import indexing
 from mlpfuse.backends.cuda.graph.plans import Pass
 from mlpfuse.backends.cuda.source import LINE_BYTES, TILE, WARPGROUP_THREADS
 from mlpfuse.backends.device import gpu_of
-from mlpfuse.ir.ops import NODES, ROWS
+from mlpfuse.ir.ops import ROWS
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.private import allocator
 
@@ -61,18 +61,21 @@ class Launcher:
         self._room = planned.room
         self._jobs = stage.sums.job_count if stage.sums else 0
         outputs = planned.outputs
-        self._by_row = [(shape[-1], DTYPES[dtype]) for shape, dtype, _ in outputs if ROWS in shape]
+        self._by_row = [
+            (shape[-1], DTYPES[dtype]) for shape, dtype, _, table in outputs if ROWS in shape and not table
+        ]
         self._summed = [
             (*_stacked(shape, strides, members), DTYPES[dtype])
-            for shape, dtype, strides in outputs
+            for shape, dtype, strides, _ in outputs
             if strides
         ]
-        self._tables, self._picks, self._check = planned.tables, planned.picks, kernels.get("indices")
-        self._table_dtypes = [DTYPES[dtype] for shape, dtype, _ in outputs if NODES in shape]
+        self._picks, self._check = planned.picks, kernels.get("indices")
+        tables = zip(planned.tables, (one for one in outputs if one.is_table), strict=True)
+        self._tables = [(table, one.shape[-1], DTYPES[one.dtype]) for table, one in tables]
         self.is_indexed = bool(self._tables or self._picks)
         covered = stage.sums.covered if stage.sums else [False] * len(self._summed)
         self._uncovered = [at for at, whole in enumerate(covered) if not whole]
-        order = sorted(range(len(outputs)), key=lambda at: {ROWS: 0, NODES: 2}.get(outputs[at].shape[0], 1))
+        order = sorted(range(len(outputs)), key=lambda at: (outputs[at].is_table, bool(outputs[at].strides)))
         self._order = None if order == sorted(order) else [order.index(at) for at in range(len(order))]
         self._sizes = functools.lru_cache(64)(self._sizes_for)
 
@@ -113,7 +116,7 @@ class Launcher:
                 (at, passing + before * group * piece)
                 if at < 0
                 else (at, 0 if indices else before * total + row * form.row_bytes)
-                for form, at, before, indices in stage.places
+                for form, at, before, indices, _ in stage.places
             ]
             sizes = min(group, self._members - member), first, count, min(blocks, -(-count // TILE))
             pieces.append(
@@ -132,8 +135,8 @@ class Launcher:
         start = _address(workspace)
         buffers += map(_address, outputs)
         if self.is_indexed:
-            tables = [indexing.start(table, given) for table in self._tables]
-            buffers += (*map(_address, tables), *indexing.fields(self._picks, given, rows, self._check))
+            tables = [indexing.start(*table, given, like) for table in self._tables]
+            buffers += (*map(_address, tables), *indexing.fields(self._picks, given, like, rows, self._check))
         buffers.append(start)
         for members, first, count, blocks, weights, sums, offsets in pieces:
             tensors = [buffers[at] + offset for at, offset in offsets]
@@ -153,7 +156,10 @@ class Launcher:
             )
         outputs += summed
         if self.is_indexed:
-            outputs += map(Tensor.to, tables, self._table_dtypes)
+            outputs += (
+                indexing.finish(own, one, dtype)
+                for (own, _, dtype), one in zip(self._tables, tables, strict=True)
+            )
         return [*map(outputs.__getitem__, self._order)] if self._order else outputs
 
 

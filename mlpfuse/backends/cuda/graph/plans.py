@@ -14,7 +14,7 @@ from mlpfuse.backends.cuda.graph import indexing
 from mlpfuse.backends.cuda.graph.formats import Form, Format, Unsupported
 from mlpfuse.backends.cuda.graph.stage import Place, Stage
 from mlpfuse.backends.cuda.graph.sums import Gradient
-from mlpfuse.backends.cuda.graph.values import Lowering, Pick, Table, Value, ancestry, values_in
+from mlpfuse.backends.cuda.graph.values import IN_PLANES, Lowering, Pick, Table, Value, ancestry, values_in
 from mlpfuse.backends.cuda.graph.weights import Packed, Parameter
 from mlpfuse.backends.cuda.source import Build
 from mlpfuse.backends.device import Gpu
@@ -46,6 +46,7 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     strides: tuple[int, ...] = ()  # Of a parameter's gradient.
+    is_table: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class Plan:
     def builds(self) -> dict[str, Build]:
         passes = {"forward": self.forward, "backward": self.backward}
         found = {"pack": self.packed.build()[0]}
-        found |= {"forward indices": indexing.build(self.forward.picks)} if self.forward.picks else {}
+        if any(pick.indices >= 0 for pick in self.forward.picks):
+            found["forward indices"] = indexing.build(self.forward.picks)
         for name, one in passes.items():
             found |= {f"{name} {role}": build for role, build in one.stage.builds.items()} if one else {}
         return found
@@ -102,8 +104,8 @@ def refusal(workload: Workload, gpu: Gpu) -> str | None:
         return why
     if any(_is_shredded(graph.sizes[arg] for arg in graph.ops[at].args) for at in graph.where("concat")):
         return _SHREDDED
-    if graph.channels_first:
-        return "the CUDA kernels take no convolutions"
+    if graph.channels_first and not graph.mixes_rows:
+        return "the CUDA kernels take convolutions only with BatchNorm in training"
     weights = sum(one.n_in * one.n_out for one in graph.layers)
     if len(graph.layers) > MAX_LAYERS or weights > MAX_WEIGHTS:
         return f"the CUDA kernels take at most {MAX_LAYERS} layers and {MAX_WEIGHTS:,} weights"
@@ -157,7 +159,7 @@ class _Outputs:
             else:
                 strides = _gradient_strides(shape, param)
                 self.gradients.append(Gradient(shape, dtype == "fp32", result, strides))
-            self.forms.append(Output(shape, dtype, strides))
+            self.forms.append(Output(shape, dtype, strides, isinstance(result, Table)))
         summed = values_in([*self.tables, *(one.terms for one in self.gradients)])
         self.roots = [*(value for value, _ in self.rows), *summed]
 
@@ -175,18 +177,22 @@ class _Outputs:
         picks = [one.pick for one in tensors] + [pick for one in self.tables for _, pick in one.scattered]
         first_table = first + len(self.rows)
         indices = dict(zip(dict.fromkeys(filter(None, picks)), count(first_table + len(self.tables), 2)))
+        accesses: dict[Pick | None, tuple[int, str]] = {
+            pick: (at, pick.access) for pick, at in indices.items()
+        }
         read = {
-            one: Place(Form(one.bits, one.width, run), at, 0, one.pick and indices[one.pick])
+            one: Place(Form(one.bits, one.width, run), at, 0, *accesses.get(one.pick, ()))
             for at, one in enumerate(tensors)
         }
         written = [
             (one, Place(Form(_BITS[dtype], one.width, run), at))
             for at, (one, dtype) in enumerate(self.rows, first)
         ]
-        for at, table in enumerate(self.tables, first_table):
-            written += (
-                (one, Place(Form(32, one.width, run), at, 0, indices[pick])) for one, pick in table.scattered
-            )
+        dtypes = (form.dtype for form in self.forms if form.is_table)
+        for at, (table, dtype) in enumerate(zip(self.tables, dtypes, strict=True), first_table):
+            for one, pick in table.scattered:
+                bits = _BITS[dtype] if pick == IN_PLANES else 32
+                written.append((one, Place(Form(bits, one.width, run), at, 0, *accesses[pick])))
         if saves:
             written += kept.items()
         else:

@@ -69,6 +69,7 @@ class Program:
         self._kernels = _Kernels(plan, device, load)
         self._run = self._kernels.launcher("forward", plan.forward)
         self._by_row = plan.needed or (0,)  # With none, it only copies tables.
+        self.crowded = self._kernels.crowded
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         like = next(tensors[at] for at in self._by_row if tensors[at] is not None)
@@ -134,7 +135,7 @@ class GraphRunner(Runner):
             at: each[:, packed.plain[at] :][:, : math.prod(param.shape)].view(shape)
             for (at, param), shape in zip(packed.params.items(), graph.given_shapes, strict=True)
         }
-        for at, (form, buffer, before, _) in self._plan.copies:
+        for at, (form, buffer, before, *_) in self._plan.copies:
             rows = len(buffers[buffer])
             matrix = (
                 buffers[buffer].flatten()[rows * before // 2 :][: rows * form.pitch].view(rows, form.pitch)

@@ -33,6 +33,7 @@ class Place(NamedTuple):
     before: int = 0  # The matrices before it in the buffer take this many bytes for each row.
     #: Of a table, the buffer of its indices. The next buffer's address is the table's size.
     indices: int | None = None
+    access: str = "picks"  # Planes take their size in the same way, and their first row for the indices.
 
 
 class RowKernel(NamedTuple):
@@ -66,7 +67,9 @@ class Stage:
                 self._pass_on(value, self._format.bits if value in operands else 32)
         parts = self._parts() if self._written else []
         self._indices = {
-            at: self._index(place.indices) for at, place in enumerate([*self.places]) if place.indices
+            at: (self._index(place.indices), place.access)
+            for at, place in enumerate([*self.places])
+            if place.indices
         }
         self._forms = [place.form for place in self.places]
         self.kernels = [self._kernel(read, stored, packed, gpu) for read, stored in parts]

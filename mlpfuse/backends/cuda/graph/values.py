@@ -19,6 +19,10 @@ from mlpfuse.ir.ops.bands import EARLY
 
 #: Sums of so few products are exact enough in PyTorch for the error of fp16 halves to show.
 _MOST_PLAIN_PRODUCTS = 4
+#: The spelling of an input, or of an identity at the end, whose channels come first in memory.
+PLANES = ("planes",)
+#: That of a sum over the rows which the row kernel is to find, so that they need not pass through memory.
+IN_KERNEL = ("in kernel",)
 
 
 class Window(NamedTuple):
@@ -36,6 +40,11 @@ class Pick(NamedTuple):
     indices: int
     table: int
     wraps: bool  # Negative ones count from the end.
+    #: How the kernel finds a row's place: by those indices, within planes, or as the slot of its warp.
+    access: Literal["picks", "planes", "slot"] = "picks"
+
+
+IN_PLANES, IN_SLOT = Pick(-1, -1, False, "planes"), Pick(-1, -1, False, "slot")
 
 
 @dataclass(eq=False)
@@ -71,7 +80,7 @@ class Term(NamedTuple):
 class Table:
     """The sum of some tensors of nodes, and of values that are added by index."""
 
-    like: int  # A tensor of its shape.
+    like: int  # A tensor of its shape, where it is one of nodes.
     tensors: tuple[int, ...] = ()
     scattered: tuple[tuple[Value, Pick], ...] = ()
 
@@ -123,7 +132,9 @@ class Lowering:
             elif op.kind != "input":
                 found.append(self._primitive(op, shape, *(found[arg] for arg in op.args)))
             elif ROWS in shape:
-                found.append(self._value("tensor", shape[-1], tensor=at))
+                found.append(
+                    self._value("tensor", shape[-1], tensor=at, pick=IN_PLANES if op.spelling else None)
+                )
                 self.row(found[-1]).bits = self.tensor_bits[at]
             else:
                 found.append(Table(at, (at,)) if NODES in shape else Window(at, shape, (0,) * len(shape)))
@@ -131,9 +142,9 @@ class Lowering:
 
     def output(self, result: Lowered, shape: tuple[int, ...]) -> Value | Table | tuple[Term, ...]:
         """What is stored for an output of this shape."""
-        if ROWS in shape:
-            return self._computed(self.row(result), shape[-1])
-        return result if isinstance(result, Table) else _terms(result)
+        if isinstance(result, Table):
+            return result
+        return self._computed(self.row(result), shape[-1]) if ROWS in shape else _terms(result)
 
     def operations(self, value: Value) -> int:
         """About how many instructions a map takes for each element."""
@@ -173,7 +184,7 @@ class Lowering:
         return cast
 
     def _summed(self, value: Value) -> Value:
-        """The sums take no indices, so rows are gathered again for them."""
+        """The sums take no indices or planes, so rows are gathered again for them."""
         return self._map("{0}", value) if value.pick else value
 
     def _function(self, expression: Expr) -> str:
@@ -193,9 +204,9 @@ class Lowering:
                 picks = (Pick(index.tensor, at, not op.spelling) for at in table.tensors)
                 return reduce(partial(self._map, "{0} + {1}"), (self._gathered(one, width) for one in picks))
             case "scatter", (Table() as table, Value() as index, x):
-                # A map of its own, which nothing else uses, and so nothing loads from where it was added.
-                value = self._map("({0})", x, width=width)
-                return Table(table.like, (), ((value, Pick(index.tensor, table.like, not op.spelling)),))
+                return self._placed(x, width, Pick(index.tensor, table.like, not op.spelling))
+            case "activate" | "sum_rows", (x,) if op.spelling:
+                return self._placed(x, width, IN_PLANES if op.spelling == PLANES else IN_SLOT)
             case "zeros", _:
                 return self._map("0.f", width=width) if by_row else ()
             case "window", (Window() as whole,):
@@ -253,6 +264,10 @@ class Lowering:
                     "({0} - {1} * {2} - {3}) * {4}", grad, y, along, self._mean(grad, width), factor
                 )
         raise Unsupported(f"the op {op.kind!r} has no CUDA form here")
+
+    def _placed(self, x: Lowered, width: int, pick: Pick) -> Table:
+        """A map of its own, which nothing else uses, and so nothing loads from where it was put."""
+        return Table(pick.table, (), ((self._map("({0})", x, width=width), pick),))
 
     def _gathered(self, pick: Pick, width: int) -> Value:
         value = self._value("tensor", width, tensor=pick.table, pick=pick)

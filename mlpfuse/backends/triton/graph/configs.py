@@ -79,6 +79,8 @@ def resolve(workload: Workload, gpu: Gpu, name: str) -> Config:
 def refusal(workload: Workload) -> str | None:
     if workload.graph.where(*ENCODINGS):
         return "only the CUDA kernels for Hopper fuse an encoding"
+    if workload.graph.mixes_rows:
+        return "only the CUDA kernels for Hopper fuse BatchNorm in training"
     if workload.graph.broadcasts:
         return "only the CUDA kernels for Hopper fuse a sum or a product with one number for each row"
     if workload.graph.is_indexed or workload.graph.members:

@@ -1,0 +1,146 @@
+"""The runner of a block with BatchNorm in training: a program for each phase."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlpfuse import private
+from mlpfuse.backends.autograd import dense
+from mlpfuse.backends.buffers import Spent
+from mlpfuse.backends.cuda.graph import plans
+from mlpfuse.backends.cuda.graph.phases import Phase, Phases
+from mlpfuse.backends.cuda.graph.runner import Program
+from mlpfuse.backends.cuda.source import Build, Load
+from mlpfuse.backends.device import Gpu
+from mlpfuse.backends.protocol import Recalled, Runner, Saved
+from mlpfuse.ir.ops import is_parameter
+from mlpfuse.ir.reference import DTYPES
+from mlpfuse.ir.workload import Layout, Workload
+
+#: With the values that no later phase reads.
+_Step = tuple[Phase, Program, list[int]]
+
+
+class PhasedPlan:
+    def __init__(self, workload: Workload, gpu: Gpu, layout: Layout) -> None:
+        self.phases, self.plans = Phases(workload, layout), dict[Phase, plans.Plan]()
+        for phase in (*self.phases.forward, *self.phases.backward):
+            plan = plans.of_primitives(phase.graph, workload.precision, phase.dtypes, phase.results, gpu)
+            if isinstance(plan, str):
+                raise ValueError(plan)
+            self.plans[phase] = plan
+
+    def builds(self) -> dict[str, Build]:
+        each = enumerate(self.plans.values())
+        return {f"{at} {role}": build for at, plan in each for role, build in plan.builds().items()}
+
+    def programs(self, device: torch.device, load: Load) -> dict[Phase, Program]:
+        """All kernels are loaded at once, so that they compile side by side."""
+        kernels = load(self.builds())
+
+        def own(at: int, builds: Mapping[str, Build]) -> dict[str, Any]:
+            return {role: kernels[f"{at} {role}"] for role in builds}
+
+        each = enumerate(self.plans.items())
+        return {phase: Program(plan, device, functools.partial(own, at)) for at, (phase, plan) in each}
+
+
+plan_of = functools.lru_cache(64)(PhasedPlan)
+
+
+class PhasedRunner(Runner):
+    """It saves copies of the parameters, and what the backward's phases read of the forward's."""
+
+    def __init__(
+        self, plan: PhasedPlan, workload: Workload, device: torch.device, layout: Layout, load: Load
+    ) -> None:
+        super().__init__(workload, layout)
+        self._phases, graph, whole = plan.phases, workload.graph, plan.phases.whole
+        self._programs = plan.programs(device, load)
+        self._forward, self._backward = (
+            [(phase, self._programs[phase], plan.phases.spent(phase)) for phase in some]
+            for some in (plan.phases.forward, plan.phases.backward)
+        )
+        means = (
+            graph.input_count + graph.param_names.index((at, "mean")) for at in graph.where("training_norm")
+        )
+        #: By where each BatchNorm's mean is to be written, with its variance next, the means that make them.
+        self._norms = dict(
+            zip(means, (whole.ops[at].args[1:4] for at in whole.where("normalised")), strict=True)
+        )
+        params = range(graph.input_count, len(self.needs))
+        self._copied = [at for at in params if at not in self._norms and at - 1 not in self._norms]
+        self._masks = range(len(self.needs), plan.phases.first_seed)
+        if workload.training:
+            later = {at for phase in plan.phases.backward for at in phase.reads}
+            self._kept = [
+                *self._copied,
+                *(at for one in plan.phases.forward for at in one.gives if at in later),
+            ]
+            # A backward through torch ops needs every input, for the statistics.
+            self.reads, self.saves = (
+                (*range(graph.input_count), *self._masks),
+                (*map(self._saved, self._kept),),
+            )
+
+    def _saved(self, at: int) -> Saved:
+        shape, dtype = self._phases.whole.shapes[at], DTYPES[self._phases.dtype(at)]
+        if is_parameter(shape):
+            return Saved(math.prod(shape), dtype)
+        return Saved(shape[-1], dtype, not self._phases.is_mean(at))
+
+    @contextlib.contextmanager
+    def crowded(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for program in self._programs.values():
+                stack.enter_context(program.crowded())
+            yield
+
+    def _by_row(self, x: Tensor) -> Tensor:
+        return dense(x).movedim(1, -1) if self.workload.graph.channels_first else dense(x)
+
+    def _run(self, steps: Sequence[_Step], values: dict[int, Tensor], rows: int) -> dict[int, Tensor]:
+        """Adds what they give to the values, and returns the sums behind the means."""
+        sums = {}
+        for phase, program, spent in steps:
+            values.update(zip(phase.gives, program([*map(values.__getitem__, phase.reads)]), strict=True))
+            for at in filter(self._phases.is_mean, phase.gives):
+                sums[at], values[at] = values[at], values[at] / rows
+            for at in spent:
+                del values[at]
+        return sums
+
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        graph, params = self.workload.graph, [dense(tensors[at]) for at in self._copied]
+        values = {at: self._by_row(tensors[at]) for at in (*range(graph.input_count), *self._masks)}
+        values.update(zip(self._copied, private.copies(params) if self.saves else params, strict=True))
+        self._run(self._forward, values, rows := values[0].shape[:-1].numel())
+        for at, (rough, rest, square) in self._norms.items():
+            torch.add(values[rough], values[rest], out=tensors[at])
+            variance = torch.addcmul(values[square], values[rest], values[rest], value=-1).clamp_(min=0)
+            torch.mul(variance, rows / (rows - 1), out=tensors[at + 1])
+        outputs = [values[~index] for index in range(len(graph.outputs))]
+        return outputs, [*map(values.__getitem__, self._kept)] if self.saves else ()
+
+    def backward(
+        self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        values = dict(zip(self._kept, saved, strict=True))
+        if isinstance(saved, Spent):
+            saved.clear()
+        values.update(zip(self.reads, map(self._by_row, read), strict=True))
+        values.update(enumerate(map(self._by_row, grads), self._phases.first_seed))
+        sums = self._run(self._backward, values, values[0].shape[:-1].numel())
+        values |= {end: sums[at].to(DTYPES[self._phases.dtype(end)]) for end, at in self._phases.sums.items()}
+        ends = (values[~index] for index in range(len(grads), len(grads) + sum(self.needs)))
+        return [next(ends) if needed else None for needed in self.needs]
+
+    def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
+        return Recalled(dict(zip(self._copied, saved, strict=False)))
