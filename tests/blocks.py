@@ -116,9 +116,7 @@ def with_tensor_encodings(bands=5, spelling=("wave", "band", "coordinate", "earl
     sketch, waves = Sketch(3, 1), (("sin", 0.0), ("sin", 1.5), ("x", 1.0))
     fields = {"waves": waves, "spelling": spelling, "activation": Activation(gain=6.3)}
     code = sketch.op("bands", 0, width=bands, params=("frequencies",), **fields)
-    basis = sketch.op(
-        "radial_basis", 1, width=20, params=("bias", "weight"), activation=Activation(gain=-2.0)
-    )
+    basis = sketch.op("radial_basis", 1, width=20, params=("bias", "weight"), activation=Activation(gain=8.0))
     sketch.layers(sketch.op("concat", code, basis), [24, 2], "tanh")
     return sketch.block()
 

@@ -51,6 +51,8 @@ def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -
             # The layer before a steep sine is started small, as its users do; otherwise it is chaotic.
             steepest = max(abs(graph.ops[user].activation.frequency) for user in (at, *graph.users[at]))
             centre, bound = 0.0, 1 / math.sqrt(graph.sizes[graph.ops[at].args[0]]) / steepest
+        elif (graph.ops[at].kind, role) == ("radial_basis", "weight"):  # With the gain it must be negative.
+            centre, bound = -1 / graph.ops[at].activation.gain, 0.5 / abs(graph.ops[at].activation.gain)
         param = torch.empty(shape, device=device, dtype=DTYPES[workload.param_dtype])
         params.append(param.uniform_(centre - bound, centre + bound, generator=generator))
     return [*(_normal(workload, at, rows, generator) for at in range(graph.input_count)), *params]

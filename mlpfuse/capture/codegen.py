@@ -24,8 +24,7 @@ from mlpfuse.ir import graph as ir
 from mlpfuse.match import ops
 from mlpfuse.match.match import Match
 from mlpfuse.match.worklist import need, solve
-from mlpfuse.private import hooks_on_saved_tensors
-from mlpfuse.runtime import compiling
+from mlpfuse.runtime import checkpoints, compiling
 
 MISS = object()  # A variant's answer where its guards fail.
 ORIGINAL = object()  # Its answer where the method is best run as it is.
@@ -265,7 +264,7 @@ class _Body:
 
     @contextlib.contextmanager
     def _leaving_errors(self, nodes: Iterable[Node]) -> Iterator[None]:
-        """Where the original has a handler, it gets its turn. A checkpoint ends its work by an error too."""
+        """Where the original has a handler, it gets its turn. But a recomputation ends by an error too."""
         writer = self.writer
         reworded = any(node.meta.get("reworded") and "known" not in node.meta for node in nodes)
         if writer.portable or self.trying or not reworded:
@@ -276,7 +275,7 @@ class _Body:
         yield
         writer.indent, self.trying = writer.indent - 1, False
         writer.line("except Exception:")
-        writer.line(f"    if {writer.constant(hooks_on_saved_tensors)}(): raise")
+        writer.line(f"    if {writer.constant(checkpoints.is_recomputing)}(): raise")
         writer.line(f"    return {writer.constant(ORIGINAL)}")
 
     def _route(self, route: Route) -> None:

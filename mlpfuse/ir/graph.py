@@ -20,9 +20,8 @@ class Graph:
     channels_first: bool = False  # Tensors are (batch, features, positions...); layers are 1x1 convolutions.
     #: Of an ensemble. Each has its own parameters, and an equal share of the rows, one after another.
     members: int = 0
-    ragged: bool = (
-        False  # With channels first, the positions are no multiple of 8, so planes are not aligned.
-    )
+    #: With channels first, the positions are no multiple of 8, so planes are not aligned.
+    ragged: bool = False
 
     @staticmethod
     @lru_cache(4096)

@@ -43,6 +43,10 @@ def turn_of(callee: Hashable) -> tuple[Turn, bool] | None:
     return log.turns.setdefault((key, log.counts[key, recomputation]), Turn()), recomputation is not None
 
 
+def is_recomputing() -> bool:
+    return (private.checkpoint_frame() or (None, None))[1] is not None
+
+
 def is_replaying() -> bool:
     """Whether this recomputes a forward that was fused, which a mode or a debugger must not change."""
     frame, recomputation = private.checkpoint_frame() or (None, None)

@@ -112,7 +112,7 @@ class Dispatcher(Site):
             return None
         if x.is_cuda and x.get_device() != current_device():
             with torch.cuda.device(x.device):
-                return self(*tensors)
+                return Dispatcher.__call__(self, *tensors)  # A subclass has done its part.
         if self._again and (again := self._again.get(x.numel())):
             alike, mode, routes, route, rows = again
             if not (interception() or hooks_on_saved_tensors()) and mode == mode_of(x) and alike(*tensors):

@@ -73,6 +73,9 @@ class Siblings(Dispatcher):
         stacks = (torch.stack([*like]) for like in roles)
         return [one if one.dim() > 2 else one.unsqueeze(1) for one in stacks]
 
+    def _whole(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [*self._shared(tensors), *self._stacks(tensors)]
+
     def _saved(self, whole: Sequence[Tensor]) -> set[int]:
         """The places of those that PyTorch's own ops would save."""
         needs = tuple(one.requires_grad for one in whole)
@@ -84,13 +87,13 @@ class Siblings(Dispatcher):
 
     def sized(self, tensors: Sequence[Tensor]) -> Graph:
         try:
-            return super().sized([*self._shared(tensors), *self._stacks(tensors)])
+            return super().sized(self._whole(tensors))
         except Unsupported:
             return self.graph.without_expected_widths()
 
     def predict(self, tensors: Sequence[Tensor], gpu: str | None = None) -> Decision:
         try:
-            return super().predict([*self._shared(tensors), *self._stacks(tensors)], gpu)
+            return super().predict(self._whole(tensors), gpu)
         except Unsupported as why:
             return left_alone(str(why))
 

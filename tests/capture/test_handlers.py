@@ -1,5 +1,6 @@
 """Code that rewords errors, modules with their own ``__call__``, and named tuples."""
 
+from collections import namedtuple
 from typing import NamedTuple
 
 import pytest
@@ -36,6 +37,23 @@ def test_a_handler_that_always_raises_is_traced_and_still_has_its_say():
     with pytest.raises(LookupError, match="the width is wrong"):
         model(torch.randn(3, 5))
     assert fused_calls(model) == {("a", "b"): 1}
+
+
+def _asks_for_a_third_size(m, x):
+    try:
+        x.size(2)
+    except IndexError as error:
+        raise LookupError("the width is wrong") from error
+    return m.b(m.a(x).relu())
+
+
+@pytest.mark.parametrize(
+    "body", [_asks_for_a_third_size, lambda m, x: reworded(m.b, reworded(m.a, x).relu())]
+)
+def test_a_handler_has_its_say_in_a_checkpoint_and_for_a_mere_read(body):
+    model, _ = twins(Net(body))
+    with pytest.raises(LookupError, match="the width is wrong"):
+        checkpoint(model, torch.randn(3, 5), use_reentrant=False)
 
 
 def test_a_handler_that_may_return_is_not_traced():
@@ -97,7 +115,7 @@ SCALES = [2.0]
 
 def test_a_named_tuple_may_carry_a_value_between_layers_and_be_returned():
     def body(m, x):
-        pair = Pair(m.a(x).relu())
+        pair = Pair(m.a(x).relu(), 2.0)
         return pair._replace(hidden=m.b(pair.hidden))
 
     model, plain = twins(Net(body))
@@ -105,8 +123,13 @@ def test_a_named_tuple_may_carry_a_value_between_layers_and_be_returned():
     assert type(model(x)) is Pair and model(x).scale == 2 and fused_calls(model) == {("a", "b"): 3}
 
 
-def test_the_methods_of_a_named_tuple_see_what_changes():
-    model, plain = twins(Net(lambda m, x: Scaled(m.b(m.a(x).relu())).result()))
+Defaulted = namedtuple("Defaulted", "hidden scales")
+Defaulted.__new__.__defaults__ = (SCALES,)
+
+
+@pytest.mark.parametrize("scale", [lambda h: Scaled(h).result(), lambda h: h * Defaulted(h).scales[0]])
+def test_the_methods_and_defaults_of_a_named_tuple_see_what_changes(scale):
+    model, plain = twins(Net(lambda m, x: scale(m.b(m.a(x).relu()))))
     for SCALES[0] in (2.0, 3.0):
         agree(model, plain, torch.randn(3, 8))
     assert fused_calls(model) == {("a", "b"): 2}

@@ -134,6 +134,23 @@ def test_an_order_that_depends_on_the_rank_is_fused_only_where_it_holds():
 
 
 @pytest.mark.usefixtures("reference")
+@pytest.mark.parametrize(
+    ("encode", "shape"),
+    [
+        (lambda m, x: sin(x[..., None] * m.f * len(x)).flatten(-2), (7, 3)),
+        (lambda m, x: sin(x[:, :, :, None] * m.f + x.shape[1]).flatten(-2), (2, 7, 3)),
+        (lambda m, x: sin(x[..., None] * m.f).reshape(-1, 2, 12), (3, 4, 3)),
+        (lambda m, x: sin(x[..., None] * m.f).view(x.size(0), 1, -1, 12), (2, 4, 4, 3)),
+        (lambda m, x: sin(x[..., None] * m.f).transpose(1, 2).reshape(*x.shape[:-1], -1), (2, 4, 4, 3)),
+    ],
+)
+def test_nothing_is_taken_from_the_sizes_that_the_matcher_tries(encode, shape):
+    model, plain = twins(field(encode, x := torch.randn(shape)))
+    agree(model, plain, x)
+    assert fused(model) == [()]
+
+
+@pytest.mark.usefixtures("reference")
 def test_frequencies_that_are_trained_stay_in_pytorch():
     net = field(flattened, x := torch.randn(5, 3))
     net.f = nn.Parameter(net.f)

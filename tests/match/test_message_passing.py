@@ -104,3 +104,13 @@ def test_one_number_for_each_row_is_fused_unless_an_op_in_place_would_widen_it(i
     else:
         agree(model, plain, *given)
         assert [one.layers for one in mlpfuse.activity(model).chains] == [("a", "b", "weigh")]
+
+
+@pytest.mark.usefixtures("reference")
+def test_zeros_like_the_result_of_a_sparse_layer_are_dense():
+    def body(m, x):
+        return torch.nn.functional.linear(m.b(m.a(x).relu()), m.sparse).new_zeros(2, 8)
+
+    model, _ = twins(Net(body))
+    model.sparse = torch.nn.Parameter(torch.eye(8).to_sparse())
+    assert model(torch.randn(3, 8)).layout is torch.strided

@@ -124,6 +124,15 @@ def test_wild_coordinates_add_only_to_entries_that_the_torch_ops_do(device, laun
     assert len(launches) == 2
 
 
+def test_points_from_inference_mode_can_train_the_table(device):
+    module = filled(2, SMOOTH)
+    with torch.inference_mode():
+        x = torch.rand(9, 2, device=device)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(module(one).sum(), module.params) for one in (x, x.clone()))
+    )
+
+
 def test_a_table_of_another_size_is_never_launched_on(device, launches):
     module = filled(2, SMOOTH)
     module.params.data = torch.zeros(len(module.params) + 2, device=device)

@@ -179,13 +179,15 @@ def without_layers(guards: Guards, like: Node, *sizes: Any) -> tuple[Known, Know
     """
     for node in (near := [like]):
         near += (arg for arg in node.all_input_nodes if arg not in near and len(near) < _NEAR)
-    if private.inside_dynamo() or transforms_active() or "linear" not in map(ops.op_name, near):
+    if not sizes or private.inside_dynamo() or transforms_active() or "linear" not in map(ops.op_name, near):
         raise Unknown
     size, found = propagate(guards, sizes[0] if len(sizes) == 1 else sizes), _same_dtype(guards, like)
     if type(found.value) is not Parameter or not found.value.dim():  # A number may be on the CPU.
         raise Unknown
-    # Under a vmap the zeros would be batched.
-    guards.require("type({0}) is {1} and not {2}()", found.source, Parameter, transforms_active)
+    if found.value.layout is not torch.strided:
+        raise Unknown
+    guards.require("type({0}) is {1} and {0}.layout is {2}", found.source, Parameter, torch.strided)
+    guards.require("not {0}()", transforms_active)  # Under a vmap the zeros would be batched.
     return found, size
 
 

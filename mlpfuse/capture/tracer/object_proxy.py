@@ -46,8 +46,8 @@ def is_record(kind: Any) -> bool:
     """Whether it is a named tuple with no code of its own, which traced code may then make."""
     if type(kind) is not type or kind.__bases__ != (tuple,) or not hasattr(kind, "_fields"):
         return False
-    plain = {*kind._fields, *vars(_Record)}.issuperset(vars(kind))  # type: ignore[attr-defined]
-    return plain and all(map(is_constant, kind._field_defaults.values()))  # type: ignore[attr-defined]
+    generated = kind.__new__.__module__ == f"namedtuple_{kind.__name__}"
+    return generated and {*kind._fields, *vars(_Record)}.issuperset(vars(kind))
 
 
 def is_from_torch(thing: object) -> bool:

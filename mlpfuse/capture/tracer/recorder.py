@@ -381,7 +381,9 @@ class Recorder:
             idle = node.meta.get("pure") or node.meta.get("method") or node.op == "get_attr"
             if node.target is operator.getitem and node.all_input_nodes[0].target is ops.unpack:
                 idle = True
-            if idle and not node.users:
+            # A read that no guard repeats may be there for the error that it raises.
+            tried = node.meta.get("reworded") and node.op != "get_attr" and node not in self.guards.derived
+            if idle and not node.users and not tried:
                 self.graph.erase_node(node)
 
 

@@ -150,7 +150,7 @@ class Tracer(ModuleCaller):
             return self.registered(owner, source, path, args[1])
         if real is nn.Module.__call__ and isinstance(module := _owner(args), nn.Module):
             return self.call_module(args[0], module, args[1:], kwargs, past_own_call=True)
-        if is_record(real):
+        if is_record(real) and len(args) + len(kwargs) == len(real._fields):  # Defaults are not guarded.
             return real(*args, **kwargs)
         if real is inspect.signature and len(args) == 1 and not kwargs:
             return signatures.signature(args[0])

@@ -19,15 +19,17 @@ from torch.fx.node import map_arg
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.ops import Op
 from mlpfuse.ir.ops.bands import AXES, EARLY, columns
+from mlpfuse.ir.ops.definition import Shape
 from mlpfuse.ir.ops.encodings import MAX_COORDINATES, WAVES, copies
 from mlpfuse.match import formula, ops
 from mlpfuse.match.dense import fixed_shape
 
 MAX_BANDS, _MOST_OPS = 128, 512
-#: For each rank, the leading dimensions of the arrays.
-_BATCHES = {2: (5,), 3: (3, 2), 4: (2, 1, 2)}
+#: The leading dimensions of the arrays. Each rank has two with no size in common, which no constant can fit.
+_BATCHES = ((5,), (3,), (3, 2), (2, 5), (2, 3, 4), (3, 5, 2))
 #: The first width that the ops take must tell the axes apart, if any can.
 _WIDTHS = (3, 2, *range(4, MAX_COORDINATES + 1), 1)
+_SHAPES = tuple((*batch, width) for batch, width in product(_BATCHES, _WIDTHS))
 _NAMES = ("x", *WAVES)
 _NONE = -1
 #: What an element is: ``wave(x[row, coordinate] * early * frequencies[band] * late + phase)``.
@@ -61,9 +63,9 @@ def _elements(shape: Sequence[int], **fields: Any) -> numpy.ndarray:
     return found
 
 
-def _coordinates(rank: int, width: int) -> numpy.ndarray:
-    rows = numpy.arange(numpy.prod(_BATCHES[rank])).reshape(*_BATCHES[rank], 1)
-    return _elements((*_BATCHES[rank], width), row=rows, coordinate=numpy.arange(width))
+def _coordinates(shape: Shape) -> numpy.ndarray:
+    rows = numpy.arange(numpy.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    return _elements(shape, row=rows, coordinate=numpy.arange(shape[-1]))
 
 
 def _is_array(value: object) -> bool:
@@ -136,7 +138,7 @@ _OPS: dict[str, Callable[..., Any]] = _VIEWS | {
     "ndim": lambda a, _: a.ndim,
     "len": len,
 }
-_ON_SIZES = (operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv)
+_ON_SIZES = (operator.getitem, operator.add, operator.sub, operator.mul)
 
 
 def _is_step(node: Node) -> bool:
@@ -151,6 +153,9 @@ def _run(nodes: Iterable[Node], values: dict[Node, Any]) -> Iterator[Node]:
         with contextlib.suppress(_NoEncoding, LookupError, TypeError, ValueError, AttributeError):
             args, kwargs = map_arg((node.args, node.kwargs), lambda one: _operand(one, values))
             on_sizes = node.target is ops.unpack or (node.meta.get("pure") and not _is_array(args[0]))
+            given = (values[arg] for arg in node.all_input_nodes if arg in values)
+            # A size is that of these arrays, and so no factor or phase.
+            _need(on_sizes or ops.op_name(node) not in ("mul", "add") or all(map(_is_array, given)))
             function: Any = node.target if on_sizes else _OPS[ops.op_name(node)]
             values[node] = function(*args, **kwargs)
             yield node
@@ -171,19 +176,40 @@ def _layouts(row: numpy.ndarray, count: int) -> Iterator[Op]:
         yield Op("bands", (), count, ("frequencies",), gain, waves=waves, spelling=spelling)
 
 
-def _expected(op: Op, rank: int, width: int) -> numpy.ndarray:
-    waves, coordinates, bands = map(numpy.array, zip(*columns(op, width), strict=True))
+def _has_shape(found: numpy.ndarray | None, op: Op, shape: Shape) -> bool:
+    return found is not None and found.shape == (*shape[:-1], shape[-1] * copies(op))
+
+
+def _is_result(found: Any, op: Op, shape: Shape) -> bool:
+    """Whether the op gives just that, for coordinates of this shape."""
+    if op.definition.flaw(op, shape) or not _has_shape(found, op, shape):
+        return False
+    waves, coordinates, bands = map(numpy.array, zip(*columns(op, shape[-1]), strict=True))
     names, phases = zip(*op.waves, strict=True)
-    found = _coordinates(rank, width)[..., coordinates]
-    found["wave"] = numpy.array([*map(_NAMES.index, names)])[waves]
-    scaled = "early" if EARLY in op.spelling else "late"
-    for field, value in {
-        "band": bands,
-        "phase": numpy.array(phases)[waves],
-        scaled: op.activation.gain,
-    }.items():
-        found[field] = numpy.where(found["wave"] > 0, value, found[field])
-    return found
+    expected = _coordinates(shape)[..., coordinates]
+    expected["wave"] = numpy.array([*map(_NAMES.index, names)])[waves]
+    fields = {"band": bands, "phase": numpy.array(phases)[waves]}
+    fields["early" if EARLY in op.spelling else "late"] = op.activation.gain
+    for field, value in fields.items():
+        expected[field] = numpy.where(expected["wave"] > 0, value, expected[field])
+    return numpy.array_equal(found, expected)
+
+
+def _op_of(results: Mapping[Shape, numpy.ndarray]) -> Op | None:
+    for shape, found in results.items():
+        if found.shape[:-1] == shape[:-1] and (row := found[(0,) * (found.ndim - 1)])["wave"].any():
+            layouts = _layouts(row, int(row["band"].max()) + 1)
+            if op := next((op for op in layouts if _is_result(found, op, shape)), None):
+                return op
+    return None
+
+
+def _ranks(op: Op, results: Mapping[Shape, numpy.ndarray]) -> tuple[int, ...]:
+    """Those at which the op is right for any batch, at each width that a call would take it for."""
+    fitting = {(len(shape), shape[-1]) for shape, found in results.items() if _has_shape(found, op, shape)}
+    tried = (shape for shape in _SHAPES if (len(shape), shape[-1]) in fitting)
+    wrong = {len(shape) for shape in tried if not _is_result(results.get(shape), op, shape)}
+    return tuple(sorted({rank for rank, _ in fitting} - wrong))
 
 
 class _Candidate:
@@ -198,9 +224,9 @@ class _Candidate:
                 found.add(waiting[-1])
         self.nodes = sorted(found - {x, frequencies}, key=place.__getitem__)
 
-    def _values(self, rank: int, width: int) -> dict[Node, Any]:
+    def _values(self, shape: Shape) -> dict[Node, Any]:
         bands = _elements((self.count,), band=numpy.arange(self.count))
-        values = {self.x: _coordinates(rank, width), self.frequencies: bands}
+        values = {self.x: _coordinates(shape), self.frequencies: bands}
         return {node: values[node] for node in _run(self.nodes, values) if _is_array(values[node])}
 
     def _closed(self, end: Node) -> set[Node] | None:
@@ -223,27 +249,12 @@ class _Candidate:
         return bool(node.meta.get("pure")) and all(self._stays(arg, found) for arg in inner)
 
     def best(self) -> Bands | None:
-        runs = {(rank, width): self._values(rank, width) for rank, width in product(_BATCHES, _WIDTHS)}
+        runs = {shape: self._values(shape) for shape in _SHAPES}
         for end in reversed(self.nodes):
-            results = {key: values[end] for key, values in runs.items() if end in values}
-            if (op := self._op(results)) and (nodes := self._closed(end)):
-                # Where the shape fits, a call would take the op for right.
-                fitting = {
-                    (rank, width): numpy.array_equal(found, _expected(op, rank, width))
-                    for (rank, width), found in results.items()
-                    if found.shape == (*_BATCHES[rank], width * copies(op))
-                }
-                ranks = {rank for rank, _ in fitting} - {rank for (rank, _), ok in fitting.items() if not ok}
-                return Bands(op, self.x, self.frequencies, nodes, tuple(sorted(ranks))) if ranks else None
-        return None
-
-    def _op(self, results: Mapping[tuple[int, int], numpy.ndarray]) -> Op | None:
-        for (rank, width), found in results.items():
-            if found.shape[:-1] == _BATCHES[rank] and found["wave"].any():
-                for op in _layouts(found.reshape(-1, found.shape[-1])[0], self.count):
-                    fits = not op.definition.flaw(op, (width,)) and width * copies(op) == found.shape[-1]
-                    if fits and numpy.array_equal(found, _expected(op, rank, width)):
-                        return op
+            results = {shape: values[end] for shape, values in runs.items() if end in values}
+            op, nodes = _op_of(results), self._closed(end)
+            if op and op.width == self.count and nodes and (ranks := _ranks(op, results)):
+                return Bands(op, self.x, self.frequencies, nodes, ranks)
         return None
 
 

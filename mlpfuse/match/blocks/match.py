@@ -202,6 +202,7 @@ class _Grower:
         if self.compiling or not all(unit and unit.op.kind in ("linear", "concat") for unit in users):
             return False
         last = max(map(self.place.__getitem__, encoding.nodes[-1].users))
+        # A unit works in place only on a fresh tensor that nothing else takes.
         between = self.units.nodes[self.place[encoding.nodes[0]] : last]
         return not any(
             ops.is_barrier(node) and node not in self.units.holding and not node.meta.get("tame")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -46,7 +47,7 @@ def read(difference: Node) -> Basis | None:
         nodes.append(node)
         if ops.is_in_place(node) or "out" in node.kwargs:
             return None
-        if squared and ops.op_name(node) == "exp":
+        if squared and ops.op_name(node) == "exp" and 0 < abs(value[_SQUARE]) < math.inf:
             roles, gain = ("bias", "weight")[: len(found)], Activation(gain=value[_SQUARE])
             ranks = max(found, key=lambda one: one.rank).ranks
             op = Op("radial_basis", (), shape[0], roles, gain)

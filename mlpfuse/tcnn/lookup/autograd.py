@@ -38,6 +38,7 @@ def runs_on(table: Table, x: Tensor, params: Tensor) -> bool:
 
 
 def look_up(table: Table, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
+    x = x.clone() if x.is_inference() and torch.is_grad_enabled() else x  # Autograd could not save it.
     found = _apply(_Gradient(table, 0, FEATURES, dtype), x.reshape(-1, x.shape[-1]), params, None, None)
     return found if x.dim() == 2 else found.view(*x.shape[:-1], table.width)
 
