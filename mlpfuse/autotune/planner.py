@@ -37,8 +37,8 @@ _WORTH_TIMING_US = 5.0
 _LONG_US = 1000.0
 #: A report speaks of a lower precision from this speed-up on.
 _WORTH_ROUNDING = 1.5
-#: PyTorch normalises so many values in less time than the host takes to launch our phases.
-_FEW = 2**23
+#: PyTorch normalises fewer values in less time than the host takes to launch our phases.
+_FEWEST_NORMALISED = 2**23
 
 _timing = threading.Lock()  # Two timings at once would spoil each other.
 
@@ -152,11 +152,8 @@ class Planner:
         space = self.space(workload)
         if not space.is_worth_trying(0, space.depth, rows):
             return Decision((), "a single layer gains only on long calls in strict fp32"), False
-        if (
-            0
-            < rows * sum(map(workload.graph.sizes.__getitem__, workload.graph.where("training_norm")))
-            < _FEW
-        ):
+        normalised = rows * sum(workload.graph.sizes[at] for at in workload.graph.where("training_norm"))
+        if 0 < normalised < _FEWEST_NORMALISED:
             return Decision((), "with BatchNorm in training it gains only on large batches"), False
         prices = self.prices(workload)
         eager, device_only = rival.plan(prices, rows), device_only or rival.compiled

@@ -84,6 +84,12 @@ class Graph:
     def mixes_rows(self) -> bool:
         return bool(self.where("training_norm"))
 
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        """Among the tensors, the places of those that take each batch's mean and then its variance."""
+        names = ((at, role) for at in self.where("training_norm") for role in ("mean", "var"))
+        return tuple(self.input_count + self.param_names.index(name) for name in names)
+
     @property
     def has_heads(self) -> bool:
         """Rows beside their own sum by index are none. They are matched only where no hook can reach them."""

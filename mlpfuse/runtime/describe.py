@@ -132,6 +132,7 @@ def job_of(
     """What PyTorch would compute here. Calls that it would reject are left to it, for its own error."""
     template, options = site.graph, site.options
     inputs, params = tensors[: template.input_count], tensors[template.input_count :]
+    params = [one for at, one in enumerate(params, len(inputs)) if at not in template.written]
     floats = [*(x for op, x in zip(template.ops, inputs, strict=False) if op.holds != "indices"), *params]
     for tensor in floats:
         if tensor.dtype not in NAMES:

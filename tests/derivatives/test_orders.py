@@ -22,6 +22,8 @@ from tests.derivatives.stand_in import programs
 from tests.ir.test_ops import MATCHED, block_around
 
 ROWS = 700 if ON_GPU else 40
+#: Its third derivatives of these hold the statistics constant.
+WRONG_IN_PYTORCH = ("layer_norm", "training_norm")
 
 
 class AtOnce:
@@ -120,15 +122,15 @@ def test_three_orders_of_every_activation(device, kind, data, by_all):
 @given(data=st.data(), by_all=st.booleans())
 def test_three_orders_of_every_op(device, kind, data, by_all):
     block, _ = block_around(kind, Activation("silu"))
-    # PyTorch's third derivative of LayerNorm is wrong, and so not ours.
-    count = 2 if kind == "layer_norm" else 3
+    count = 2 if kind in WRONG_IN_PYTORCH else 3
     assert_orders(
         Workload.of(block, "fp32", training=True), device, data.draw(needs_of(block)), count, by_all
     )
 
 
-def test_pytorchs_own_third_derivative_of_layer_norm_is_kept(device):
-    block, _ = block_around("layer_norm")
+@pytest.mark.parametrize("kind", WRONG_IN_PYTORCH)
+def test_pytorchs_own_third_derivative_of_a_norm_is_kept(device, kind):
+    block, _ = block_around(kind)
     assert_orders(Workload.of(block, "fp32", training=True), device, fuses=False)
 
 

@@ -246,7 +246,7 @@ OBSTACLES = {
     "1 has a hook": _hooked,
     "a gives a result that has a second user": lambda: Net(_second_user),
     "dropout between the layers is active": lambda: mlp(act=nn.AlphaDropout),
-    "1 is a normalisation": lambda: mlp(8, 8, 8, act=lambda: nn.BatchNorm1d(8)),
+    "1 is a normalisation": lambda: mlp(8, 8, 8, act=lambda: nn.GroupNorm(2, 8)),
     "1,024 on Hopper": lambda: mlp(8, 1100, 8, act=lambda: nn.LayerNorm(1100)),
     "gating": lambda: Net(lambda m, x: (m.c((gate := m.a(x).sigmoid()) * m.b(x)), gate)),
     "hardswish is not a supported activation": lambda: mlp(act=nn.Hardswish),

@@ -103,8 +103,8 @@ class Derivative:
     def _refusal(self) -> str | None:
         if self.order > MAX_ORDER:
             return f"derivatives are fused up to order {MAX_ORDER}"
-        if self.order > 2 and self.workload.graph.where("layer_norm"):
-            return "PyTorch's third derivative of LayerNorm holds its statistics constant, and ours would not"
+        if self.order > 2 and (self.workload.graph.where("layer_norm") or self.workload.graph.mixes_rows):
+            return "PyTorch's third derivative of a norm holds its statistics constant, and ours would not"
         if not self._computed:
             return None
         return self.backend.program_refusal(self._folded, self.workload.precision, gpu_of(self.device))

@@ -155,7 +155,8 @@ class _Grower:
         """The block with those inside it, and around it the one that has its encodings too."""
         encodings = self._encodings(members)
         outer = self._with(members, encodings)
-        if outer and len(match.graph.outputs) > 1:  # Training declines heads, and need not lose encodings.
+        # Heads and BatchNorm in training are often declined, which need not lose the encodings.
+        if outer and (match.graph.has_heads or match.graph.mixes_rows):
             inner = self._inner(outer, members | encodings)
             if any(one.graph.where(*ENCODINGS) for one in inner):
                 return replace(outer, inner=inner)
@@ -165,8 +166,7 @@ class _Grower:
     def _indexed(self, inner: Match | None, members: frozenset[Unit]) -> Match | None:
         """Around a block or the chain of these members, one with their gathers, then one with their sum."""
         gathers = {unit for unit in self._feeding(members, "gather") if self._is_own(unit, members)}
-        sums = {unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members}
-        sums = {unit for unit in sums if self._keeps_its_rows_unseen(unit)}
+        sums = self._draining(members)
         if inner and inner.graph.where(*ENCODINGS):
             members |= self._encodings(members)
         found = None
@@ -174,6 +174,10 @@ class _Grower:
             if outer := self._with(members, more):
                 found = inner = _around(outer, inner) if inner else outer
         return found
+
+    def _draining(self, members: frozenset[Unit]) -> set[Unit]:
+        sums = (unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members)
+        return {*filter(self._keeps_its_rows_unseen, sums)}
 
     def _keeps_its_rows_unseen(self, total: Unit) -> bool:
         """Whether the rows that it sums go nowhere else, or only into ops that show nothing of them."""
@@ -214,7 +218,7 @@ class _Grower:
         return match if match and any(_runs_here(name, match) for name in self.backends) else None
 
     def _inner(self, match: Match, members: frozenset[Unit]) -> tuple[Match, ...]:
-        """Those without its likeliest cause to be declined: heads, a broadcast, another GPU, or size."""
+        """Those without its likeliest cause to be declined: BatchNorm, heads, a broadcast, a GPU, size."""
         heads, broadcasts, depth = len(match.graph.outputs) > 1, _may_broadcast(members), len(match.denses)
 
         def accepts(fewer: frozenset[Unit], graph: Graph) -> bool:
@@ -222,7 +226,9 @@ class _Grower:
             return len(graph.outputs) == 1 and (heads or smaller)
 
         names, test = self.backends, cast(_Accepts, accepts)
-        if not (heads or broadcasts) and _PORTABLE in names and not _runs(_PORTABLE, match.graph):
+        if match.graph.mixes_rows:
+            test = lambda _, graph: not graph.mixes_rows  # noqa: E731
+        elif not (heads or broadcasts) and _PORTABLE in names and not _runs(_PORTABLE, match.graph):
             names, test = [_PORTABLE], lambda *_: True
         elif not (heads or broadcasts or depth >= _HALVED_FROM):
             return ()
@@ -309,6 +315,8 @@ class _Grower:
         found = assemble(ordered, makers)
         if found is None or not found.block.extras or not self.accepts(members, found.block):
             return None
+        if found.block.mixes_rows and (self._feeding(members, "gather") or self._draining(members)):
+            return None  # It could not take those in, and the blocks that can would be lost.
         if not any(_runs(name, found.block) for name in self.backends):
             return None
         params = tuple(param for unit in ordered for param in unit.params)
@@ -338,11 +346,8 @@ class _Grower:
         """A block runs where its last op stood, so its other ops must be free to move there."""
         inside, end = set(nodes), self.place[nodes[-1]]
         draws = [self.place[unit.nodes[0]] for unit in members if unit.op.kind in DROPOUTS]
-        updates = [self.place[node] for node in nodes if node.target is ops.training_norm]
         for node in self.units.nodes[self.place[nodes[0]] : end]:
             computes = node.op.startswith("call") and not node.meta.get("pure")
-            if computes and node not in inside and self.place[node] > min(updates, default=end):
-                return False  # It might read the running statistics.
             # Random numbers must be drawn in their old order.
             reorders = (
                 computes

@@ -11,7 +11,7 @@ from torch.fx import Node
 from mlpfuse import private
 from mlpfuse.ir.ops import KINDS, Op
 from mlpfuse.match import formula, ops
-from mlpfuse.match.dense import fixed_shape
+from mlpfuse.match.dense import example, fixed_shape
 from mlpfuse.runtime.describe import NAMES
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps  # For every dtype that is fused.
@@ -34,7 +34,7 @@ def read(node: Node) -> Norm | None:
         return _function(node, name)
     if name == "frozen_norm":
         return _batch_norm(node, node.args[2:6], node.args[6])
-    if name == "training_norm" and None not in node.args[2:6]:
+    if name == "training_norm" and None not in node.args[2:6] and not _others_read_statistics(node):
         return _batch_norm(node, node.args[2:6], node.args[6], name)
     if name == "batch_norm" and not ops.is_barrier(node) and node.target is torch.nn.functional.batch_norm:
         keywords = enumerate(("running_mean", "running_var", "weight", "bias"), 1)
@@ -94,6 +94,13 @@ def _batch_norm(node: Node, tensors: Any, eps: Any, kind: str = "batch_norm") ->
         return None
     op = Op(kind, number=eps, gives="first")
     return _with_params(op, node, tensors, axis=1, ranks=node.meta.get("ranks", ()))
+
+
+def _others_read_statistics(norm: Node) -> bool:
+    """A block updates them at its end, so such an op could get those of the wrong step."""
+    running = {id(example(one)) for one in norm.args[2:4]}  # type: ignore[arg-type]
+    holders = (node for node in norm.graph.nodes if "known" in node.meta and id(example(node)) in running)
+    return any(user.target is not ops.training_norm for node in holders for user in node.users)
 
 
 def _only_user(node: Node, *names: str) -> Node | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.cuda.graph.registers import WARPGROUP_COUNTS
-from mlpfuse.backends.cuda.graph.values import IN_PLANES, IN_SLOT, Pick, Table
+from mlpfuse.backends.cuda.graph.values import Pick, Table
 from mlpfuse.backends.cuda.source import Build
 from mlpfuse.backends.device import gpu_of
 
@@ -39,9 +39,9 @@ def fields(picks: Sequence[Pick], given: Given, like: Tensor, rows: int, check: 
 
 def start(table: Table, width: int, dtype: torch.dtype, given: Given, like: Tensor) -> Tensor:
     """All of it but what the kernels add. That is summed in fp32 whatever its dtype."""
-    if table.like < 0 and table.scattered[0][1] == IN_PLANES:
+    if table.access == "planes":
         return like.new_empty((len(like), width, *like.shape[1:-1]), dtype=dtype)
-    if table.like < 0:
+    if table.access == "slot":
         return like.new_zeros((gpu_of(like.device).sm_count * _MOST_WARPS, width), dtype=torch.float32)
     if not table.tensors:
         return given[table.like].new_zeros(given[table.like].shape, dtype=torch.float32)
@@ -53,4 +53,4 @@ def start(table: Table, width: int, dtype: torch.dtype, given: Given, like: Tens
 
 
 def finish(table: Table, filled: Tensor, dtype: torch.dtype) -> Tensor:
-    return (filled.sum(0) if table.like < 0 and table.scattered[0][1] == IN_SLOT else filled).to(dtype)
+    return (filled.sum(0) if table.access == "slot" else filled).to(dtype)

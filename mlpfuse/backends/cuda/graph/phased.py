@@ -68,15 +68,9 @@ class PhasedRunner(Runner):
             [(phase, self._programs[phase], plan.phases.spent(phase)) for phase in some]
             for some in (plan.phases.forward, plan.phases.backward)
         )
-        means = (
-            graph.input_count + graph.param_names.index((at, "mean")) for at in graph.where("training_norm")
-        )
-        #: By where each BatchNorm's mean is to be written, with its variance next, the means that make them.
-        self._norms = dict(
-            zip(means, (whole.ops[at].args[1:4] for at in whole.where("normalised")), strict=True)
-        )
-        params = range(graph.input_count, len(self.needs))
-        self._copied = [at for at in params if at not in self._norms and at - 1 not in self._norms]
+        statistics = (whole.ops[at].args[1:4] for at in whole.where("normalised"))
+        self._norms = [*zip(graph.written[::2], graph.written[1::2], statistics, strict=True)]
+        self._copied = [at for at in range(graph.input_count, len(self.needs)) if at not in graph.written]
         self._masks = range(len(self.needs), plan.phases.first_seed)
         if workload.training:
             later = {at for phase in plan.phases.backward for at in phase.reads}
@@ -122,10 +116,10 @@ class PhasedRunner(Runner):
         values = {at: self._by_row(tensors[at]) for at in (*range(graph.input_count), *self._masks)}
         values.update(zip(self._copied, private.copies(params) if self.saves else params, strict=True))
         self._run(self._forward, values, rows := values[0].shape[:-1].numel())
-        for at, (rough, rest, square) in self._norms.items():
-            torch.add(values[rough], values[rest], out=tensors[at])
+        for mean, var, (rough, rest, square) in self._norms:
+            torch.add(values[rough], values[rest], out=tensors[mean])
             variance = torch.addcmul(values[square], values[rest], values[rest], value=-1).clamp_(min=0)
-            torch.mul(variance, rows / (rows - 1), out=tensors[at + 1])
+            torch.mul(variance, rows / (rows - 1), out=tensors[var])
         outputs = [values[~index] for index in range(len(graph.outputs))]
         return outputs, [*map(values.__getitem__, self._kept)] if self.saves else ()
 

@@ -84,6 +84,10 @@ class Table:
     tensors: tuple[int, ...] = ()
     scattered: tuple[tuple[Value, Pick], ...] = ()
 
+    @property
+    def access(self) -> str:
+        return self.scattered[0][1].access if self.scattered else "picks"
+
 
 #: What a primitive gives: a value by row, a table, part of a parameter, or the terms of its gradient.
 Lowered = Value | Table | Window | tuple[Term, ...]
