@@ -1,5 +1,6 @@
 """Models of other libraries, as installed. Those that are absent are skipped."""
 
+import abc
 import re
 from functools import partial
 
@@ -135,6 +136,14 @@ def test_what_attention_can_reach_does_not_grow_with_the_process():
     reached = {}
     assert not reach.extend(reached, [model.encoder.layer[0].attention.self])
     assert id(model.config) in reached and len(reached) < 5000
+
+
+def test_an_abstract_class_does_not_reach_what_isinstance_was_asked_about():
+    abstract, other = abc.ABCMeta("Abstract", (), {"__module__": __name__}), type("Other", (), {})
+    assert not isinstance(other(), abstract)
+    reached = {}
+    reach.extend(reached, [abstract])
+    assert id(abstract) in reached and id(other) not in reached
 
 
 def test_the_gated_feed_forward_of_t5_runs_as_one_block(device):

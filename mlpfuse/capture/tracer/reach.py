@@ -31,6 +31,8 @@ MAX_OBJECTS = 200_000  # Beyond this, a call is taken to reach everything.
 _DEPTH, _MAX_FIELDS = 2, 16
 
 _LIBRARIES = {"torch", "numpy", "triton", "mlpfuse", *sys.stdlib_module_names}
+#: Their objects hold registries and caches of the whole process, such as each class given to ``isinstance``.
+_PROCESS_WIDE = ("logging", "typing", "_abc")
 _INSTALLED = re.compile(r"\b(site|dist)-packages\b")
 _REBINDS = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF")}
 _CONTAINERS = (list, tuple, dict, deque)
@@ -104,7 +106,7 @@ def _referents(thing: Any) -> Iterable[object]:
         return () if _is_library(thing.__module__) else [*vars(thing).values(), *thing.__bases__]
     if issubclass(kind, nn.Module):
         return [kind, *vars(thing).values()]
-    return () if kind.__module__ in ("logging", "typing") else gc.get_referents(thing)
+    return () if kind.__module__ in _PROCESS_WIDE else gc.get_referents(thing)
 
 
 def _used_by(function: FunctionType) -> Iterator[object]:
