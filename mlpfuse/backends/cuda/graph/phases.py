@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mlpfuse.backends.cuda.graph.values import IN_KERNEL, PLANES
+from mlpfuse.backends.cuda.graph.lowering import IN_KERNEL, PLANES
 from mlpfuse.ir.differentiate import decompose, graph_of, vjp
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import ROWS

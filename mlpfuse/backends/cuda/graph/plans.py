@@ -12,9 +12,10 @@ from typing import NamedTuple, ParamSpec
 from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph import indexing
 from mlpfuse.backends.cuda.graph.formats import Form, Format, Unsupported
+from mlpfuse.backends.cuda.graph.lowering import Lowering
 from mlpfuse.backends.cuda.graph.stage import Place, Stage
 from mlpfuse.backends.cuda.graph.sums import Gradient
-from mlpfuse.backends.cuda.graph.values import IN_PLANES, Lowering, Pick, Table, Value, ancestry, values_in
+from mlpfuse.backends.cuda.graph.values import IN_PLANES, Pick, Table, Value, ancestry, values_in
 from mlpfuse.backends.cuda.graph.weights import Packed, Parameter
 from mlpfuse.backends.cuda.source import Build
 from mlpfuse.backends.device import Gpu

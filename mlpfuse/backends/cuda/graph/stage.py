@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from mlpfuse.backends.cuda.graph.emit import Emitter, Memory
 from mlpfuse.backends.cuda.graph.formats import SLICE, Form
+from mlpfuse.backends.cuda.graph.lowering import Lowering
 from mlpfuse.backends.cuda.graph.registers import Registers, allocate
 from mlpfuse.backends.cuda.graph.sums import Gradient, Sums
 from mlpfuse.backends.cuda.graph.sweeps import Schedule, Sweep
-from mlpfuse.backends.cuda.graph.values import Lowering, Value, ancestry, values_in
+from mlpfuse.backends.cuda.graph.values import Value, ancestry, values_in
 from mlpfuse.backends.cuda.graph.weights import Packed, Section
 from mlpfuse.backends.cuda.source import WARPGROUP_THREADS, Build
 from mlpfuse.backends.device import Gpu
