@@ -150,11 +150,10 @@ def _variant(
     chains = [isolate(traced.graph, chain) for chain in chains]
     blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
     broken = outside(broken, blocks)
-    matches = [*chains, *(gather(one) for block in blocks for one in block.family())]
-    if not portable:  # Before the blocks, since of those that start at one node the first is the outermost.
-        matches[len(chains) : len(chains)] = map(
-            gather, [*find_siblings(traced.graph, matches, policy.options)]
-        )
+    families = [gather(one) for block in blocks for one in block.family()]
+    siblings = [] if portable else [*find_siblings(traced.graph, [*chains, *families], policy.options)]
+    # Siblings come before the blocks, since of those that start at one node the first is the outermost.
+    matches = [*chains, *map(gather, siblings), *families]
     reasons = {match: policy.reason_to_leave(match.graph, _device(match)) for match in matches}
     own = [match for match in matches if _is_own(match, traced)]
     lone = [] if traced.failure else find_lone_layers(traced.graph, matches, skipped)

@@ -252,8 +252,9 @@ class _Candidate:
         runs = {shape: self._values(shape) for shape in _SHAPES}
         for end in reversed(self.nodes):
             results = {shape: values[end] for shape, values in runs.items() if end in values}
-            op, nodes = _op_of(results), self._closed(end)
-            if op and op.width == self.count and nodes and (ranks := _ranks(op, results)):
+            if not (op := _op_of(results)) or op.width != self.count:
+                continue
+            if (nodes := self._closed(end)) and (ranks := _ranks(op, results)):
                 return Bands(op, self.x, self.frequencies, nodes, ranks)
         return None
 

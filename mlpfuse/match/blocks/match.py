@@ -323,9 +323,16 @@ class _Grower:
         if any(param in inside or not isinstance(param, Node) for param, _ in params):
             return None
         denses = tuple(unit.dense for unit in ordered if unit.dense)
-        match = Match(found.block, found.ranks, tuple(nodes), found.inputs, params, found.results, denses)
-        return replace(
-            match, waiting=waiting, borrowed=tuple(unit.nodes for unit in ordered if unit in borrowed)
+        return Match(
+            found.block,
+            found.ranks,
+            tuple(nodes),
+            found.inputs,
+            params,
+            found.results,
+            denses,
+            waiting,
+            borrowed=tuple(unit.nodes for unit in ordered if unit in borrowed),
         )
 
     def _waiting(self, nodes: list[Node]) -> tuple[Node, ...] | None:

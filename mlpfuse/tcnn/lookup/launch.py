@@ -142,7 +142,8 @@ def kernel_for(table: Table, order: int, by: int, dtype: torch.dtype, device: to
     if (key := (table, order, by, dtype, device)) not in _kernels and not is_capturing(device):
         with _lock, progress.waiting("compiling kernels for a grid", (table.dimensions, table.width)):
             try:
-                _kernels[key] = _kernels[key] if key in _kernels else aside(lambda: Kernel(*key), device)
+                if key not in _kernels:  # Another thread may have made it meanwhile.
+                    _kernels[key] = aside(lambda: Kernel(*key), device)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A compiler can fail in any way, and that is never the user's fault.

@@ -90,7 +90,8 @@ class Emitter:
         """The tile's function for it, and the argument that only a table needs."""
         if tensor not in self._memory.indices:
             return plain, ""
-        index, self._picked[index] = self._memory.indices[tensor]
+        index, how = self._memory.indices[tensor]
+        self._picked[index] = how
         return indexed, f"p{index}, "
 
     def _fetched_whole(self, at: int) -> bool:

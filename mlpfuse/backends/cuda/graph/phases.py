@@ -54,8 +54,10 @@ class Phases:
         self.forward, self.backward = found[:count], found[count:]
 
     def dtype(self, at: int) -> str:
-        if at < 0 or at < self.whole.input_count:
-            return self._end_dtypes[~at] if at < 0 else self._given[at]
+        if at < 0:
+            return self._end_dtypes[~at]
+        if at < self.whole.input_count:
+            return self._given[at]
         return self._matmul_dtype if self.whole.ops[at].kind.startswith("matmul") else "fp32"
 
     def is_mean(self, at: int) -> bool:
@@ -96,13 +98,9 @@ class Phases:
         return joins or op.kind.startswith("matmul")
 
     def _root(self, given: int) -> int:
-        return (
-            self._ends[~given]
-            if given < 0
-            else self.whole.ops[given].args[0]
-            if self.is_mean(given)
-            else given
-        )
+        if given < 0:
+            return self._ends[~given]
+        return self.whole.ops[given].args[0] if self.is_mean(given) else given
 
     def _operands(self, at: int) -> Sequence[int]:
         op = self.whole.ops[at]
