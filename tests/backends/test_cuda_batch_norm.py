@@ -51,7 +51,7 @@ def test_each_phase_reads_only_what_earlier_ones_gave(block, data):
         known |= {*range(found.whole.input_count)} if phase in found.backward else set()
         assert known.issuperset(phase.reads) and not phase.graph.where("column_mean")
         known.update(phase.gives)
-    assert known.union(found.sums).issuperset(~at for at in range(1 + sum(needs)))
+    assert known.issuperset(~at for at in range(1 + sum(needs)))
 
 
 def test_each_norm_takes_two_passes_forward_and_one_back_and_each_matmul_runs_once():

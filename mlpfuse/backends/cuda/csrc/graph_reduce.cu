@@ -6,6 +6,7 @@
 struct Arguments {
     const Line* sums;
     i64 shares;  // How many blocks have shared the rows of each job.
+    i64 rows;
     void* grads[GRADIENT_COUNT];
 };
 
@@ -40,7 +41,8 @@ KERNEL(hopper_graph_reduce)(const __grid_constant__ Arguments call) {
         const int flat = patch.is_vector ? 0 : feature_of(line / WARPGROUP_THREADS * 2 + i % 2, thread % 4);
         if (tall >= patch.talls || flat >= patch.flats) continue;
         const int at = int(member()) * patch.size + patch.offset + tall * patch.tall_stride + flat * patch.flat_stride;
-        if (patch.wide) ((u32*)call.grads[patch.grad])[at] = total.words[i];
-        else ((u16*)call.grads[patch.grad])[at] = pair_of(__uint_as_float(total.words[i]), 0);
+        const float sum = __uint_as_float(total.words[i]), value = patch.is_mean ? sum / call.rows : sum;
+        if (patch.wide) ((float*)call.grads[patch.grad])[at] = value;
+        else ((u16*)call.grads[patch.grad])[at] = pair_of(value, 0);
     }
 }

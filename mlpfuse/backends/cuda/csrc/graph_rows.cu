@@ -24,11 +24,6 @@ struct Picks {
     i64 rows[2];
 };
 
-// The row of a table that a warp adds the sums of its columns to.
-struct Slot {
-    Picks picks;
-};
-
 #define ELEMENTS(COUNT) UNROLLED for (int i = 0; i < (COUNT); ++i)
 
 // N columns of a matmul, and what tells how far they can be trusted.
@@ -42,6 +37,26 @@ template <int K> struct Operand {
     u32 high[K / 4], low[K / 4];
     float scales[2];
 };
+
+// Stores the sums of a warp's columns. At each exchange a lane hands half of its places on, while they can be halved.
+template <int COUNT, int BIT = 4> INLINE void sum_rows(float* sums, float* to, int valid, int first = 0) {
+    const bool upper = lane() & BIT;
+    if constexpr (BIT == 32) {
+        ELEMENTS(COUNT) {
+            if (const int feature = feature_of(first + i, own_pair()); feature < valid) to[feature] = sums[i];
+        }
+    } else if constexpr (COUNT % 2) {
+        ELEMENTS(COUNT) sums[i] += exchanged(sums[i], BIT);
+        sum_rows<COUNT, 2 * BIT>(sums, to, upper ? 0 : valid, first);
+    } else {
+        constexpr int KEPT = COUNT / 2;
+        ELEMENTS(KEPT) {
+            const float low = sums[i], high = sums[KEPT + i];
+            sums[i] = (upper ? high : low) + exchanged(upper ? low : high, BIT);
+        }
+        sum_rows<KEPT, 2 * BIT>(sums, to, valid, first + upper * KEPT);
+    }
+}
 
 template <bool CAREFUL> struct Tile {
     const Arguments& call;
@@ -64,13 +79,23 @@ template <bool CAREFUL> struct Tile {
 
     template <int AT> INLINE auto tensor() const {
         constexpr Form FORM = FORMS[AT];
-        return Tensor<FORM.bits, FORM.pitch, FORM.run>{call.tensors[AT]}.of_member(call.rows);
+        return Tensor<FORM.bits, FORM.pitch, FORM.run>{call.tensors[AT]}.of_member(rows_in(FORM.summed, call.rows));
     }
     template <int AT, int COLUMNS> INLINE auto load(int column, int valid) const {
         return tensor<AT>().template load<COLUMNS>(rows, column, valid);
     }
     template <int AT, class Values> INLINE void store(const Values& slice, int column, int valid) const {
-        tensor<AT>().store(slice, rows, real, column, valid);
+        if constexpr (FORMS[AT].summed) store_sums<AT>(slice, column, valid);
+        else tensor<AT>().store(slice, rows, real, column, valid);
+    }
+    template <int AT, int COLUMNS> INLINE void store_sums(const Slice<32, COLUMNS>& slice, int column, int valid) const {
+        float sums[COLUMNS / 4];
+        UNROLLED for (int place = 0; place < COLUMNS / 4; ++place) {
+            sums[place] = 0;
+            UNROLLED for (int row = 0; row < 2; ++row) sums[place] += real[row] ? __uint_as_float(slice.words[row][place]) : 0;
+        }
+        const i64 own = index * (TILE / WARP_ROWS) + own_row() / WARP_ROWS;
+        sum_rows<COLUMNS / 4>(sums, (float*)tensor<AT>().address(own, column), own * WARP_ROWS < call.rows ? valid : 0);
     }
 
     INLINE bool doubts() const { return in_any_lane(margins[0] < 0 && real[0] || margins[1] < 0 && real[1]); }
@@ -95,18 +120,6 @@ template <bool CAREFUL> struct Tile {
     }
     template <int AT, class Values> INLINE void scatter(const Values& slice, const Picks& picks, int column, int valid) {
         if (takes_turn_to_add()) tensor<AT>().add(slice, picks.rows, real, column, valid);
-    }
-
-    template <int, int> INLINE Slot slot() const { return {{{(block_index() * THREADS + thread_index()) / 32}}}; }
-    template <int AT, int COLUMNS> INLINE void scatter(Slice<32, COLUMNS> slice, const Slot& slot, int column, int valid) {
-        if (!takes_turn_to_add()) return;
-        UNROLLED for (int place = 0; place < COLUMNS / 4; ++place) {
-            float total = 0;
-            UNROLLED for (int row = 0; row < 2; ++row) total += real[row] ? __uint_as_float(slice.words[row][place]) : 0;
-            slice.words[0][place] = __float_as_uint(sum_across<4, 16>(total));
-        }
-        const bool wanted[2] = {lane() < 4, false};
-        tensor<AT>().add(slice, slot.picks.rows, wanted, column, valid);
     }
 
     // The launch's first row stands among the tensors, as the address of its index would.

@@ -49,8 +49,9 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
     constexpr int PLANE = 8 * (TEAM * TILE + N), BUFFER = PARTS * PLANE;
     const int warpgroup = uniform(thread_index() / WARPGROUP_THREADS), thread = thread_index() % WARPGROUP_THREADS;
     const int mate = warpgroup % TEAM, team = warpgroup / TEAM;
-    const auto tall = Tensor<OWN.tall_bits, OWN.tall_pitch, OWN.tall_run>{call.tensors[job.tall]}.of_member(call.rows);
-    const auto flat = Tensor<OWN.flat_bits, OWN.flat_pitch, OWN.flat_run>{call.tensors[job.flat]}.of_member(call.rows);
+    const i64 count = rows_in(OWN.tall_summed, call.rows);
+    const auto tall = Tensor<OWN.tall_bits, OWN.tall_pitch, OWN.tall_run>{call.tensors[job.tall]}.of_member(count);
+    const auto flat = Tensor<OWN.flat_bits, OWN.flat_pitch, OWN.flat_run>{call.tensors[job.flat]}.of_member(count);
     const int tall_first = job.tall_first + mate * TILE, flat_first = job.flat_first + mate * SHARE;
     const int tall_valid = OWN.tall_pitch % (TEAM * TILE) ? OWN.tall_pitch - tall_first : TILE;
     const int flat_valid = OWN.flat_pitch % (TEAM * SHARE) ? OWN.flat_pitch - flat_first : SHARE;
@@ -76,15 +77,15 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
     // A layer's first job asks L2 for the tile after, for the others too. In fp32 that would push out what is in use.
     const bool leads = PARTS == 1 && thread == 0 && mate == 0 && !job.tall_first && !job.flat_first;
     auto load = [&](i64 next) __attribute__((always_inline)) {
-        const i64 row = next * TILE + own_row(), rows[2] = {least(row, call.rows - 1), least(row + 8, call.rows - 1)};
+        const i64 row = next * TILE + own_row(), rows[2] = {least(row, count - 1), least(row + 8, count - 1)};
         tall_next = tall.template load<TILE>(rows, tall_first, tall_valid);
         if constexpr (N) flat_next = flat.template load<SHARE>(rows, flat_first, flat_valid);
-        if (leads) tall.expect(next + stride, call.rows);
-        if (leads && N) flat.expect(next + stride, call.rows);
+        if (leads) tall.expect(next + stride, count);
+        if (leads && N) flat.expect(next + stride, count);
     };
     auto take = [&](i64 next, int buffer) __attribute__((always_inline)) {
         UNROLLED for (int row = 0; row < 2; ++row) {
-            const bool real = next * TILE + own_row() + 8 * row < call.rows;
+            const bool real = next * TILE + own_row() + 8 * row < count;
             UNROLLED for (u32& word : tall_next.words[row]) word = real ? word : 0;
         }
         if constexpr (KINDS[KIND].sums_columns) {
@@ -102,7 +103,7 @@ template <int KIND> INLINE void work(const Arguments& call, const Job& job) {
     load(tile);
     if (call.adds) move(Index<0>());
     take(tile, buffer);
-    ROLLED for (; tile * TILE < call.rows; tile += stride) {
+    ROLLED for (; tile * TILE < count; tile += stride) {
         float step[N ? N / 2 : 4];
         if constexpr (N) {
             sync_team<TEAM * WARPGROUP_THREADS>(team);

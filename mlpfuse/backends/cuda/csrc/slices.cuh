@@ -9,6 +9,10 @@ constexpr int SLICE = 64;
 // Each member of an ensemble has a row of the grid, and its part of every buffer follows that of the one before.
 INLINE i64 member() { return STACKED ? grid_row() : 0; }
 
+// A tensor that is `summed` has a row for each warp's rows.
+constexpr int WARP_ROWS = 16;
+INLINE i64 rows_in(bool summed, i64 rows) { return summed ? (rows + WARP_ROWS - 1) / WARP_ROWS : rows; }
+
 // Value i of a thread's sums is in row `row_of(i)`, and is its `place_of(i)`th there.
 INLINE int row_of(int i) { return i / 2 % 2; }
 INLINE int place_of(int i) { return i / 4 * 2 + i % 2; }

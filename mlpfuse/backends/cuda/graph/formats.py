@@ -11,6 +11,8 @@ from mlpfuse.schedule.tiling import round_up
 
 #: The most columns that are worked on at once.
 SLICE = 64
+#: Of a tile.
+WARP_ROWS = 16
 
 
 class Unsupported(Exception):
@@ -81,6 +83,7 @@ class Form:
     bits: int
     pitch: int
     run: int
+    summed: bool = False  # Each of its rows is the sum of a warp's.
 
     @classmethod
     def private(cls, bits: int, width: int, format: Format, *, in_order: bool = False) -> Form:
@@ -92,4 +95,4 @@ class Form:
 
     @property
     def row_bytes(self) -> int:
-        return self.pitch * self.bits // 8
+        return self.pitch * self.bits // 8 // (WARP_ROWS if self.summed else 1)

@@ -8,14 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlpfuse.backends.cuda.graph.registers import WARPGROUP_COUNTS
 from mlpfuse.backends.cuda.graph.values import Pick, Table
 from mlpfuse.backends.cuda.source import Build
-from mlpfuse.backends.device import gpu_of
 
 _THREADS, _MOST_BLOCKS = 256, 1024
-#: Of a row kernel on one multiprocessor. Each adds to a slot of its own, so that sums have a fixed order.
-_MOST_WARPS = 4 * max(WARPGROUP_COUNTS)
 
 #: A pass's tensors, by their places among its graph's inputs.
 Given = Sequence[Tensor] | Mapping[int, Tensor]
@@ -41,8 +37,6 @@ def start(table: Table, width: int, dtype: torch.dtype, given: Given, like: Tens
     """All of it but what the kernels add. That is summed in fp32 whatever its dtype."""
     if table.access == "planes":
         return like.new_empty((len(like), width, *like.shape[1:-1]), dtype=dtype)
-    if table.access == "slot":
-        return like.new_zeros((gpu_of(like.device).sm_count * _MOST_WARPS, width), dtype=torch.float32)
     if not table.tensors:
         return given[table.like].new_zeros(given[table.like].shape, dtype=torch.float32)
     first, *others = map(given.__getitem__, table.tensors)
@@ -50,7 +44,3 @@ def start(table: Table, width: int, dtype: torch.dtype, given: Given, like: Tens
     for other in others:
         total += other
     return total
-
-
-def finish(table: Table, filled: Tensor, dtype: torch.dtype) -> Tensor:
-    return (filled.sum(0) if table.access == "slot" else filled).to(dtype)

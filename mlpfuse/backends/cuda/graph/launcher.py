@@ -12,12 +12,14 @@ from torch import Tensor
 
 from mlpfuse.backends.buffers import Matrices
 from mlpfuse.backends.cuda.graph import indexing
+from mlpfuse.backends.cuda.graph.formats import WARP_ROWS
 from mlpfuse.backends.cuda.graph.plans import Pass
 from mlpfuse.backends.cuda.source import LINE_BYTES, TILE, WARPGROUP_THREADS
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.ir.ops import ROWS
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.private import allocator
+from mlpfuse.schedule.tiling import round_up
 
 #: Where a runner is crowded, these first rows take the careful way as well.
 _CAREFUL_ROWS = 24
@@ -110,10 +112,11 @@ class Launcher:
         partial = group * blocks * lines * WARPGROUP_THREADS * LINE_BYTES
         sums = shares * stage.sums.pitch * LINE_BYTES if stage.sums else 0
         passing, pieces = partial + self._members * sums, []
+        held = group * round_up(piece, WARP_ROWS)
         for member, first in product(range(0, self._members, group), range(0, rows, piece)):
             count, row = min(piece, rows - first), member * rows + first
             offsets = [
-                (at, passing + before * group * piece)
+                (at, passing + before * held)
                 if at < 0
                 else (at, 0 if indices else before * total + row * form.row_bytes)
                 for form, at, before, indices, _ in stage.places
@@ -122,7 +125,7 @@ class Launcher:
             pieces.append(
                 _Piece(*sizes, member * self._member_lines * LINE_BYTES, partial + member * sums, offsets)
             )
-        return _Sizes(pieces, shares, partial, passing, passing + group * piece * stage.passing_bytes)
+        return _Sizes(pieces, shares, partial, passing, passing + held * stage.passing_bytes)
 
     def __call__(
         self, like: Tensor, rows: int, packed: int, buffers: list[int], given: indexing.Given
@@ -150,16 +153,11 @@ class Launcher:
         for at in self._uncovered:
             summed[at].zero_()
         if self._reduce:
-            grads = map(_address, summed)
-            self._reduce.launch(
-                self._stage.reduce_blocks, start + partial, shares, *grads, members=self._members
-            )
+            totals = start + partial, shares, rows, *map(_address, summed)
+            self._reduce.launch(self._stage.reduce_blocks, *totals, members=self._members)
         outputs += summed
         if self.is_indexed:
-            outputs += (
-                indexing.finish(own, one, dtype)
-                for (own, _, dtype), one in zip(self._tables, tables, strict=True)
-            )
+            outputs += (one.to(dtype) for (*_, dtype), one in zip(self._tables, tables, strict=True))
         return [*map(outputs.__getitem__, self._order)] if self._order else outputs
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 
 from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph.formats import Format, Unsupported
 from mlpfuse.backends.cuda.graph.tables import Tables
-from mlpfuse.backends.cuda.graph.values import IN_PLANES, IN_SLOT, Lowered, Pick, Table, Term, Value, Window
+from mlpfuse.backends.cuda.graph.values import IN_PLANES, WARP_SUMS, Lowered, Pick, Table, Term, Value, Window
 from mlpfuse.backends.scalar import derivative_of, lower, sin_pi, value_of
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.expression import ZERO, Expr, Z, differentiate, where
@@ -21,8 +21,8 @@ from mlpfuse.ir.ops.bands import EARLY
 _MOST_PLAIN_PRODUCTS = 4
 #: The spelling of an input, or of an identity at the end, whose channels come first in memory.
 PLANES = ("planes",)
-#: That of a sum over the rows which the row kernel is to find, so that they need not pass through memory.
-IN_KERNEL = ("in kernel",)
+#: That of a sum over the rows which is to be divided by their number.
+AS_MEAN = ("mean",)
 
 
 @dataclass
@@ -62,10 +62,17 @@ class Lowering:
             return result
         return self._computed(self.row(result), shape[-1]) if ROWS in shape else _terms(result)
 
+    def by_warps(self, terms: tuple[Term, ...], operands: Collection[Value | None]) -> tuple[Term, ...]:
+        """A column sum starts in the row kernel, unless a weight's gradient takes its rows through memory."""
+        return tuple(
+            term if term.out in operands else term._replace(out=self._map(WARP_SUMS, term.out))
+            for term in terms
+        )
+
     def operations(self, value: Value) -> int:
         """About how many instructions a map takes for each element."""
         called = (one for one, name in self.functions.items() if f"{name}(" in value.code)
-        own = 1 + value.code.count("?") + 12 * ("WAVES" in value.code)
+        own = 1 + value.code.count("?") + 12 * ("WAVES" in value.code) + 2 * (value.code == WARP_SUMS)
         return max(own, sum(forms.length(one) for one in called) * 3 // 4)  # Some pairs become one FMA.
 
     def row(self, result: Lowered) -> Value:
@@ -121,8 +128,8 @@ class Lowering:
                 return reduce(partial(self._map, "{0} + {1}"), (self._gathered(one, width) for one in picks))
             case "scatter", (Table() as table, Value() as index, x):
                 return self._placed(x, width, Pick(index.tensor, table.like, not op.spelling))
-            case "activate" | "sum_rows", (x,) if op.spelling:
-                return self._placed(x, width, IN_PLANES if op.spelling == PLANES else IN_SLOT)
+            case "activate", (x,) if op.spelling == PLANES:
+                return self._placed(x, width, IN_PLANES)
             case "zeros", _:
                 return self._map("0.f", width=width) if by_row else ()
             case "window", (Window() as whole,):
@@ -142,9 +149,8 @@ class Lowering:
                 )
             case "sum_rows", (x,):
                 value = self.row(x)
-                return (
-                    Term(self._summed(value) if value.kind == "tensor" else self._computed(value, width)),
-                )
+                value = self._summed(value) if value.kind == "tensor" else self._computed(value, width)
+                return (Term(value, is_mean=op.spelling == AS_MEAN),)
             case "matmul" | "matmul_t", _:
                 return self._matmul(width, args, turned=op.kind == "matmul_t")
             case "add" | "sub" | "mul", _:

@@ -68,8 +68,7 @@ class PhasedRunner(Runner):
             [(phase, self._programs[phase], plan.phases.spent(phase)) for phase in some]
             for some in (plan.phases.forward, plan.phases.backward)
         )
-        statistics = (whole.ops[at].args[1:4] for at in whole.where("normalised"))
-        self._norms = [*zip(graph.written[::2], graph.written[1::2], statistics, strict=True)]
+        self._statistics = [whole.ops[at].args[1:4] for at in whole.where("normalised")]
         self._copied = [at for at in range(graph.input_count, len(self.needs)) if at not in graph.written]
         self._masks = range(len(self.needs), plan.phases.first_seed)
         if workload.training:
@@ -100,26 +99,30 @@ class PhasedRunner(Runner):
     def _by_row(self, x: Tensor) -> Tensor:
         return dense(x).movedim(1, -1) if self.workload.graph.channels_first else dense(x)
 
-    def _run(self, steps: Sequence[_Step], values: dict[int, Tensor], rows: int) -> dict[int, Tensor]:
-        """Adds what they give to the values, and returns the sums behind the means."""
-        sums = {}
+    def _run(self, steps: Sequence[_Step], values: dict[int, Tensor]) -> None:
+        """Adds what they give to the values."""
         for phase, program, spent in steps:
             values.update(zip(phase.gives, program([*map(values.__getitem__, phase.reads)]), strict=True))
-            for at in filter(self._phases.is_mean, phase.gives):
-                sums[at], values[at] = values[at], values[at] / rows
             for at in spent:
                 del values[at]
-        return sums
+
+    def _write_statistics(self, values: Mapping[int, Tensor], tensors: Sequence[Tensor]) -> None:
+        """Each norm's mean and unbiased variance, with a launch for all norms at each step."""
+        rows = tensors[0].numel() // self.workload.graph.sizes[0]
+        rough, rest, square = ([*map(values.__getitem__, ats)] for ats in zip(*self._statistics, strict=True))
+        variances = torch._foreach_addcmul(square, rest, rest, -1)
+        torch._foreach_clamp_min_(variances, 0)
+        torch._foreach_mul_(variances, rows / (rows - 1))
+        written = self.workload.graph.written
+        targets = [tensors[at] for at in (*written[::2], *written[1::2])]
+        torch._foreach_copy_(targets, [*torch._foreach_add(rough, rest), *variances])
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         graph, params = self.workload.graph, [dense(tensors[at]) for at in self._copied]
         values = {at: self._by_row(tensors[at]) for at in (*range(graph.input_count), *self._masks)}
         values.update(zip(self._copied, private.copies(params) if self.saves else params, strict=True))
-        self._run(self._forward, values, rows := values[0].shape[:-1].numel())
-        for mean, var, (rough, rest, square) in self._norms:
-            torch.add(values[rough], values[rest], out=tensors[mean])
-            variance = torch.addcmul(values[square], values[rest], values[rest], value=-1).clamp_(min=0)
-            torch.mul(variance, rows / (rows - 1), out=tensors[var])
+        self._run(self._forward, values)
+        self._write_statistics(values, tensors)
         outputs = [values[~index] for index in range(len(graph.outputs))]
         return outputs, [*map(values.__getitem__, self._kept)] if self.saves else ()
 
@@ -131,8 +134,7 @@ class PhasedRunner(Runner):
             saved.clear()
         values.update(zip(self.reads, map(self._by_row, read), strict=True))
         values.update(enumerate(map(self._by_row, grads), self._phases.first_seed))
-        sums = self._run(self._backward, values, values[0].shape[:-1].numel())
-        values |= {end: sums[at].to(DTYPES[self._phases.dtype(end)]) for end, at in self._phases.sums.items()}
+        self._run(self._backward, values)
         ends = (values[~index] for index in range(len(grads), len(grads) + sum(self.needs)))
         return [next(ends) if needed else None for needed in self.needs]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mlpfuse.backends.cuda.graph.lowering import IN_KERNEL, PLANES
+from mlpfuse.backends.cuda.graph.lowering import AS_MEAN, PLANES
 from mlpfuse.ir.differentiate import decompose, graph_of, vjp
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import ROWS
@@ -19,7 +19,7 @@ class Phase(NamedTuple):
 
     graph: Graph
     reads: tuple[int, ...]
-    #: For a column mean it gives the sum. Output ``k`` of the forward and then the backward is at ``~k``.
+    #: Output ``k`` of the forward and then the backward is at ``~k``.
     gives: tuple[int, ...]
     dtypes: tuple[str, ...]
     results: tuple[str, ...]
@@ -40,13 +40,6 @@ class Phases:
         self._ends = [at + seeds for at in forward.outputs] + [*whole.outputs] * workload.training
         self._end_dtypes = *results, *(dtype for dtype, need in zip(floats, needs, strict=True) if need)
 
-        means = {whole.ops[at].args[0]: at for at in whole.where("column_mean")}
-        #: The ends that are the sums behind column means, as a BatchNorm's own gradients mostly are.
-        self.sums = {
-            ~index: means[whole.ops[at].args[0]]
-            for index, at in enumerate(self._ends)
-            if whole.ops[at].kind == "sum_rows" and whole.ops[at].args[0] in means
-        }
         gives, count = self._by_level(len(results))
         self._add_kept(gives)
         found = [self._phase(gives, at) for at in range(len(gives)) if gives[at]]
@@ -85,7 +78,7 @@ class Phases:
         wanted = [(level[at] - 1, at) for at in whole.where("column_mean")]
         wanted += [(count - 1, ~index) for index in range(outputs)]
         later = enumerate(self._ends[outputs:], outputs)
-        wanted += [(max(count, level[at]), ~index) for index, at in later if ~index not in self.sums]
+        wanted += [(max(count, level[at]), ~index) for index, at in later]
         for phase, at in wanted:
             gives += ([] for _ in range(phase + 1 - len(gives)))
             gives[phase].append(at)
@@ -145,7 +138,7 @@ class Phases:
 
     def _output(self, at: int, value: Value) -> Value:
         if self.is_mean(at):
-            return apply("sum_rows", value, spelling=IN_KERNEL)
+            return apply("sum_rows", value, spelling=AS_MEAN)
         return (
             apply("activate", value, spelling=PLANES)
             if at < 0 and self._planar and ROWS in value.shape

@@ -161,6 +161,10 @@ class _Outputs:
                 strides = _gradient_strides(shape, param)
                 self.gradients.append(Gradient(shape, dtype == "fp32", result, strides))
             self.forms.append(Output(shape, dtype, strides, isinstance(result, Table)))
+        operands = {one for own in self.gradients for term in own.terms if term.in_ for one in term[:2]}
+        self.gradients = [
+            one._replace(terms=lowering.by_warps(one.terms, operands)) for one in self.gradients
+        ]
         summed = values_in([*self.tables, *(one.terms for one in self.gradients)])
         self.roots = [*(value for value, _ in self.rows), *summed]
 
@@ -199,7 +203,7 @@ class _Outputs:
         else:
             read |= kept
         stage = Stage(self._lowering, packed, gpu, read, written, self.gradients)
-        widest = max((place.form.row_bytes for place in stage.places if place.buffer < 0), default=0)
+        widest = max((form.pitch * form.bits // 8 for form, at, *_ in stage.places if at < 0), default=0)
         reads = tuple(one.tensor for one in tensors)
         return Pass(stage, reads, tuple(self.forms), _USUAL_ROOM * widest, tuple(self.tables), tuple(indices))
 

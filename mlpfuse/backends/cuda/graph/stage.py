@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from mlpfuse.backends.cuda.graph.lowering import Lowering
 from mlpfuse.backends.cuda.graph.registers import Registers, allocate
 from mlpfuse.backends.cuda.graph.sums import Gradient, Sums
 from mlpfuse.backends.cuda.graph.sweeps import Schedule, Sweep
-from mlpfuse.backends.cuda.graph.values import Value, ancestry, values_in
+from mlpfuse.backends.cuda.graph.values import WARP_SUMS, Value, ancestry, values_in
 from mlpfuse.backends.cuda.graph.weights import Packed, Section
 from mlpfuse.backends.cuda.source import WARPGROUP_THREADS, Build
 from mlpfuse.backends.device import Gpu
@@ -93,7 +94,8 @@ class Stage:
         return self.places.index(both[0])
 
     def _pass_on(self, value: Value, bits: int) -> int:
-        place = Place(Form.private(bits, value.width, self._format), -1, self.passing_bytes)
+        form = replace(Form.private(bits, value.width, self._format), summed=value.code == WARP_SUMS)
+        place = Place(form, -1, self.passing_bytes)
         self.passing_bytes += place.form.row_bytes
         return self._write(value, place)
 

@@ -10,7 +10,7 @@ from itertools import combinations, product
 from typing import NamedTuple
 
 from mlpfuse.backends.buffers import MOST_ROWS_SUMMED
-from mlpfuse.backends.cuda.graph.formats import Form, Format, Unsupported
+from mlpfuse.backends.cuda.graph.formats import WARP_ROWS, Form, Format, Unsupported
 from mlpfuse.backends.cuda.graph.values import Term, Value
 from mlpfuse.backends.cuda.source import LINE_BYTES, TILE, WARPGROUP_THREADS, Build
 from mlpfuse.schedule.tiling import round_up
@@ -41,9 +41,11 @@ class Kind:
     tall_bits: int
     tall_pitch: int
     tall_run: int
+    tall_summed: bool
     flat_bits: int
     flat_pitch: int
     flat_run: int
+    flat_summed: bool
     columns: int  # Of the flat side. With none, only the tall side's columns are summed.
     shares: bool  # Both warpgroups work on the same rows.
     sums_columns: bool
@@ -77,6 +79,7 @@ class Patch:
     is_vector: bool
     wide: bool
     size: int  # Of the gradient.
+    is_mean: bool
     line: int = 0
     copies: int = 0
 
@@ -159,6 +162,7 @@ class Sums:
             not columns,
             wide,
             math.prod(shape),
+            term.is_mean,
         )
         copy = self._copies[patch]
         self._copies[patch] += 1 if columns else _WARPS
@@ -191,8 +195,10 @@ class Sums:
 
     def shares(self, rows: int, piece: int, multiprocessors: int) -> int:
         """Among how many blocks each job's rows are shared."""
-        tiles = -(-piece // TILE)
-        counts = [max(1, waves * multiprocessors // self.job_count) for waves in _WAVES]
+        # A job on the warps' sums is so short that it counts only where there is no other.
+        long = sum(not self._kinds[job.kind].tall_summed for job, _ in self._jobs)
+        tiles = -(-piece // (TILE if long else TILE * WARP_ROWS))
+        counts = [max(1, waves * multiprocessors // (long or self.job_count)) for waves in _WAVES]
         count = next((count for count in counts if tiles >= _GOOD_STEPS * count), counts[-1])
         # In 16 bits a job's whole share goes into one running sum on the tensor cores.
         most_rows = MOST_ROWS_SUMMED // (2 if self._parts == 1 else 1)
@@ -212,7 +218,7 @@ def _sides(weight: Part | None, vector: Part | None) -> tuple[Value, Value]:
 
 
 def _windows(gradient: Gradient) -> Iterator[tuple[range, range]]:
-    for out, in_, (row, column) in gradient.terms:
+    for out, in_, (row, column), _ in gradient.terms:
         yield range(row, row + out.width), range(column, column + (in_.width if in_ else 1))
 
 

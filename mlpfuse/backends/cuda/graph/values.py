@@ -22,11 +22,13 @@ class Pick(NamedTuple):
     indices: int
     table: int
     wraps: bool  # Negative ones count from the end.
-    #: How the kernel finds a row's place: by those indices, within planes, or as the slot of its warp.
-    access: Literal["picks", "planes", "slot"] = "picks"
+    #: How the kernel finds a row's place: by those indices, or within planes.
+    access: Literal["picks", "planes"] = "picks"
 
 
-IN_PLANES, IN_SLOT = Pick(-1, -1, False, "planes"), Pick(-1, -1, False, "slot")
+IN_PLANES = Pick(-1, -1, False, "planes")
+#: The code of a map of which only the sums over each warp's rows are stored.
+WARP_SUMS = "+({0})"
 
 
 @dataclass(eq=False)
@@ -56,6 +58,7 @@ class Term(NamedTuple):
     out: Value
     in_: Value | None = None
     start: tuple[int, ...] = (0, 0)
+    is_mean: bool = False  # The sum is divided by the number of rows.
 
 
 @dataclass(frozen=True)
