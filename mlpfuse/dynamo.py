@@ -51,9 +51,12 @@ def fuse(root: GraphModule, options: Options) -> None:
                 node.meta["owned"] = isinstance(example(node), nn.Parameter)
                 node.meta["pure"] = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.Size))
             chains = [isolate(module.graph, match) for match in find_chains(module.graph)]
-            blocks = find_blocks(module.graph, chains, options, compiling=True)
-            for match in (*blocks, *(chain for chain in chains if _may_gain(chain, options))):
-                _replace(module.graph, match, options)
+            for block in find_blocks(module.graph, chains, options):
+                _replace(module.graph, block, options)
+            left = set(module.graph.nodes)
+            for chain in chains:
+                if chain.nodes[0] in left and _may_gain(chain, options):
+                    _replace(module.graph, chain, options)
             for layer in find_lone_layers(module.graph, chains):  # Those that no fused block has taken.
                 if _may_gain(layer, options):
                     _replace(module.graph, layer, options)

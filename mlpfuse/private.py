@@ -218,6 +218,13 @@ def size_hint(size: Any) -> int | None:
     return size if isinstance(size, int) else getattr(getattr(size, "node", None), "hint", None)
 
 
+def inductor_draws() -> bool:
+    """Whether Inductor is tracing, and will draw other random numbers than eager ops would."""
+    from torch._inductor import config, virtualized
+
+    return not (config.fallback_random or isinstance(virtualized.V.fake_mode, virtualized.NullHandler))
+
+
 def constant_for_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """What ``torch.compiler.assume_constant_result`` does, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

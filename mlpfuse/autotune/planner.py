@@ -170,7 +170,7 @@ class Planner:
             words += f", by the table of {prices.estimator.table.gpu.name}"
         believed = not borrowed or times[0] > BORROWED_GAIN * times[1]
         if believed and gains(fused, eager, device_only, rival.compiled):
-            chains = math.inf if rival.compiled else self._chains_alone(workload, eager, rows, device_only)
+            chains = self._chains_alone(workload, eager, rows, device_only, rival)
             if chains < fused.price.wall(device_only, 0 if fused.measured else 1):
                 why = f"fusing only the chains inside is about as fast or faster: {words}"
                 hopeful = not fused.measured and fused.price.wall(device_only, -1) < chains
@@ -186,13 +186,18 @@ class Planner:
         guessed = borrowed or not (fused.measured and eager.measured)
         return Decision((), notes, *times), guessed and hope > max(_WORTH_TIMING_US, 0.1 * times[0])
 
-    def _chains_alone(self, workload: Workload, eager: Plan, rows: int, device_only: bool) -> float:
+    def _chains_alone(
+        self, workload: Workload, eager: Plan, rows: int, device_only: bool, rival: Rival
+    ) -> float:
         """A block's time with only its chains fused; infinite where none would be."""
         pairs = []
         for inner in map(workload.on, workload.graph.chains) if not workload.is_chain else ():
             prices = self.prices(inner)
-            before, after = prices.eager(rows), prices.best(rows, device_only)
-            if before and after and gains(after, before, device_only):
+            before, after = (
+                (rival if rival.compiled else EAGER).plan(prices, rows),
+                prices.best(rows, device_only),
+            )
+            if before and after and gains(after, before, device_only, rival.compiled):
                 pairs.append((before.price, after.price))
         return with_chains_fused(eager.price, pairs).wall(device_only) if pairs else math.inf
 

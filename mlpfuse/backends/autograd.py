@@ -86,7 +86,7 @@ class Fused:
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """In inference the inputs must lie as the runner's layout says."""
         if self._has_masks:
-            tensors = (*tensors, *reference.draw_masks(self.workload, tensors[0]))
+            tensors = (*tensors, *self.draw_masks(tensors[0]))
         if not self.workload.training:
             return self.forward(tensors)[0]
         tensors = list(tensors)
@@ -94,6 +94,9 @@ class Fused:
             if copies or tensors[at].dtype is not dtype:
                 tensors[at] = tensors[at].to(dtype, copy=True, memory_format=torch.contiguous_format)
         return _apply(self, *tensors)
+
+    def draw_masks(self, like: Tensor) -> list[Tensor]:
+        return reference.draw_masks(self.workload, like)
 
     def places(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
         """For a backward through torch ops, the tensors' places in autograd's graph as they are now."""

@@ -148,7 +148,7 @@ def _variant(
     chains = find_chains(traced.graph, skipped)
     broken = find_broken(traced.graph, chains, skipped)
     chains = [isolate(traced.graph, chain) for chain in chains]
-    blocks = find_blocks(traced.graph, chains, policy.options, skipped, compiling=portable)
+    blocks = find_blocks(traced.graph, chains, policy.options, skipped)
     broken = outside(broken, blocks)
     families = [gather(one) for block in blocks for one in block.family()]
     siblings = [] if portable else [*find_siblings(traced.graph, [*chains, *families], policy.options)]

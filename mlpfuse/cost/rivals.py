@@ -11,13 +11,16 @@ from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.activations import IDENTITY, Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.workload import storage
+from mlpfuse.ir.ops import KINDS, ROW_NORMS
+from mlpfuse.ir.workload import BYTES, Workload, storage
 from mlpfuse.schedule.tiling import round_up
 
-#: A registered op is a barrier to Inductor, and costs host time, so it must win by this much.
+#: A registered op is a barrier to Inductor, and costs host time, so its layers must win by this much.
 INDUCTOR_MARGIN = 1.3
 #: Shares of eager's time below which Inductor is not expected: on the host, and with no table on the device.
 INDUCTOR_HOST, INDUCTOR_DEVICE = 0.7, 0.4
+#: On an H100, Inductor draws a random number in the time that memory moves this much.
+_BYTES_OF_A_DRAW = 7
 
 
 class Rival(NamedTuple):
@@ -34,8 +37,10 @@ class Rival(NamedTuple):
         # Series are timed with every gradient. Fused kernels are taken to be spared half as much.
         host, device = 1.0, 1 - self.spared / 2
         if self.compiled:
-            floor = _inductor_floor(prices, rows) or INDUCTOR_DEVICE * eager.price.device
-            host, device = INDUCTOR_HOST, device * min(1, floor / eager.price.device) / INDUCTOR_MARGIN
+            whole = eager.price.device
+            layers = min(whole, _inductor_layers(prices, rows) or INDUCTOR_DEVICE * whole)
+            floor = layers / INDUCTOR_MARGIN + min(whole - layers, _inductor_passes(prices, rows))
+            host, device = INDUCTOR_HOST, device * floor / whole
         return eager._replace(price=eager.price.scaled(host, device))
 
 
@@ -50,17 +55,46 @@ def spared(graph: Graph, needs: Sequence[bool]) -> float:
     return skipped / (3 * sum(layer.n_in * layer.n_out for layer in graph.layers))
 
 
-def _inductor_floor(prices: Prices, rows: int) -> float | None:
+def _inductor_layers(prices: Prices, rows: int) -> float | None:
     """Inductor leaves matmuls to cuBLAS, pads them, and makes one pass of all that lies between two.
 
     Casts and whatever follows the last layer may vanish into the ops around.
     """
-    workload, layers = prices.space.workload, prices.space.workload.graph.layers
+    workload, graph = prices.space.workload, prices.space.workload.graph
     uncast = replace(workload, precision=workload.baseline, param_dtype=storage(workload.baseline))
-    passes = [*[Activation("relu")] * (len(layers) - 1), IDENTITY]
+    normed = {graph.ops[at].args[0] for at in graph.where(*ROW_NORMS)}  # That pass is counted with its norm.
+    passes = [
+        *(IDENTITY if at in normed else Activation("relu") for at in graph.where("linear")[:-1]),
+        IDENTITY,
+    ]
     ideal = (
         Layer(round_up(layer.n_in, 8), round_up(layer.n_out, 8), layer.bias, activation)
-        for layer, activation in zip(layers, passes, strict=True)
+        for layer, activation in zip(graph.layers, passes, strict=True)
     )
     found = prices.estimator.estimates([Candidate(uncast.on(Chain((layer,))), "torch") for layer in ideal])
     return sum(one.price(rows).device for one in found if one) if all(found) else None
+
+
+def _inductor_passes(prices: Prices, rows: int) -> float:
+    """What a block's other ops must still move through memory, at the rate of a narrow layer in PyTorch."""
+    workload = prices.space.workload
+    moved = sum(workload.graph.sizes[at] * _bytes_moved(workload, at) for at in range(len(workload.dtypes)))
+    (copy,) = prices.estimator.estimates([Candidate(Workload.of(Chain((Layer(64, 64),))), "torch")])
+    like_rows = rows * moved // (2 * 64 * BYTES["fp16"])
+    return copy.price(like_rows).device if copy and like_rows else 0.0
+
+
+def _bytes_moved(workload: Workload, at: int) -> int:
+    """For each element of an op's result, in the forward and in the backward if there is one."""
+    graph, op = workload.graph, workload.graph.ops[at]
+    own, operand = BYTES[workload.dtypes[at]], BYTES[workload.baseline]
+    forward, backward = {
+        "row_norm": (operand + own, 3 * (operand + own)),
+        "concat": (2 * operand, operand),
+        "encoding": (operand, 0),
+        "dropout": (_BYTES_OF_A_DRAW + 1, 1),
+        "indexing": (0, operand + own) if op.kind == "gather" else (2 * own, own),
+    }.get(KINDS[op.kind].cost, (0, 0))
+    if op.kind == "add" and min(op.args) < graph.input_count:  # A residual.
+        forward = backward = own
+    return forward + backward * workload.training

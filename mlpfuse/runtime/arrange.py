@@ -32,10 +32,8 @@ def arranged(template: Graph, inputs: Sequence[Tensor], ranks: tuple[int, ...]) 
         raise Unsupported("an input is sparse, nested or has too few dimensions")
     if first and any(x.dim() > 3 and x.shape[1] == x.stride(1) == 1 for x in inputs):
         raise Unsupported(ONE_CHANNEL)
-    found = [x.movedim(1, -1) for x in inputs] if as_rows else list(inputs)
+    found = [x.movedim(1, -1) for x in inputs] if as_rows else with_columns(template, inputs)
     for at, (op, x) in enumerate(zip(template.ops, found, strict=False)):
-        if op.holds == "indices":
-            found[at] = x = _column(template, at, inputs)
         if op.holds == "nodes":
             # The kernels copy a table, which for a larger one would cost more than they save.
             if x.dim() != 2 or not 0 < x.shape[0] <= min(math.prod(positions(found[0], False)), 2**31 - 1):
@@ -49,6 +47,12 @@ def arranged(template: Graph, inputs: Sequence[Tensor], ranks: tuple[int, ...]) 
     if ranks and found[0].dim() not in ranks:
         raise Unsupported(f"its ops act on the features only with {' or '.join(map(str, ranks))} dimensions")
     return _for_each_member(template, found, ranks) if template.members else found, first
+
+
+def with_columns(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        _column(graph, at, inputs) if graph.ops[at].holds == "indices" else x for at, x in enumerate(inputs)
+    ]
 
 
 def _column(graph: Graph, at: int, inputs: Sequence[Tensor]) -> Tensor:

@@ -31,6 +31,9 @@ def choose(site: Site, tensors: Sequence[Tensor], *, training: bool) -> tuple[De
             raise Unsupported("a tensor is a subclass, sparse or nested")
         if reason := private.transformation():
             raise Unsupported(reason)
+        sizes = (private.size_hint(size) for tensor in tensors for size in tensor.shape)
+        if site.graph.is_indexed and None in sizes:
+            raise Unsupported("the number of indices or nodes depends on the data")
         job, rows = describe.call_of(site, tensors, training=training)
         if len(site.graph.layers) == 1 and (rows < LONE_ROWS or job.workload.baseline != "fp32"):
             return None, ""

@@ -1,8 +1,9 @@
-"""The registered op that carries fused kernels through ``torch.compile``.
+"""The registered ops that carry fused kernels through ``torch.compile``.
 
 ``mlpfuse::run`` is one forward or backward of a runner. ``mlpfuse::route`` only stands for a route in
 Dynamo's graph, and dissolves into those and torch ops. Each is told what to do by a key, which is the same in
-every process for the same kernels, so that compiled graphs can be cached.
+every process for the same kernels, so that compiled graphs can be cached. ``mlpfuse::mask`` is a function
+of its seed alone, so a compiler may merge or repeat it.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ from mlpfuse import backends, private
 from mlpfuse.backends.autograd import Fused, dense
 from mlpfuse.backends.device import on_device
 from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import DROPOUTS, NODES
 from mlpfuse.ir.reference import DTYPES, shaped
-from mlpfuse.runtime.arrange import positions, shared
+from mlpfuse.runtime.arrange import positions, shared, with_columns
 from mlpfuse.runtime.route import Route, Run, in_turn
 from mlpfuse.runtime.runners import Request, runner_for
 
@@ -47,6 +49,17 @@ class _ThroughOp(Fused):
         self.reads, self.shows_output = self.kept, self.keeps_output
         self.key = _key(request, backends.get(request.backend).revision, self.reads, runner.saves)
         _segments[self.key], self.forward = self, self._forward
+
+    def draw_masks(self, like: Tensor) -> list[Tensor]:
+        if not private.inductor_draws():
+            return super().draw_masks(like)
+        graph = self.workload.graph
+        dropouts = graph.where(*DROPOUTS)
+        seeds = torch.randint(2**62, (len(dropouts),), device=like.device)
+        return [
+            torch.ops.mlpfuse.mask(seed, shaped(graph, like, graph.sizes[at]), graph.ops[at].number)
+            for at, seed in zip(dropouts, seeds, strict=True)
+        ]
 
     def _forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         found, count = torch.ops.mlpfuse.run(tensors, self.key, False), len(self.workload.graph.outputs)
@@ -79,6 +92,7 @@ def _route(tensors: list[Tensor], key: str) -> list[Tensor]:
     run, moved, graph = _routes[key]
     if graph.members:
         tensors = [*shared(tensors[: graph.input_count], graph.members), *tensors[graph.input_count :]]
+    tensors = [*with_columns(graph, tensors[: graph.input_count]), *tensors[graph.input_count :]]
     tensors = [*(x.movedim(1, -1) for x in tensors[:moved]), *tensors[moved:]]
     outputs = run([tensor.contiguous() for tensor in tensors])  # Inductor then makes them so to begin with.
     return [y.movedim(-1, 1) if moved else y for y in outputs]
@@ -101,11 +115,16 @@ def _run(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
 
 
 def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
-    runner, like = _segments[key].runner, tensors[0]
-    workload, graph = runner.workload, runner.workload.graph
+    runner = _segments[key].runner
+    workload, graph, last = runner.workload, runner.workload.graph, runner.workload.graph.ops[-1]
+    places = runner.reads if backward else range(graph.input_count)
+    given = dict(zip(places, tensors[len(graph.outputs) * backward :], strict=False))
+    like = given[last.args[1]] if last.kind == "index_add" else tensors[0]  # A table's gradient has no rows.
 
     def value(at: int) -> Tensor:
-        return like.new_empty(shaped(graph, like, graph.sizes[at]), dtype=DTYPES[workload.dtypes[at]])
+        table = given[(*graph.ops[at].args, at)[0]] if NODES in graph.shapes[at] else None
+        shape = shaped(graph, like, graph.sizes[at]) if table is None else table.shape
+        return like.new_empty(shape, dtype=DTYPES[workload.dtypes[at]])
 
     if backward:
         params = (like.new_empty(shape, dtype=DTYPES[workload.param_dtype]) for shape in graph.given_shapes)
@@ -116,9 +135,23 @@ def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
     return [*map(value, graph.outputs), *saved]
 
 
+def _mask(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:
+    from mlpfuse.backends.triton import masks
+
+    with on_device(seed.device):
+        return masks.draw(seed, shape, rate)
+
+
+def _blank_mask(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:
+    return seed.new_empty(shape, dtype=torch.bool)
+
+
 _library = torch.library.Library("mlpfuse", "DEF")
 _library.define("route(Tensor[] tensors, str key) -> Tensor[]")
 _library.impl("route", _route, "CompositeImplicitAutograd")
 _library.define("run(Tensor[] tensors, str key, bool backward) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
 _library.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("mlpfuse::run", _blank, lib=_library)
+_library.define("mask(Tensor seed, SymInt[] shape, float rate) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+_library.impl("mask", _mask, "CompositeExplicitAutograd")
+torch.library.register_fake("mlpfuse::mask", _blank_mask, lib=_library)

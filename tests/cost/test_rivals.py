@@ -2,6 +2,7 @@
 
 import pytest
 
+from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.autotune.planner import planner_for
 from mlpfuse.cost import rivals
 from mlpfuse.ir.activations import Activation
@@ -51,3 +52,14 @@ def test_gradients_that_nobody_needs_make_pytorch_cheaper(needs, share):
     assert rivals.spared(workload.graph, needs) == pytest.approx(share)
     spared = decide(workload, rivals.Rival(spared=share))
     assert spared.torch_us == pytest.approx(decide(workload, rivals.EAGER).torch_us * (1 - share / 2))
+
+
+def test_inductor_pays_for_the_norms_and_masks_of_a_block():
+    def inductor_us(*kinds):
+        sketch = Sketch(128)
+        h = sketch.layer(sketch.layer(0, 512, "gelu"), 128)
+        h = sketch.op("dropout", h, number=0.1) if "dropout" in kinds else h
+        h = sketch.norm(h, "layer_norm") if "norm" in kinds else h
+        return decide(Workload.of(sketch.block(), "bf16-autocast", training=True), INDUCTOR).torch_us
+
+    assert inductor_us() < inductor_us("dropout") < inductor_us("norm") < inductor_us("dropout", "norm")

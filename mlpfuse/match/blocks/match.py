@@ -49,19 +49,14 @@ def find_blocks(
     chains: Sequence[Match],
     options: Options,
     skipped: Callable[[str], bool] = lambda name: False,
-    *,
-    compiling: bool = False,
 ) -> list[Match]:
-    """``chains`` must have been isolated. Each ends up inside one block or outside all.
-
-    Inductor fuses the ops around a chain by itself, so ``compiling`` keeps to blocks that hold no chain.
-    """
+    """``chains`` must have been isolated. Each ends up inside one block or outside all."""
     denses = filter(None, map(as_layer, graph.nodes))
     names = [name for name in options.backends if backends.get(name).runs_blocks]
     if not names or sum(may_join(dense.n_in, dense.n_out) for dense in denses) < 2:
         return []
     units = Units(graph, skipped)
-    return list(_Grower(units, chains, compiling, names, set(units.all), lambda *_: True).blocks())
+    return list(_Grower(units, chains, names, set(units.all), lambda *_: True).blocks())
 
 
 def may_join(*sides: int) -> bool:
@@ -117,15 +112,13 @@ class _Grower:
         self,
         units: Units,
         chains: Sequence[Match],
-        compiling: bool,
         backends: Sequence[str],
         free: set[Unit],
         accepts: _Accepts,
     ) -> None:
-        around = {unit for unit in free if unit.op.kind in _AROUND}
-        self.chains, self.backends, self.free, self.accepts = chains, backends, free - around, accepts
-        self.around = {unit for unit in around if not (compiling and unit.op.kind in INDEXING)}
-        self.units, self.place, self.compiling = units, units.place, compiling
+        self.around = {unit for unit in free if unit.op.kind in _AROUND}
+        self.chains, self.backends, self.free, self.accepts = chains, backends, free - self.around, accepts
+        self.units, self.place = units, units.place
         self.chain_of = {node: chain.nodes for chain in chains for node in chain.nodes}
         self.pinned = set(self.chain_of)  # Nodes that another match holds or moves.
 
@@ -203,7 +196,7 @@ class _Grower:
     def _may_borrow(self, encoding: Unit) -> bool:
         """Whether each layer that takes it could compute it anew, and PyTorch wait for the first need."""
         users = [*map(self.units.holding.get, encoding.nodes[-1].users)]
-        if self.compiling or not all(unit and unit.op.kind in ("linear", "concat") for unit in users):
+        if not all(unit and unit.op.kind in ("linear", "concat") for unit in users):
             return False
         last = max(map(self.place.__getitem__, encoding.nodes[-1].users))
         # A unit works in place only on a fresh tensor that nothing else takes.
@@ -232,7 +225,7 @@ class _Grower:
             names, test = [_PORTABLE], lambda *_: True
         elif not (heads or broadcasts or depth >= _HALVED_FROM):
             return ()
-        found = _Grower(self.units, self.chains, self.compiling, names, set(members), test).blocks()
+        found = _Grower(self.units, self.chains, names, set(members), test).blocks()
         return tuple(_within(one, set(match.nodes)) for one in found)
 
     def _growth(self, seed: Unit, prologue: bool) -> Iterator[frozenset[Unit]]:
@@ -301,7 +294,7 @@ class _Grower:
         )
         inside = set(nodes)
         chains = [self.chain_of[node] for node in nodes if node in self.chain_of]
-        if (chains and self.compiling) or not all(map(inside.issuperset, chains)):
+        if not all(map(inside.issuperset, chains)):
             return None
         leaving = [node for node in nodes if not inside.issuperset(node.users)]
         waiting = self._waiting(nodes)
