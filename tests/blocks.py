@@ -134,3 +134,11 @@ def needs_of(block):
     flags = st.tuples(*[st.booleans() if flag else st.just(False) for flag in block.trainable])
     some = flags.filter(lambda flags: all(block.spread(flags)[at] for at in block.outputs))
     return st.just(block.trainable) | some
+
+
+def with_member_scales(members, width):
+    sketch, h = Sketch(11), 0
+    for size, roles in ((width, ("weight", "bias")), (7, ("bias",))):
+        h = sketch.op("member_affine", sketch.layer(h, size, bias=False), params=roles, number=members)
+        h = sketch.op("member_affine", sketch.activate(h, "silu"), params=("weight",), number=members)
+    return sketch.block()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -117,6 +118,7 @@ class Harness:
     def _random(self, at: int, rows: int, bound: float) -> Tensor:
         graph = self.workload.graph
         width, dtype = graph.sizes[at], DTYPES[self.workload.dtypes[at]]
+        rows += -rows % math.lcm(*graph.cycles)
         if graph.ops[at].holds == "indices":
             return check.indices(rows, self._generator)
         shape = check.sized(graph.shapes[at], rows)

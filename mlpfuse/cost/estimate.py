@@ -78,7 +78,7 @@ class Estimate:
 def is_never_guessed(workload: Workload) -> bool:
     """The profiled grid holds none of these, and no other block shows what they cost."""
     graph = workload.graph
-    return graph.is_indexed or bool(graph.members) or graph.ragged or graph.mixes_rows
+    return graph.is_indexed or bool(graph.members or graph.cycles) or graph.ragged or graph.mixes_rows
 
 
 class Estimator:

@@ -14,7 +14,8 @@ from mlpfuse.ir.ops import DROPOUTS, Op
 from mlpfuse.ir.ops.definition import Value, apply
 
 #: Zero wherever an operand is.
-_LINEAR = ("mul", "outer", "sum_rows", "row_mean", "window", "pad", "repeat", "fold", "gather", "scatter")
+_LINEAR = {"mul", "outer", "sum_rows", "sum_cycles", "row_mean", "window", "pad", "repeat", "fold"}
+_LINEAR |= {"gather", "scatter"}
 
 
 def graph_of(outputs: Sequence[Value], kept: Iterable[Value]) -> tuple[Graph, dict[Value, int]]:

@@ -85,6 +85,11 @@ class Graph:
         return bool(self.where("training_norm"))
 
     @cached_property
+    def cycles(self) -> frozenset[int]:
+        """The numbers of members that take its rows in turn."""
+        return frozenset(int(self.ops[at].number) for at in self.where("member_affine"))
+
+    @cached_property
     def written(self) -> tuple[int, ...]:
         """Among the tensors, the places of those that take each batch's mean and then its variance."""
         names = ((at, role) for at in self.where("training_norm") for role in ("mean", "var"))
@@ -119,12 +124,13 @@ class Graph:
 
     @cached_property
     def param_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(
-            (self.sizes[at], self.sizes[self.ops[at].args[0]])
-            if (KINDS[self.ops[at].kind].cost, role) == ("matmul", "weight")
-            else (self.ops[at].width or self.sizes[at],)
-            for at, role in self.param_names
-        )
+        return tuple(self._param_shape(*name) for name in self.param_names)
+
+    def _param_shape(self, at: int, role: str) -> tuple[int, ...]:
+        op, width = self.ops[at], self.sizes[at]
+        if (KINDS[op.kind].cost, role) == ("matmul", "weight"):
+            return width, self.sizes[op.args[0]]
+        return (int(op.number), width) if op.kind == "member_affine" else (op.width or width,)
 
     @cached_property
     def given_shapes(self) -> tuple[tuple[int, ...], ...]:

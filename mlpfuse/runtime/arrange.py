@@ -46,6 +46,8 @@ def arranged(template: Graph, inputs: Sequence[Tensor], ranks: tuple[int, ...]) 
             raise Unsupported("an input is permuted, as the output would then be; make it contiguous")
     if ranks and found[0].dim() not in ranks:
         raise Unsupported(f"its ops act on the features only with {' or '.join(map(str, ranks))} dimensions")
+    if any(found[0].shape[-2:-1] != (members,) for members in template.cycles):
+        raise Unsupported("the input has no row for each member, and broadcasting is not fused")
     return _for_each_member(template, found, ranks) if template.members else found, first
 
 

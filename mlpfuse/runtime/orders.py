@@ -117,7 +117,7 @@ class TrainingRoutes(Routes):
 
 def _backend_for(workload: Workload, planner: Planner) -> str | None:
     """The first that could run its higher derivatives."""
-    if workload.graph.members or workload.graph.mixes_rows:
+    if workload.graph.members or workload.graph.cycles or workload.graph.mixes_rows:
         return None
     graph = decompose(workload.graph)[0]
     for name, backend in planner.backends.items():

@@ -62,7 +62,12 @@ def test_every_op_compiles_and_gives_eagers_numbers(device, way, monkeypatch):
         assert_same(*found, tolerance=1e-4)
     assert ops.calls["triton backward"] == 4
     kinds = {op.kind for one in ops._segments.values() for op in one.workload.graph.ops}
-    assert kinds == set(KINDS) - {*ENCODINGS, *INDEXING, "training_norm"}  # Triton has no form of these.
+    assert kinds == set(KINDS) - {
+        *ENCODINGS,
+        *INDEXING,
+        "training_norm",
+        "member_affine",
+    }  # Triton has no form of these.
 
 
 @pytest.mark.gpu

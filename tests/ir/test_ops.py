@@ -54,6 +54,11 @@ def _bands(op, x, frequencies):
     return torch.cat([x, torch.cat([z.cos(), (z + 0.5).sin()], -1).flatten(1)], -1)
 
 
+def _member_affine(op, x, weight=None, bias=None):
+    own = torch.arange(len(x)) % 3
+    return x * (1 if weight is None else weight[own]) + (0 if bias is None else bias[own])
+
+
 #: How a model would spell each op, on a matrix.
 PYTORCH = {
     "linear": _module(lambda op: nn.Linear(WIDTH, op.width)),
@@ -62,6 +67,7 @@ PYTORCH = {
     "mul": lambda op, a, b: a * b,
     "scale": lambda op, x, weight: x * weight,
     "shift": lambda op, x, bias: x + bias,
+    "member_affine": _member_affine,
     "layer_norm": _module(lambda op: nn.LayerNorm(WIDTH, op.number)),
     "rms_norm": _module(lambda op: nn.RMSNorm(WIDTH, op.number)),
     "offset_rms_norm": lambda op, x, weight: (
@@ -81,7 +87,7 @@ PYTORCH = {
 }
 #: Each with words of Triton's refusal.
 CUDA_ONLY = {"gather": "gathers", "index_add": "sums by index", "training_norm": "BatchNorm"}
-CUDA_ONLY |= dict.fromkeys(ENCODINGS, "encoding")
+CUDA_ONLY |= dict.fromkeys(ENCODINGS, "encoding") | {"member_affine": "ensembles"}
 MATCHED = [kind for kind in KINDS if kind != "input"]
 
 
@@ -92,7 +98,8 @@ def block_around(kind, activation=IDENTITY, left_out=(), channels_first=False):
         block = convolution(WIDTH, "tanh")
         return block, block.where(kind)[0]
     params = tuple(role for at, role in enumerate(rules.roles) if at < rules.required or role not in left_out)
-    for number in (0.25, 0.0):
+    params = params or rules.roles[:1] * (kind == "member_affine")
+    for number in (0.25, 0.0, 3.0):
         sketch = Sketch(8, 5)
         width, fields = ENCODED.get(kind, (WIDTH, {"activation": activation} if kind == "activate" else {}))
         operands = [sketch.layer(at % 2, width) for at in range(OPS[kind].operands or 3)]

@@ -16,7 +16,7 @@ from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import PLAIN, Workload
 from tests.backends.test_cuda import FITS
 from tests.backends.test_cuda_graph import encoded
-from tests.blocks import convolution, points, with_tensor_encodings
+from tests.blocks import convolution, points, with_member_scales, with_tensor_encodings
 from tests.kernels.compile_for import EVERY_ACTIVATION
 
 WIDENED = Chain((Layer(5, 24), Layer(24, 3, True, Activation("exp"))))
@@ -47,6 +47,7 @@ GRAPHS = {
     "bf16": Workload.of(encoder_layer(24, 136, rate=0.25), "bf16-autocast", training=True),
     "tensor encodings": Workload.of(with_tensor_encodings(), "tf32"),
     "indices": Workload.of(convolution(20, "silu"), "fp32"),
+    "shared layers": Workload.of(with_member_scales(5, 24), "fp16", training=True),
     "members": Workload.of(replace(Graph.of(Chain.of([5, 24, 3])), members=3), "fp16", training=True),
 }
 

@@ -77,7 +77,9 @@ def _runs_here(backend: str, match: Match) -> bool:
 
 
 def _may_broadcast(members: frozenset[Unit]) -> bool:
-    """Whether a mask, a gain, or a sum's operand of unknown shape comes from outside."""
+    """Whether a mask, a gain, a sum's operand of unknown shape or members' vectors come from outside."""
+    if any(unit.op.kind == "member_affine" for unit in members):
+        return True
     joins = {unit for unit in members if unit.op.kind in ("add", "mul")}
     sized = members | {arg for unit in members - joins for arg in unit.args}
     return any(not (sized if unit.op.kind == "add" else members).issuperset(unit.args) for unit in joins)

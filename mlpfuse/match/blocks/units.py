@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.ops import INDEXING, Op
+from mlpfuse.ir.ops.cycles import MAX_CYCLE
 from mlpfuse.match import formula, ops, stacked, vectors
 from mlpfuse.match.blocks import bands, encodings, indexing, norms, parts, radial
 from mlpfuse.match.dense import Dense, as_convolution, as_dense, example, fixed_shape, origins
@@ -103,9 +104,8 @@ class Units:
             sorted_nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
             params = tuple((param, False) for param in found.params)
             return [Unit(found.op, (found.x,), sorted_nodes, params, axis=found.axis, ranks=found.ranks)]
-        return list(
-            filter(None, [self._activation(node) or _dropout(node) or _arithmetic(node, self._has_stacks)])
-        )
+        unit = self._activation(node) or _dropout(node) or _arithmetic(node, self._has_stacks)
+        return list(filter(None, [unit or _member_affine(node)]))
 
     def _flattened(self, unit: Unit) -> Unit:
         sources, nodes = list[Node](), {*unit.nodes}
@@ -255,3 +255,20 @@ def _arithmetic(node: Node, has_stacks: bool) -> Unit | None:
     if any(fixed_shape(arg) is not None for arg in args):
         return None  # A scalar or a table broadcasts, so every call would decline the whole block.
     return Unit(Op(name, gives=gives), args, (node,))  # type: ignore[arg-type]
+
+
+def _member_affine(node: Node) -> Unit | None:
+    """A product or a sum with a parameter of (members, width), or both at once by ``addcmul``."""
+    name, in_place = ops.op_name(node), ops.is_in_place(node)
+    roles = {"mul": ("weight",), "add": ("bias",), "addcmul": ("weight", "bias")}.get(name, ())
+    args: Any = node.args
+    if node.kwargs or not roles or len(args) != 1 + len(roles) or (in_place and name == "addcmul"):
+        return None
+    *bias, first, second = args
+    for x, own in ((first, second), (second, first))[: 2 - in_place]:
+        shape, *others = {fixed_shape(one) or () for one in (own, *bias)}
+        if len(shape) == 2 and 1 < shape[0] <= MAX_CYCLE and shape[1] > 1 and not (others or fixed_shape(x)):
+            op = Op("member_affine", params=roles, number=shape[0], gives="first" * in_place)
+            params = tuple((one, False) for one in (own, *bias))
+            return Unit(op, (x,), (node,), params, axis=-1, ranks=(2, 3, 4))
+    return None

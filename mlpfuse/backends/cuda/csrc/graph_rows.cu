@@ -14,6 +14,7 @@ struct Arguments {
     Line* scratch;
     i64 rows, careful_rows;  // The first so many are run again whatever their values, so that a check covers that.
     i64 member_lines;        // Of the packed parameters.
+    i64 first_row;           // Of this launch, in the whole batch.
     char* tensors[TENSOR_COUNT];
 
     INLINE const Line* own_packed() const { return packed + member() * member_lines; }
@@ -122,11 +123,10 @@ template <bool CAREFUL> struct Tile {
         if (takes_turn_to_add()) tensor<AT>().add(slice, picks.rows, real, column, valid);
     }
 
-    // The launch's first row stands among the tensors, as the address of its index would.
-    template <int FIRST, int SIZE> INLINE Planes planes() const {
+    template <int, int SIZE> INLINE Planes planes() const {
         Planes found{{}, {}, i64(call.tensors[SIZE])};
         UNROLLED for (int row = 0; row < 2; ++row) {
-            const i64 own = i64(call.tensors[FIRST]) / 8 + rows[row];
+            const i64 own = call.first_row + rows[row];
             found.within[row] = own % found.size, found.firsts[row] = own - found.within[row];
         }
         return found;
@@ -173,6 +173,12 @@ template <bool CAREFUL> struct Tile {
 
     template <int COLUMNS> INLINE Vector<COLUMNS> vector(int line, int column) const {
         return shared(line + column / 4);
+    }
+    template <int MEMBERS> INLINE u32 member_of(int row) const { return (call.first_row + rows[row]) % MEMBERS; }
+    // The vectors of the members whose turns these rows are. All would not fit in shared memory.
+    template <int MEMBERS, int WIDTH, int COLUMNS> INLINE auto cycle(int plain, int column, int valid) const {
+        const i64 members[2] = {member_of<MEMBERS>(0), member_of<MEMBERS>(1)};
+        return Tensor<32, WIDTH, RUN>{(char*)call.packed + 4 * plain}.template load<COLUMNS>(members, column, valid);
     }
     INLINE float entry(int line, u32 at) const { return __uint_as_float(shared(line + at / 4)->words[at % 4]); }
 

@@ -211,6 +211,11 @@ class Emitter:
                 line = self._section.vectors[value.windows[0]]
                 yield f"const auto c{value.serial} = tile.template vector<{part.columns}>({line}, {column});"
                 body.append(self._element(value, f"c{value.serial}[i]"))
+            elif value.kind == "cycle":
+                sizes = ", ".join(map(str, (*value.windows[0].shape, part.columns)))
+                place = f"{self._section.plain(value.windows[0])}, {column}, {part.valid}"
+                yield f"const auto c{value.serial} = tile.template cycle<{sizes}>({place});"
+                body.append(self._element(value, f"c{value.serial}[i]"))
             elif value.kind == "row_sum":
                 body.append(
                     f"r{value.serial}[row_of(i)] += exists(place_of(i), {part.valid}) ? {args[0]} : 0;"

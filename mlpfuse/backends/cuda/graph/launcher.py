@@ -145,7 +145,7 @@ class Launcher:
             tensors = [buffers[at] + offset for at, offset in offsets]
             careful = _CAREFUL_ROWS if crowded and not first else 0
             if self._rows:
-                fields = packed + weights, start, count, careful, lines
+                fields = packed + weights, start, count, careful, lines, first
                 self._rows.launch(blocks, *fields, *tensors, members=members, then=self._later)
             if self._sums:
                 self._sums.launch(shares * self._jobs, start + sums, count, first, *tensors, members=members)

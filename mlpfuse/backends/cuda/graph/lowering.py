@@ -151,6 +151,11 @@ class Lowering:
                 value = self.row(x)
                 value = self._summed(value) if value.kind == "tensor" else self._computed(value, width)
                 return (Term(value, is_mean=op.spelling == AS_MEAN),)
+            case "cycle", (_, Window() as vectors):
+                return self._value("cycle", width, windows=(vectors,))
+            case "sum_cycles", (x,):
+                own = self._map(f"column == tile.template member_of<{shape[0]}>(row_of(i))", width=shape[0])
+                return (Term(own, self._summed(self._operand(x, width))),)
             case "matmul" | "matmul_t", _:
                 return self._matmul(width, args, turned=op.kind == "matmul_t")
             case "add" | "sub" | "mul", _:

@@ -78,6 +78,7 @@ class Registers:
         looped = sweep.width > format.block
         lasting = sum(self._size(one) for one in before if one in after or looped or one in sweep.taken)
         loaded = sum(self._size(one, SLICE) for one in sweep.taken if one not in before)
+        loaded += sum(self._size(one, SLICE) for one in sweep.computed if one.kind == "cycle")
         sums = columns // 2 if sweep.matmul else 0
         # Results take the place of the sums, and of the values that end here, a slice at a time.
         fullest = (

@@ -35,7 +35,7 @@ class Place(NamedTuple):
     before: int = 0  # The matrices before it in the buffer take this many bytes for each row.
     #: Of a table, the buffer of its indices. The next buffer's address is the table's size.
     indices: int | None = None
-    access: str = "picks"  # Planes take their size in the same way, and their first row for the indices.
+    access: str = "picks"  # Planes take their size in the same way, and have no indices.
 
 
 class RowKernel(NamedTuple):

@@ -71,7 +71,7 @@ class Schedule:
 
     def _leaves_of(self, value: Value) -> frozenset[Value] | None:
         """The tensors from which it follows element by element, if there are such and they are few."""
-        if value in self.given or value.kind == "vector" or not value.width:
+        if value in self.given or value.kind in ("vector", "cycle") or not value.width:
             return frozenset([value] if value in self.given else [])
         found = [self._leaves[arg] for arg in value.args]
         if value.kind == "matmul" or None in found:
@@ -84,7 +84,7 @@ class Schedule:
 
     def _ready(self, value: Value) -> int:
         """The first sweep whose maps may take it."""
-        if value in self.given or value.kind == "vector":
+        if value in self.given or value.kind in ("vector", "cycle"):
             return 0
         if self._is_free(value):
             return max(map(self._ready, value.args), default=0)

@@ -35,7 +35,7 @@ WARP_SUMS = "+({0})"
 class Value:
     """Its width is 0 where it is one number for each row. Equal values are one object."""
 
-    kind: Literal["tensor", "vector", "matmul", "map", "row_sum"]
+    kind: Literal["tensor", "vector", "cycle", "matmul", "map", "row_sum"]
     width: int
     args: tuple[Value, ...] = ()
     #: Of a map: C++ with a place for each argument. It may use the element's ``column``. Of a vector: which
@@ -43,7 +43,7 @@ class Value:
     code: str = ""
     tensor: int = -1
     pick: Pick | None = None  # Of a tensor that is a table.
-    windows: tuple[Window, ...] = ()  # A vector's, or one for each argument of a matmul.
+    windows: tuple[Window, ...] = ()  # A vector's or a cycle's, or one for each argument of a matmul.
     bias: Window | None = None
     serial: int = 0
     bits: int = 0  # How it is stored. At 0 that follows from its uses.

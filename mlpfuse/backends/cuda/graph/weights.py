@@ -209,6 +209,10 @@ class Section:
             raise Unsupported("too wide: its vectors do not fit in shared memory")
         return resident, stage_lines, min(stages, MOST_STAGES)
 
+    def plain(self, window: Window) -> int:
+        """Where it starts in the plain copy, counted in values."""
+        return self._packed.in_plain_copy(window).offset
+
     def term(self, matmul: Value, at: int) -> int:
         """Its place in the kernel's table."""
         return [*self._terms].index((matmul.windows, at))

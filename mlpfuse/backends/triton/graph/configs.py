@@ -83,7 +83,7 @@ def refusal(workload: Workload) -> str | None:
         return "only the CUDA kernels for Hopper fuse BatchNorm in training"
     if workload.graph.broadcasts:
         return "only the CUDA kernels for Hopper fuse a sum or a product with one number for each row"
-    if workload.graph.is_indexed or workload.graph.members:
+    if workload.graph.is_indexed or workload.graph.members or workload.graph.cycles:
         return "only the CUDA kernels for Hopper fuse gathers, sums by index and ensembles"
     weights = sum(layer.n_in * layer.n_out for layer in workload.graph.layers)
     if not is_half(workload) and weights > MAX_32_BIT_WEIGHTS:
