@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any, get_args
 
@@ -62,6 +63,7 @@ def _parse_op(text: str) -> Op:
     return op
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_block(text: str) -> Graph:
     parts = text.split(";")
     if len(parts) > MAX_OPS:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from mlpfuse.backends.scalar import derivative_of, statements, value_of
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.expression import Expr, Z, fold
@@ -30,6 +32,7 @@ def function(signature: str, expression: Expr) -> str:
     return f"INLINE {signature} {{ {''.join(f'auto {line}; ' for line in lines)}return {result}; }}\n"
 
 
+@functools.lru_cache(1024)
 def length(expression: Expr) -> int:
     """In operations. A call of the library's counts for several."""
     lines = statements(expression, _TEMPLATES)[0]
@@ -63,6 +66,7 @@ def source(workload: Workload) -> str:
     return "".join(f"template <> {text}" for text in texts)
 
 
+@functools.lru_cache(1024)
 def is_finite(expression: Expr) -> bool:
     return fold(expression, lambda node, *inner: abs(node.number) < LARGEST_FLOAT and all(inner))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from itertools import pairwise
 
 from mlpfuse.backends.cuda.graph.formats import SLICE
@@ -19,12 +20,17 @@ _MOST_SCALED = 208
 _SCALED_PICK, _PICK = 12, 4
 
 
+def _size(schedule: Schedule, value: Value, columns: int = 2**31) -> int:
+    return -(-min(columns, schedule.format.padded(value.width)) * schedule.bits(value) // 64)
+
+
 class Registers:
     """Which values a thread holds on entering each sweep. The others come from memory."""
 
     def __init__(self, schedule: Schedule, warpgroups: int, picks: int) -> None:
         self.schedule, self.warpgroups, sweeps = schedule, warpgroups, schedule.sweeps
         self.held: list[set[Value]] = [set() for _ in range(len(sweeps) + 1)]
+        self._size = functools.cache(functools.partial(_size, schedule))
         touches = schedule.touches()
         gaps = [(value, *gap) for value, ats in touches.items() for gap in pairwise(ats)]
         gaps.sort(key=lambda gap: (gap[2] - gap[1], self._size(gap[0])))
@@ -63,9 +69,6 @@ class Registers:
                 found.add(value)
                 free -= size
         return found
-
-    def _size(self, value: Value, columns: int = 2**31) -> int:
-        return -(-min(columns, self.schedule.format.padded(value.width)) * self.schedule.bits(value) // 64)
 
     def _pressure(self, at: int) -> int:
         """About how many registers hold values at the fullest point of a sweep."""

@@ -45,6 +45,7 @@ class Schedule:
     ) -> None:
         self.format, self.given, self.sweeps = format, given, list[Sweep]()
         self._places: dict[Value, int] = {}
+        self._bits = dict(given)
         self._late: set[Value] = set()
         self.values = ancestry(stored, given)
         self.users = defaultdict[Value, list[Value]](list)
@@ -161,8 +162,10 @@ class Schedule:
 
     def bits(self, value: Value) -> int:
         """In which it passes from one sweep to another."""
-        only_operand = all(user.kind == "matmul" for user in self.users[value])
-        return self.given.get(value) or (self.format.bits if only_operand else value.bits or 32)
+        if value not in self._bits:
+            only_operand = all(user.kind == "matmul" for user in self.users[value])
+            self._bits[value] = self.format.bits if only_operand else value.bits or 32
+        return self._bits[value]
 
     def touches(self) -> dict[Value, list[int]]:
         """The sweeps that make or take each value."""
