@@ -1,11 +1,21 @@
 """Time the modules of mlpfuse.tcnn beside tinycudann's, with its JIT on and off, on the same parameters.
 
-Training is the forward and the parameters' gradient of a mean squared error.
+Training is the forward and the parameters' gradient, for a given gradient of the output.
 Without tinycudann only mlpfuse's are timed. With no GPU they run on a few rows, in torch ops.
 """
 
 import torch
-from common import DEVICE, GPU, arguments, load_tinycudann, microseconds, positive, relative_error, save
+from common import (
+    DEVICE,
+    GPU,
+    arguments,
+    keep_backward_on_this_thread,
+    load_tinycudann,
+    microseconds,
+    positive,
+    relative_error,
+    save,
+)
 
 from mlpfuse import tcnn
 
@@ -33,12 +43,12 @@ def contestants(make, real):
     return models
 
 
-def step_of(model, x, target, training):
+def step_of(model, x, grad, training):
     model.requires_grad_(training)  # tinycudann goes by this, and not by the grad mode.
 
     def step():
         y = model(x)
-        return torch.autograd.grad((y - target).square().mean(), model.params) if training else y
+        return torch.autograd.grad(y, model.params, grad) if training else y
 
     return step
 
@@ -46,8 +56,8 @@ def step_of(model, x, target, training):
 def compare(name, models, rows, training):
     ours = models["mlpfuse"]
     x = torch.rand(rows, ours.n_input_dims, device=DEVICE)
-    target = torch.rand(rows, ours.n_output_dims, device=DEVICE, dtype=ours.dtype)
-    steps = {key: step_of(model, x, target, training) for key, model in models.items()}
+    grad = torch.randn(rows, ours.n_output_dims, device=DEVICE, dtype=ours.dtype) / 1024
+    steps = {key: step_of(model, x, grad, training) for key, model in models.items()}
     us = microseconds(steps, rounds=7 if GPU else 1)
     apart = max(relative_error(model(x), ours(x)) for model in models.values())
     times = ", ".join(f"{key} {time:.0f} us" for key, time in us.items())
@@ -62,6 +72,7 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=positive, nargs="+", default=[1 << 18, 1 << 20] if GPU else [64])
     options, real, lines = parser.parse_args(), load_tinycudann(), []
     torch.manual_seed(0)
+    keep_backward_on_this_thread()
     for name, make in CASES.items():
         models = contestants(make, real)
         lines += [

@@ -101,6 +101,7 @@ def test_a_large_mean_and_a_constant_channel_lose_nothing(device, triplets):
     for net in triplets:
         net[0].bias.data[:10] += 1000
         net[0].weight.data[::7] = 0
+        net[1].bias.data += 0.25  # A constant channel would otherwise sit on the ReLU's kink.
     assert_right(triplets, torch.randn(2, 3, 41, device=device))
     assert fused(triplets[0]) == 1
 

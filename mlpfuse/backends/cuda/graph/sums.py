@@ -185,7 +185,7 @@ class Sums:
         staged = max(2 * TILE + kind.columns * (2 - kind.shares) for kind in self._kinds)
         shared = 2 * self._parts * 8 * staged * LINE_BYTES
         summing = Build.of("graph_sums", common | tables | {"PARTS": self._parts}, _THREADS, shared)
-        split = 4 if len(jobs) > 16 else 16  # Few jobs have many shares each.
+        split = 4 if len(jobs) > 16 or format.stacked else 16  # Few jobs of one member have many shares each.
         blocks = -(-max(patch.lines for patch in patches) * split // _THREADS)
         tables = {"PATCHES": tuple(patches), "GRADIENT_COUNT": len(self._gradients), "PATCH_BLOCKS": blocks}
         reducing = Build.of(
