@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from operator import getitem
 
@@ -87,7 +88,7 @@ def _fused(graph: Graph, match: Match, options: Options) -> Node | None:
         _, key = choose(Site(match.graph, options, match.ranks), tensors, training=training)
     if not key:
         return None
-    for node in match.nodes:
+    for node in itertools.chain(match.nodes, *match.borrowed):
         for number in formula.symbolic_floats(node):
             float(number)  # Makes Dynamo guard on the value that the kernel is built for.
     flat = [graph.call_method("transpose", (node, -2, -1)) if flip else node for node, flip in given]

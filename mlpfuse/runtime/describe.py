@@ -108,6 +108,11 @@ def sized(template: Graph, tensors: Sequence[Tensor], *, channels_first: bool) -
         raise Unsupported("a parameter has changed shape")
     if channels_first and any(param.dim() > 3 and param.stride(-1) != 1 for param in params):
         raise Unsupported("the weights are channels-last and the input is not")
+    owners = (template.ops[at].kind for at, _ in template.param_names)
+    if any(
+        kind == "member_affine" and not one.is_contiguous() for kind, one in zip(owners, params, strict=True)
+    ):
+        raise Unsupported("a per-member scale is permuted, as the output could then be; make it contiguous")
     if template.channels_first and not channels_first and 1 in graph.sizes:
         raise Unsupported(ONE_CHANNEL)
     return graph.without_expected_widths()

@@ -137,3 +137,20 @@ def test_a_mask_drops_at_its_rate_and_its_flags_are_independent(device, rate):
     for flags, chance in ((first, rate), *((pair, rate**2) for pair in pairs)):
         assert abs(flags.sum() - chance * count) < 5 * (chance * count) ** 0.5
     assert torch.ops.mlpfuse.mask(seeds[0], (0, 3), rate).shape == (0, 3)
+
+
+@needs_hopper
+@pytest.mark.usefixtures("cuda_kernels")
+def test_a_shared_encoding_follows_its_frequency(device):
+    def body(m, x):
+        code = cat([(x * m.w).sin(), (x * m.w).cos()], -1)
+        return m.net(code), m.b(code)
+
+    plain, x = Net(body, net=mlp(8, 16, 8), w=1.0).to(device), torch.randn(5, 4, device=device)
+    fast = torch.compile(
+        plain, dynamic=True, backend=_without_inductor({"force": True, "backends": ["cuda"]})
+    )
+    for plain.w in (3.0, 5.0):
+        with torch.no_grad():
+            assert_same(fast(x), plain(x), 1e-4)
+    assert sum("encode" in one for one in fused_kinds()) == 2

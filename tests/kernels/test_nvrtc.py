@@ -47,7 +47,7 @@ GRAPHS = {
     "bf16": Workload.of(encoder_layer(24, 136, rate=0.25), "bf16-autocast", training=True),
     "tensor encodings": Workload.of(with_tensor_encodings(), "tf32"),
     "indices": Workload.of(convolution(20, "silu"), "fp32"),
-    "shared layers": Workload.of(with_member_scales(5, 24), "fp16", training=True),
+    "shared layers": Workload.of(with_member_scales(5, 24), "bf16", training=True),
     "members": Workload.of(replace(Graph.of(Chain.of([5, 24, 3])), members=3), "fp16", training=True),
 }
 

@@ -1,5 +1,7 @@
 """Ensembles whose members share their layers and own their scales, on the generated kernels."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,8 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mlpfuse
+from mlpfuse import backends
+from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.cost.block_notation import block_text, parse_block
-from mlpfuse.ir.workload import Layout
+from mlpfuse.ir.workload import Layout, Workload
 from tests.backends.test_cuda_graph import meets_the_contract, trained
 from tests.blocks import needs_of, with_member_scales
 from tests.capture.helpers import Net, agree, twins
@@ -101,3 +105,29 @@ def test_members_keep_their_turns_from_piece_to_piece_and_in_a_second_derivative
         (slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
         found.append([*first, *torch.autograd.grad(slope.square().mean(), [net.r, net.s])])
     assert fused(model) and all((a - b).norm() <= 1e-5 * b.norm() for a, b in zip(*found, strict=True))
+
+
+@pytest.mark.usefixtures("reference")
+def test_a_transposed_scale_shows_in_the_strides_of_the_result():
+    net = Net(lambda m, x: m.r.T * m.b(m.a(x).relu()), r=nn.Parameter(torch.randn(8, MEMBERS)))
+    (model, plain), x = twins(net), torch.randn(3, MEMBERS, 8)
+    assert model(x).stride() == plain(x).stride() and not fused(model)
+
+
+@needs_hopper
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+def test_what_is_not_finite_stays_with_its_member(device, fault):
+    model, plain = twins(between(lambda m, z: torch.addcmul(m.s, z, m.r)).to(device), backends=["cuda"])
+    x, grad = torch.randn(2, 7, MEMBERS, 8, device=device)
+    grad[3, 2, 1] = fault
+    ours, theirs = (torch.cat(torch.autograd.grad(net(x), [net.r, net.s], grad), 1) for net in (model, plain))
+    assert fused(model) and torch.equal(ours.isfinite(), theirs.isfinite()) and not ours.isfinite().all()
+    torch.testing.assert_close(ours[[0, 1, 3, 4]], theirs[[0, 1, 3, 4]])
+
+
+def test_the_gradients_of_scales_are_not_summed_in_fp16():
+    graph, refusal = with_member_scales(5, 24), backends.get("cuda").refusal
+    assert "lacks the range" in refusal(trained(graph, "fp16-autocast"), INTERPRETER)
+    assert not refusal(trained(graph, "bf16-autocast"), INTERPRETER)
+    assert not refusal(Workload.of(graph, "fp16-autocast"), INTERPRETER)

@@ -41,7 +41,9 @@ KERNEL(hopper_graph_reduce)(const __grid_constant__ Arguments call) {
         const int flat = patch.is_vector ? 0 : feature_of(line / WARPGROUP_THREADS * 2 + i % 2, thread % 4);
         if (tall >= patch.talls || flat >= patch.flats) continue;
         const int at = int(member()) * patch.size + patch.offset + tall * patch.tall_stride + flat * patch.flat_stride;
-        const float sum = __uint_as_float(total.words[i]), value = patch.is_mean ? sum / call.rows : sum;
+        float value = __uint_as_float(total.words[i]);
+        if (patch.is_mean) value /= call.rows;
+        if (patch.is_marked && value >= 0x1p126f) value = __uint_as_float(~0u);
         if (patch.wide) ((float*)call.grads[patch.grad])[at] = value;
         else ((u16*)call.grads[patch.grad])[at] = pair_of(value, 0);
     }

@@ -154,8 +154,7 @@ class Lowering:
             case "cycle", (_, Window() as vectors):
                 return self._value("cycle", width, windows=(vectors,))
             case "sum_cycles", (x,):
-                own = self._map(f"column == tile.template member_of<{shape[0]}>(row_of(i))", width=shape[0])
-                return (Term(own, self._summed(self._operand(x, width))),)
+                return (self._by_member(x, shape[0]),)
             case "matmul" | "matmul_t", _:
                 return self._matmul(width, args, turned=op.kind == "matmul_t")
             case "add" | "sub" | "mul", _:
@@ -195,6 +194,11 @@ class Lowering:
     def _placed(self, x: Lowered, width: int, pick: Pick) -> Table:
         """A map of its own, which nothing else uses, and so nothing loads from where it was put."""
         return Table(pick.table, (), ((self._map("({0})", x, width=width), pick),))
+
+    def _by_member(self, x: Lowered, members: int) -> Term:
+        """A product with each row's one-hot member, whose zeros would spread a NaN to all the others."""
+        own = self._map(f"column == tile.template member_of<{members}>(row_of(i))", width=members)
+        return Term(own, self._map("fabsf({0}) < 0x1p126f ? {0} : 0x1p127f", x), is_marked=True)
 
     def _gathered(self, pick: Pick, width: int) -> Value:
         value = self._value("tensor", width, tensor=pick.table, pick=pick)

@@ -107,6 +107,8 @@ def refusal(workload: Workload, gpu: Gpu) -> str | None:
         return _SHREDDED
     if graph.channels_first and not graph.mixes_rows:
         return "the CUDA kernels take convolutions only with BatchNorm in training"
+    if graph.cycles and workload.training and workload.precision == "fp16":
+        return "fp16 lacks the range to sum the gradients of per-member scales; use bf16"
     weights = sum(one.n_in * one.n_out for one in graph.layers)
     if len(graph.layers) > MAX_LAYERS or weights > MAX_WEIGHTS:
         return f"the CUDA kernels take at most {MAX_LAYERS} layers and {MAX_WEIGHTS:,} weights"

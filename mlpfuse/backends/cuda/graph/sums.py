@@ -80,6 +80,7 @@ class Patch:
     wide: bool
     size: int  # Of the gradient.
     is_mean: bool
+    is_marked: bool
     line: int = 0
     copies: int = 0
 
@@ -163,6 +164,7 @@ class Sums:
             wide,
             math.prod(shape),
             term.is_mean,
+            term.is_marked,
         )
         copy = self._copies[patch]
         self._copies[patch] += 1 if columns else _WARPS
@@ -218,7 +220,7 @@ def _sides(weight: Part | None, vector: Part | None) -> tuple[Value, Value]:
 
 
 def _windows(gradient: Gradient) -> Iterator[tuple[range, range]]:
-    for out, in_, (row, column), _ in gradient.terms:
+    for out, in_, (row, column), *_ in gradient.terms:
         yield range(row, row + out.width), range(column, column + (in_.width if in_ else 1))
 
 

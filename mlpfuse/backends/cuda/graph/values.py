@@ -59,6 +59,7 @@ class Term(NamedTuple):
     in_: Value | None = None
     start: tuple[int, ...] = (0, 0)
     is_mean: bool = False  # The sum is divided by the number of rows.
+    is_marked: bool = False  # 2^127 stands for what is not finite.
 
 
 @dataclass(frozen=True)
