@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 
 from mlpfuse.backends.cuda.chain import configs as chains
 from mlpfuse.backends.cuda.chain.packed import edges_of
 from mlpfuse.backends.cuda.chain.runner import ChainRunner
-from mlpfuse.backends.cuda.graph import phased, plans
+from mlpfuse.backends.cuda.graph import phased, plans, projected, projection
 from mlpfuse.backends.cuda.graph.runner import GraphRunner, Program
 from mlpfuse.backends.cuda.source import Load
 from mlpfuse.backends.device import Gpu, gpu_of
@@ -20,10 +20,10 @@ from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import PLAIN, DType, Layout, Precision, Workload
 from mlpfuse.schedule.tiling import round_up
 
-Plan = TypeVar("Plan")
-
 #: The config of the generated kernels. The chain kernels' name says how a chain fits them.
 GRAPH = "graph"
+#: The same, where layers that take gathered rows are applied to the nodes instead.
+PROJECTED = "projected"
 OLDEST_NVRTC = (12, 6)
 
 
@@ -46,25 +46,21 @@ def _chain_plan(workload: Workload, gpu: Gpu) -> chains.Plan | None:
     return None if isinstance(plan, str) else plan
 
 
-def _made(plan: Plan | str) -> Plan:
-    if isinstance(plan, str):
-        raise ValueError(plan)
-    return plan
-
-
 def plan_for(
     workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN
-) -> chains.Plan | plans.Plan | phased.PhasedPlan:
+) -> chains.Plan | plans.Plan | phased.PhasedPlan | projected.ProjectedPlan:
     """With fewer gradients to find, a chain may fit in a better way than its config's name says."""
     if config == GRAPH and workload.graph.mixes_rows and not plans.refusal(workload, gpu):
         return phased.plan_of(workload, gpu, layout)
-    if config == GRAPH:
-        return _made(plans.of_workload(workload, gpu, layout))
+    if config == PROJECTED and projection.tables_of(workload, layout):
+        return projected.plan_of(workload, gpu, layout)
+    if config in (GRAPH, PROJECTED):
+        return plans.made(plans.of_workload(workload, gpu, layout))
     if config not in BACKEND.configs(workload, gpu):
         raise ValueError(
             BACKEND.refusal(workload, gpu) or f"the CUDA backend has no config {config!r} for this chain"
         )
-    return _made(chains.plan(workload, gpu, layout))
+    return plans.made(chains.plan(workload, gpu, layout))
 
 
 def loader(device: torch.device) -> Load:
@@ -94,7 +90,9 @@ class CudaBackend:
     def configs(self, workload: Workload, gpu: Gpu) -> tuple[str, ...]:
         if plan := _chain_plan(workload, gpu):
             return (plan.name,)
-        return () if plans.refusal(workload, gpu) else (GRAPH,)
+        if plans.refusal(workload, gpu):
+            return ()
+        return (GRAPH, PROJECTED) if projected.is_possible(workload, gpu) else (GRAPH,)
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:
         if workload.precision in ("fp32", "tf32"):
@@ -118,6 +116,8 @@ class CudaBackend:
             return GraphRunner(plan, workload, device, layout, load)
         if isinstance(plan, phased.PhasedPlan):
             return phased.PhasedRunner(plan, workload, device, layout, load)
+        if isinstance(plan, projected.ProjectedPlan):
+            return projected.ProjectedRunner(plan, workload, device, layout, load)
         return ChainRunner(plan, device, layout, load)
 
     def program_refusal(self, graph: Graph, precision: Precision, gpu: Gpu) -> str | None:
@@ -134,7 +134,7 @@ class CudaBackend:
         device: torch.device,
     ) -> Program:
         plan = plans.of_primitives(graph, precision, input_dtypes, output_dtypes, gpu_of(device))
-        return Program(_made(plan), device, loader(device))
+        return Program(plans.made(plan), device, loader(device))
 
 
 BACKEND = CudaBackend()

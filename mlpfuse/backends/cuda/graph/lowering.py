@@ -23,6 +23,8 @@ _MOST_PLAIN_PRODUCTS = 4
 PLANES = ("planes",)
 #: That of a sum over the rows which is to be divided by their number.
 AS_MEAN = ("mean",)
+#: That of an identity after the sum that stands for a layer. It is stored and saved as a matmul's result is.
+ENDS_LAYER = ("layer",)
 
 
 @dataclass
@@ -130,6 +132,10 @@ class Lowering:
                 return self._placed(x, width, Pick(index.tensor, table.like, not op.spelling))
             case "activate", (x,) if op.spelling == PLANES:
                 return self._placed(x, width, IN_PLANES)
+            case "activate", (x,) if op.spelling == ENDS_LAYER:
+                total = self._computed(self.row(x), width)
+                total.bits, total.worth_saving = self.format.bits, True
+                return total
             case "zeros", _:
                 return self._map("0.f", width=width) if by_row else ()
             case "window", (Window() as whole,):

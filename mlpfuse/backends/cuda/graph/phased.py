@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.buffers import Spent
 from mlpfuse.backends.cuda.graph import plans
 from mlpfuse.backends.cuda.graph.phases import Phase, Phases
-from mlpfuse.backends.cuda.graph.runner import Program
+from mlpfuse.backends.cuda.graph.runner import Program, loaders
 from mlpfuse.backends.cuda.source import Build, Load
 from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
@@ -33,23 +32,10 @@ class PhasedPlan:
         self.phases, self.plans = Phases(workload, layout), dict[Phase, plans.Plan]()
         for phase in (*self.phases.forward, *self.phases.backward):
             plan = plans.of_primitives(phase.graph, workload.precision, phase.dtypes, phase.results, gpu)
-            if isinstance(plan, str):
-                raise ValueError(plan)
-            self.plans[phase] = plan
+            self.plans[phase] = plans.made(plan)
 
     def builds(self) -> dict[str, Build]:
-        each = enumerate(self.plans.values())
-        return {f"{at} {role}": build for at, plan in each for role, build in plan.builds().items()}
-
-    def programs(self, device: torch.device, load: Load) -> dict[Phase, Program]:
-        """All kernels are loaded at once, so that they compile side by side."""
-        kernels = load(self.builds())
-
-        def own(at: int, builds: Mapping[str, Build]) -> dict[str, Any]:
-            return {role: kernels[f"{at} {role}"] for role in builds}
-
-        each = enumerate(self.plans.items())
-        return {phase: Program(plan, device, functools.partial(own, at)) for at, (phase, plan) in each}
+        return plans.all_builds(self.plans.values())
 
 
 plan_of = functools.lru_cache(64)(PhasedPlan)
@@ -63,7 +49,8 @@ class PhasedRunner(Runner):
     ) -> None:
         super().__init__(workload, layout)
         self._phases, graph, whole = plan.phases, workload.graph, plan.phases.whole
-        self._programs = plan.programs(device, load)
+        each = zip(plan.plans.items(), loaders(plan.plans.values(), load), strict=True)
+        self._programs = {phase: Program(one, device, own) for (phase, one), own in each}
         self._forward, self._backward = (
             [(phase, self._programs[phase], plan.phases.spent(phase)) for phase in some]
             for some in (plan.phases.forward, plan.phases.backward)

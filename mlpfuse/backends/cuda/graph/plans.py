@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import NamedTuple, ParamSpec
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph import indexing
@@ -26,6 +26,7 @@ from mlpfuse.ir.saving import spared_by_torch
 from mlpfuse.ir.workload import BYTES, INDEX, Layout, Workload
 
 Arguments = ParamSpec("Arguments")
+AnyPlan = TypeVar("AnyPlan")
 
 MAX_WIDTH, MAX_LAYERS, MAX_WEIGHTS = 1024, 12, 2**22
 #: Of an ensemble. Each member's parameters are packed at every call.
@@ -81,6 +82,16 @@ class Plan:
         for name, one in passes.items():
             found |= {f"{name} {role}": build for role, build in one.stage.builds.items()} if one else {}
         return found
+
+
+def made(plan: AnyPlan | str) -> AnyPlan:
+    if isinstance(plan, str):
+        raise ValueError(plan)
+    return plan
+
+
+def all_builds(plans: Iterable[Plan]) -> dict[str, Build]:
+    return {f"{at} {role}": build for at, plan in enumerate(plans) for role, build in plan.builds().items()}
 
 
 def _obstacle(precision: str, dtypes: Iterable[str], widths: Iterable[int], gpu: Gpu) -> str | None:

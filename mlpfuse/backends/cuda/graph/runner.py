@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.cuda.graph.launcher import Launcher
-from mlpfuse.backends.cuda.graph.plans import Pass, Plan
-from mlpfuse.backends.cuda.source import LINE_BYTES, Load
+from mlpfuse.backends.cuda.graph.plans import Pass, Plan, all_builds
+from mlpfuse.backends.cuda.source import LINE_BYTES, Build, Load
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.reference import DTYPES
@@ -21,6 +23,16 @@ from mlpfuse.ir.workload import Layout, Workload
 from mlpfuse.private import allocator
 
 _address = Tensor.data_ptr
+
+
+def loaders(plans: Collection[Plan], load: Load) -> list[Load]:
+    """One for each plan. All kernels are loaded at once, so that they compile side by side."""
+    kernels = load(all_builds(plans))
+
+    def own(at: int, builds: Mapping[str, Build]) -> dict[str, Any]:
+        return {role: kernels[f"{at} {role}"] for role in builds}
+
+    return [functools.partial(own, at) for at in range(len(plans))]
 
 
 class _Kernels:
