@@ -121,11 +121,13 @@ def with_tensor_encodings(bands=5, spelling=("wave", "band", "coordinate", "earl
     return sketch.block()
 
 
-def points(widths):
-    """PointNet's convolutions, each with BatchNorm in training."""
+def points(widths, *pool):
+    """PointNet's convolutions, each with BatchNorm in training, and a pool of this spelling."""
     sketch, x = Sketch(widths[0]), 0
     for width in widths[1:]:
         x = sketch.activate(sketch.norm(sketch.layer(x, width), "training_norm"), "relu")
+    if pool:
+        sketch.op("pool", x, number=2, spelling=pool)
     return replace(sketch.block(channels_first=True), ragged=True)
 
 

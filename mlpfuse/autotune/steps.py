@@ -19,6 +19,7 @@ from mlpfuse.cost.decision import Span
 from mlpfuse.ir import reference
 from mlpfuse.ir.activations import IDENTITY, Activation, activate
 from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.ops.pooling import KEEPDIM
 from mlpfuse.ir.reference import DTYPES, matmul_precision
 from mlpfuse.ir.workload import BYTES, Workload, storage
 
@@ -122,7 +123,9 @@ class Harness:
         if graph.ops[at].holds == "indices":
             return check.indices(rows, self._generator)
         shape = check.sized(graph.shapes[at], rows)
-        if graph.channels_first:
+        if graph.ops[at].kind == "pool":
+            shape = max(1, rows // PLANE), width, *[1] * (KEEPDIM in graph.ops[at].spelling)
+        elif graph.channels_first:
             shape = max(1, rows // PLANE), width, min(rows, PLANE) + graph.ragged
         elif graph.members:
             shape = graph.members, max(1, rows // graph.members), width

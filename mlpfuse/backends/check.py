@@ -20,7 +20,8 @@ from mlpfuse.ir.workload import Layout, Workload
 
 #: Within this many standard deviations of a kink, rounding may put a value on its other side.
 KINK_MARGIN = {"fp16": 3e-3, "tf32": 3e-3, "bf16": 2.4e-2, "fp32": 1e-5}
-_PLANES = 2
+#: With channels first. A pool leaves one number of each plane and channel, and the error of few is all luck.
+_PLANES, _POOLED_PLANES = 2, 12
 #: In random data, each node of a table has about this many rows.
 _DEGREE = 8
 
@@ -72,6 +73,7 @@ def _normal(workload: Workload, at: int, rows: int, generator: torch.Generator, 
     if workload.graph.ops[at].holds == "indices":
         return indices(rows, generator)
     shape, dtype = sized(workload.graph.shapes[at], rows), DTYPES[workload.dtypes[at]]
+    shape = (_POOLED_PLANES, shape[1]) if workload.graph.ops[at].kind == "pool" else shape
     return torch.empty(shape, device=generator.device, dtype=dtype).normal_(mean, 1.0, generator=generator)
 
 
@@ -128,12 +130,15 @@ def _references(
             size = z.detach().abs()
             near = (size > 0) & (size <= KINK_MARGIN[workload.precision] * size.square().mean().sqrt())
             clear.logical_and_(~near.any(1, keepdim=True))
-        return z
+        return pooled(at, z)
+
+    def pooled(at: int, z: Tensor) -> Tensor:
+        return z.unflatten(0, (_POOLED_PLANES, -1)) if graph.pool and (at,) == graph.pool.args else z
 
     dtypes = [DTYPES[dtype] for dtype in replace(workload, baseline=workload.precision).dtypes]
     return (
         evaluate(graph, exact, [torch.float64] * len(dtypes), watch=watch),
-        evaluate(graph, rounded, dtypes, linear_in(workload.precision)),
+        evaluate(graph, rounded, dtypes, linear_in(workload.precision), pooled),
         clear,
     )
 
@@ -152,7 +157,8 @@ def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Te
         squares[row] += torch.stack([part.square().sum() for part in parts])
 
     def arranged(matrix: Tensor) -> Tensor:
-        return matrix.unflatten(0, (_PLANES, -1)).mT.contiguous() if graph.channels_first else matrix
+        planes = _POOLED_PLANES if graph.pool else _PLANES
+        return matrix.unflatten(0, (planes, -1)).mT.contiguous() if graph.channels_first else matrix
 
     def leaves(cast: Callable[[Tensor], Tensor]) -> list[Tensor]:
         # Also those that are not needed: on many rows PyTorch 2.11 raises for a LayerNorm's bias alone.
@@ -179,7 +185,8 @@ def squared_errors(runner: Runner, tensors: Sequence[Tensor], grads: Sequence[Te
         if not grads:
             return squares
         # Rows that sit on a kink get no gradient. With so many kinks that too few remain, errors average out.
-        grads = [grad * clear for grad in grads] if clear.float().mean() > 0.1 and not sums else grads
+        if clear.float().mean() > 0.1 and not (sums or graph.pool):
+            grads = [grad * clear for grad in grads]
         references = [
             torch.autograd.grad(
                 ends,
@@ -208,6 +215,7 @@ def errors(runner: Runner, device: torch.device, rows: int | None = None) -> Err
     workload, graph = runner.workload, runner.workload.graph
     rows = rows or (1008 if device.type == "cuda" else 48 if graph.channels_first else 60)
     rows += -rows % (graph.members or 1) + _PLANES * graph.ragged
+    rows += -rows % _POOLED_PLANES if graph.pool else 0
     # The error of a handful of numbers is a matter of luck, so the smallest get several draws.
     sizes = [2 * graph.sizes[at] for at, op in enumerate(graph.ops) if op.params and op.kind != "linear"]
     smallest = min([*sizes, *(layer.n_in * layer.n_out for layer in graph.layers)])

@@ -56,7 +56,9 @@ def _parse_op(text: str) -> Op:
         spelling=tuple(filter(None, fields.pop("spelling", "").split(","))),
         holds=fields.pop("holds", ""),
     )
-    stray = kind not in ("encode", "bands") and (op.waves or (op.spelling and kind not in INDEXING))
+    stray = kind not in ("encode", "bands") and (
+        op.waves or (op.spelling and kind not in (*INDEXING, "pool"))
+    )
     known = not (fields or stray) and op.gives in ("", *_GIVES) and op.holds in ("", "nodes", "indices")
     if not known or op.width > MAX_WIDTH or not 0 <= op.number <= MAX_WIDTH:
         raise ValueError(f"cannot read the op {text.strip()[:60]!r}")

@@ -84,6 +84,10 @@ class Graph:
     def mixes_rows(self) -> bool:
         return bool(self.where("training_norm"))
 
+    @property
+    def pool(self) -> Op | None:
+        return next((op for op in self.ops if op.kind == "pool"), None)
+
     @cached_property
     def cycles(self) -> frozenset[int]:
         """The numbers of members that take its rows in turn."""
@@ -185,6 +189,8 @@ class Graph:
             return "its first input must give the rows, and an ensemble takes only rows"
         if self.mixes_rows and self.is_indexed:
             return "BatchNorm in training is not fused beside indices"
+        if self.pool and not (self.mixes_rows and len(self.outputs) == 1):
+            return "a pool is fused only as the one output of a block with BatchNorm in training"
         unused = tuple(at for at, users in enumerate(self.users) if not users)
         if self.outputs != unused or any(self.ops[at].kind in ("input", "part") for at in unused):
             return "its outputs must be the results that it does not use itself"
@@ -195,7 +201,7 @@ class Graph:
         if flaw := op.definition.flaw(op, *(self.shapes[arg] for arg in op.args)):
             return f"op {at} {flaw}"
         held, takes = tuple(self.ops[arg].holds for arg in op.args), KINDS[op.kind].takes
-        if (held != takes if takes else any(held)) or (op.kind == "index_add" and users):
+        if (held != takes if takes else any(held)) or (op.kind in ("index_add", "pool") and users):
             return f"op {at} confuses rows, nodes and indices"
         if op.holds and (op.args or (op.holds == "indices" and op.width != 1)):
             return f"op {at} must be an input, with one index in a row"

@@ -27,7 +27,8 @@ def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int],
             cast = op.definition.casts and dtype != op.gives and (op.kind == "linear" or dtype != "fp32")
             if kept and place >= 0 and not cast:
                 saved.add(place)
-    return saved, graph.ops[-1].activation.saves_output
+    last = graph.ops[-1]
+    return saved, last.activation.saves_output or last.spelling[:1] == ("amax",)
 
 
 def spared_by_torch(workload: Workload, needs: Sequence[bool]) -> int:

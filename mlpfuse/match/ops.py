@@ -64,7 +64,8 @@ def is_torch_op(function: Any) -> bool:
     if type(function) is FunctionType:
         public = not function.__name__.startswith("_")
         home = function.__globals__.get("__name__")  # Unlike __module__, a wrapper does not inherit it.
-        return public and home in ("torch.nn.functional", "torch.functional")
+        wrapped = function is nn.functional.adaptive_max_pool1d  # For TorchScript.
+        return public and (wrapped or home in ("torch.nn.functional", "torch.functional"))
     if type(function) is not BuiltinFunctionType:
         return False
     return function.__module__ in _OP_MODULES or getattr(torch._VF, function.__name__, None) is function

@@ -113,6 +113,8 @@ def sized(template: Graph, tensors: Sequence[Tensor], *, channels_first: bool) -
         kind == "member_affine" and not one.is_contiguous() for kind, one in zip(owners, params, strict=True)
     ):
         raise Unsupported("a per-member scale is permuted, as the output could then be; make it contiguous")
+    if template.pool and not channels_first:
+        raise Unsupported("a maximum or a mean over points is fused only for contiguous inputs")
     if template.channels_first and not channels_first and 1 in graph.sizes:
         raise Unsupported(ONE_CHANNEL)
     return graph.without_expected_widths()

@@ -19,7 +19,7 @@ from mlpfuse.ir.ops.definition import Definition
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from mlpfuse.schedule.lowering import Forward, Lowering
 from tests.backends.test_blocks import TRITON, prepare
-from tests.blocks import blocks, convolution, needs_of, with_row_numbers
+from tests.blocks import blocks, convolution, needs_of, points, with_row_numbers
 from tests.chains import ON_GPU, activations
 
 WIDTH = 17
@@ -83,11 +83,12 @@ PYTORCH = {
     "bands": _bands,
     "radial_basis": lambda op, x, bias, weight=1: torch.exp(-2 * weight * (x - bias) ** 2),
     "gather": lambda op, table, index: table[index[:, 0]],
+    "pool": lambda op, x: getattr(torch, op.spelling[0])(x, 0, keepdim=True),
     "index_add": lambda op, base, index, x: base.scatter_add(0, index.expand_as(x), x),
 }
 #: Each with words of Triton's refusal.
 CUDA_ONLY = {"gather": "gathers", "index_add": "sums by index", "training_norm": "BatchNorm"}
-CUDA_ONLY |= dict.fromkeys(ENCODINGS, "encoding") | {"member_affine": "ensembles"}
+CUDA_ONLY |= dict.fromkeys(ENCODINGS, "encoding") | {"member_affine": "ensembles", "pool": "BatchNorm"}
 MATCHED = [kind for kind in KINDS if kind != "input"]
 
 
@@ -97,6 +98,9 @@ def block_around(kind, activation=IDENTITY, left_out=(), channels_first=False):
     if kind in INDEXING:
         block = convolution(WIDTH, "tanh")
         return block, block.where(kind)[0]
+    if kind == "pool":
+        block = replace(points([5, WIDTH], "mean" if left_out else "amax"), channels_first=False)
+        return block, block.outputs[0]
     params = tuple(role for at, role in enumerate(rules.roles) if at < rules.required or role not in left_out)
     params = params or rules.roles[:1] * (kind == "member_affine")
     for number in (0.25, 0.0, 3.0):

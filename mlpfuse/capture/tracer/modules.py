@@ -22,6 +22,7 @@ from mlpfuse.runtime.checkpoints import is_replaying
 # PyTorch's own layers of these families hold no surprise. They are called, unless a block could use them.
 _NORMS = ("normalization", "batchnorm", "instancenorm")
 _TAME = (*_NORMS, "conv", "pooling", "sparse", "padding", "upsampling", "pixelshuffle", "fold")
+_IN_BLOCKS = (nn.LayerNorm, nn.RMSNorm, nn.AdaptiveAvgPool1d, nn.AdaptiveMaxPool1d)
 _OWN_CALL = "has its own __call__"
 _FUSES_ITSELF = "mlpfuse.tcnn.network"
 #: The ranks of input that each takes.
@@ -67,7 +68,7 @@ class ModuleCaller(AttributeBuilder):
         family = kind.__module__.removeprefix("torch.nn.modules.")
         if why is None and family in (*_TAME, _FUSES_ITSELF):
             with contextlib.suppress(Untraceable, Exception), self.recorder.attempt():
-                if kind in (nn.LayerNorm, nn.RMSNorm) or _is_pointwise(module):
+                if kind in _IN_BLOCKS or _is_pointwise(module):
                     return self._forward(callee, args, kwargs)
                 if kind in _BATCH_NORMS and len(args) == 1 and not kwargs:
                     return self._batch_norm(callee, args[0])

@@ -1,6 +1,15 @@
 """Each kind of op, defined once."""
 
-from mlpfuse.ir.ops import bands, batches, composites, cycles, encodings, indexing, primitives  # noqa: F401 (they fill OPS)
+from mlpfuse.ir.ops import (  # noqa: F401 (they fill OPS)
+    bands,
+    batches,
+    composites,
+    cycles,
+    encodings,
+    indexing,
+    pooling,
+    primitives,
+)
 from mlpfuse.ir.ops.definition import NODES, OPS, ROWS, Op, is_parameter
 
 #: The kinds that models are matched to and that tables store. The rest arise from their rules.

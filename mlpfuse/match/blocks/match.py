@@ -33,7 +33,7 @@ _NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
 _NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "permute", "renormed", "_weight_norm"}
 _NOT_RANDOM |= ops.ZEROS
 #: Blocks grow without these, so that where one is declined the same block runs without it.
-_AROUND = (*ENCODINGS, *INDEXING)
+_AROUND = (*ENCODINGS, *INDEXING, "pool")
 #: These give a new tensor, and no derivative of theirs comes from a rounded result.
 _HIDING = ("linear", "concat", "add", *ROW_NORMS)
 #: Ops on one head's result that may wait until the other heads are done.
@@ -132,7 +132,7 @@ class _Grower:
                 for members in sorted(dict.fromkeys(options), key=len, reverse=True):
                     if match := self._match(members):
                         match = self._family(match, members)
-                        yield self._take(self._indexed(match, members) or match)
+                        yield self._take(self._indexed(match, members) or self._pooled(match, members))
                         break
         for chain in self.chains if self.around else ():
             held = cast(frozenset[Unit], frozenset(map(self.units.holding.get, chain.nodes)))
@@ -169,6 +169,11 @@ class _Grower:
             if outer := self._with(members, more):
                 found = inner = _around(outer, inner) if inner else outer
         return found
+
+    def _pooled(self, inner: Match, members: frozenset[Unit]) -> Match:
+        pools = {unit for unit in self.around if unit.op.kind == "pool" and unit.args[0] in members}
+        outer = self._with(members, pools)
+        return _around(outer, inner) if outer else inner
 
     def _draining(self, members: frozenset[Unit]) -> set[Unit]:
         sums = (unit for unit in self.around if unit.op.kind == "index_add" and unit.args[-1] in members)
@@ -236,7 +241,9 @@ class _Grower:
         self._draw_in(members, seed, prologue)
         for node in self.units.nodes[start + 1 :]:
             unit = self.units.holding.get(node)
-            unit = unit if unit and unit.op.kind not in INDEXING and _may_share(unit, seed) else None
+            unit = (
+                unit if unit and unit.op.kind not in (*INDEXING, "pool") and _may_share(unit, seed) else None
+            )
             uses = any(self.units.holding.get(arg) in members for arg in node.all_input_nodes)
             waits = not waiting.isdisjoint(node.all_input_nodes)
             if unit in members or not (uses or waits):

@@ -13,7 +13,7 @@ from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.ops import INDEXING, Op
 from mlpfuse.ir.ops.cycles import MAX_CYCLE
 from mlpfuse.match import formula, ops, stacked, vectors
-from mlpfuse.match.blocks import bands, encodings, indexing, norms, parts, radial
+from mlpfuse.match.blocks import bands, encodings, indexing, norms, parts, pooling, radial
 from mlpfuse.match.dense import Dense, as_convolution, as_dense, example, fixed_shape, origins
 from mlpfuse.match.readings import Reading, Readings
 
@@ -98,6 +98,8 @@ class Units:
             return [Unit(picked.op, picked.sources, picked.nodes, ranks=picked.ranks)]
         if name in ("chunk", "split", "getitem", "glu"):
             return self._parts(node)
+        if name in pooling.NAMES and (pool := self._pool(node)):
+            return [pool]
         if name == "cat":
             return [] if node in self._nested else list(map(self._flattened, _concatenation(node)))
         if found := norms.read(node):
@@ -106,6 +108,17 @@ class Units:
             return [Unit(found.op, (found.x,), sorted_nodes, params, axis=found.axis, ranks=found.ranks)]
         unit = self._activation(node) or _dropout(node) or _arithmetic(node, self._has_stacks)
         return list(filter(None, [unit or _member_affine(node)]))
+
+    def _pool(self, node: Node) -> Unit | None:
+        """The convolution before it tells the rank."""
+        x: Any = node.args[0] if node.args else None
+        maker: Any = self.made_by.get(x) if isinstance(x, Node) else None
+        while isinstance(maker, Unit) and not maker.dense:
+            maker = next((arg for arg in maker.args if isinstance(arg, Unit)), None)
+        if not (maker and maker.axis == 1 and (found := pooling.read(node, *maker.ranks))):
+            return None
+        op, nodes, result = found
+        return Unit(op, (x,), tuple(sorted(nodes, key=self.place.__getitem__)), results=(result,))
 
     def _flattened(self, unit: Unit) -> Unit:
         sources, nodes = list[Node](), {*unit.nodes}

@@ -13,7 +13,7 @@ from torch import Tensor
 from mlpfuse import private
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.buffers import Spent
-from mlpfuse.backends.cuda.graph import plans
+from mlpfuse.backends.cuda.graph import plans, pooling
 from mlpfuse.backends.cuda.graph.phases import Phase, Phases
 from mlpfuse.backends.cuda.graph.runner import Program, loaders
 from mlpfuse.backends.cuda.source import Build, Load
@@ -57,6 +57,7 @@ class PhasedRunner(Runner):
         )
         self._statistics = [whole.ops[at].args[1:4] for at in whole.where("normalised")]
         self._copied = [at for at in range(graph.input_count, len(self.needs)) if at not in graph.written]
+        self._pool = graph.pool
         self._masks = range(len(self.needs), plan.phases.first_seed)
         if workload.training:
             later = {at for phase in plan.phases.backward for at in phase.reads}
@@ -67,7 +68,10 @@ class PhasedRunner(Runner):
             # A backward through torch ops needs every input, for the statistics.
             self.reads, self.saves = (
                 (*range(graph.input_count), *self._masks),
-                (*map(self._saved, self._kept),),
+                (
+                    *map(self._saved, self._kept),
+                    *[Saved(graph.sizes[-1], torch.bool, True)] * bool(graph.pool),
+                ),
             )
 
     def _saved(self, at: int) -> Saved:
@@ -111,16 +115,25 @@ class PhasedRunner(Runner):
         self._run(self._forward, values)
         self._write_statistics(values, tensors)
         outputs = [values[~index] for index in range(len(graph.outputs))]
-        return outputs, [*map(values.__getitem__, self._kept)] if self.saves else ()
+        saved = [*map(values.__getitem__, self._kept)] if self.saves else []
+        if self._pool:
+            result, chosen = pooling.forward(self._pool, *outputs, training=bool(saved))
+            return [result], saved and [*saved, chosen]
+        return outputs, saved
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        values = dict(zip(self._kept, saved, strict=True))
+        values = dict(zip(self._kept, saved, strict=False))
+        values.update(zip(self.reads, map(self._by_row, read), strict=True))
+        if self._pool:
+            seeds = pooling.seeds(self._pool, grads[0], saved[-1], values[0])
+        else:
+            seeds = tuple(map(self._by_row, grads))
+        values.update(enumerate(seeds, self._phases.first_seed))
+        del seeds
         if isinstance(saved, Spent):
             saved.clear()
-        values.update(zip(self.reads, map(self._by_row, read), strict=True))
-        values.update(enumerate(map(self._by_row, grads), self._phases.first_seed))
         self._run(self._backward, values)
         ends = (values[~index] for index in range(len(grads), len(grads) + sum(self.needs)))
         return [next(ends) if needed else None for needed in self.needs]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from mlpfuse.backends.cuda.graph import pooling
 from mlpfuse.backends.cuda.graph.lowering import AS_MEAN, PLANES
 from mlpfuse.ir.differentiate import decompose, graph_of, vjp
 from mlpfuse.ir.graph import Graph
@@ -32,6 +33,7 @@ class Phases:
         graph, needs = workload.graph, layout.needed(workload)
         forward = decompose(graph)[0]
         self.whole = whole = vjp(graph, needs) if workload.training else forward
+        self._pooled = bool(graph.pool)
         self.first_seed, seeds = forward.input_count, whole.input_count - forward.input_count
         self._planar, self._matmul_dtype = graph.channels_first, storage(workload.precision)
         floats = *workload.input_dtypes, *[workload.param_dtype] * len(graph.param_names)
@@ -39,6 +41,9 @@ class Phases:
         self._given = (*floats, *["u8"] * (self.first_seed - len(floats)), *results)
         self._ends = [at + seeds for at in forward.outputs] + [*whole.outputs] * workload.training
         self._end_dtypes = *results, *(dtype for dtype, need in zip(floats, needs, strict=True) if need)
+        if graph.pool:
+            self.whole = pooling.without_pool(whole, self._ends)
+            self._given, self._ends = (*self._given[:-1], *pooling.SEED_DTYPES), [*self.whole.outputs]
 
         gives, count = self._by_level(len(results))
         self._add_kept(gives)
@@ -134,13 +139,11 @@ class Phases:
         op, shape = self.whole.ops[at], self.whole.shapes[at]
         if op.args:
             return apply("input", shape=shape[-1:] if self.is_mean(at) else shape)
-        return Value.of(replace(op, spelling=PLANES) if self._planar and ROWS in shape else op)
+        planar = self._planar and ROWS in shape and not (self._pooled and at >= self.first_seed)
+        return Value.of(replace(op, spelling=PLANES) if planar else op)
 
     def _output(self, at: int, value: Value) -> Value:
         if self.is_mean(at):
             return apply("sum_rows", value, spelling=AS_MEAN)
-        return (
-            apply("activate", value, spelling=PLANES)
-            if at < 0 and self._planar and ROWS in value.shape
-            else value
-        )
+        planar = self._planar and ROWS in value.shape and at < -self._pooled
+        return apply("activate", value, spelling=PLANES) if planar else value

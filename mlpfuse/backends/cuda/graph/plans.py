@@ -77,7 +77,7 @@ class Plan:
     def builds(self) -> dict[str, Build]:
         passes = {"forward": self.forward, "backward": self.backward}
         found = {"pack": self.packed.build()[0]}
-        if any(pick.indices >= 0 for pick in self.forward.picks):
+        if self.forward.picks and IN_PLANES not in self.forward.picks:  # Beside planes, indices are our own.
             found["forward indices"] = indexing.build(self.forward.picks)
         for name, one in passes.items():
             found |= {f"{name} {role}": build for role, build in one.stage.builds.items()} if one else {}

@@ -15,7 +15,7 @@ from torch import Tensor
 from mlpfuse import private
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.cuda.graph import plans
-from mlpfuse.backends.cuda.graph.projection import Edges, Projection, for_nodes, tables_of
+from mlpfuse.backends.cuda.graph.projection import PROJECTIONS, Edges, Projection, for_nodes, tables_of
 from mlpfuse.backends.cuda.graph.runner import GraphRunner, Program, loaders
 from mlpfuse.backends.cuda.source import Build, Load
 from mlpfuse.backends.device import Gpu
@@ -41,7 +41,7 @@ class ProjectedPlan:
         for own in self.by_table:
             forward, backward = for_nodes(workload.graph, own, layout.needed(workload))
             given = workload.input_dtypes[own[0].table], *[workload.param_dtype] * len(own)
-            wide = ("fp32",) * len(own)  # Terms that cancel would otherwise lose what PyTorch's sums keep.
+            wide = (PROJECTIONS,) * len(own)
             found.append(plans.of_primitives(forward, workload.precision, given, wide, gpu))
             if workload.training:
                 results = given[: len(backward.outputs)]
@@ -72,7 +72,7 @@ class ProjectedRunner(Runner):
         }
         masks = range(len(self.needs), len(self.needs) + len(graph.ops))
         #: For each tensor of the edges' runner, its place among ours, or the projection that it is.
-        self._sources = [*plan.edges.inputs, *plan.edges.projections]
+        self._sources: list[int | Projection] = [*plan.edges.inputs, *plan.edges.projections]
         self._sources += [*(one.place for one in plan.edges.params), *masks]
         if workload.training:
             read = map(self._sources.__getitem__, self._runner.reads)
@@ -83,8 +83,8 @@ class ProjectedRunner(Runner):
     @contextlib.contextmanager
     def crowded(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for part in (self._runner, *self._programs):
-                stack.enter_context(part.crowded())
+            for crowded in (self._runner.crowded, *(one.crowded for one in self._programs)):
+                stack.enter_context(crowded())
             yield
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:

@@ -16,10 +16,12 @@ from mlpfuse.ir.differentiate import graph_of
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import Op
 from mlpfuse.ir.ops.definition import Value, apply
-from mlpfuse.ir.workload import Layout, Workload
+from mlpfuse.ir.workload import DType, Layout, Workload
 
 #: Beyond this, gathering the projections costs more than the matmuls that it saves.
 _MOST_WIDENING = 2
+#: Terms that cancel would otherwise lose what the sum of PyTorch's one matmul keeps.
+PROJECTIONS: DType = "fp32"
 
 
 class Part(NamedTuple):
@@ -96,8 +98,8 @@ class Edges:
             elif at not in dropped:
                 self._places[at] = self._copy(at)
         edges = replace(graph, ops=tuple(self._ops), outputs=tuple(self._places[at] for at in graph.outputs))
-        dtypes = *(workload.input_dtypes[at] for at in self.inputs), *("fp32",) * len(self.projections)
-        self.workload = replace(workload, graph=edges, input_dtypes=dtypes)
+        dtypes = [workload.input_dtypes[at] for at in self.inputs] + [PROJECTIONS] * len(self.projections)
+        self.workload = replace(workload, graph=edges, input_dtypes=tuple(dtypes))
         self.layout = self._layout(layout.needed(workload), layout)
 
     def _place(self, at: int, role: str) -> int:
