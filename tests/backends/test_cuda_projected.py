@@ -111,6 +111,17 @@ def test_a_node_that_no_edge_names_may_hold_nan_and_one_that_is_named_spreads_it
     assert torch.equal(*(torch.autograd.grad(run(tensors)[0].sum(), weight)[0].isnan() for run in runs))
 
 
+def test_a_named_node_spreads_an_infinity_though_its_gradient_is_zero(device):
+    workload = trained(ends_alone())
+    tensors = check.sample(workload, 40, device)
+    tensors[2][2, 1], tensors[0][0] = math.inf, 2
+    tensors[1].masked_fill_(tensors[1] == 2, 3)
+    _, weight = (one.requires_grad_() for one in tensors[2:4])
+    runs = Fused(prepare(workload, device)), partial(reference.run, workload)
+    ours, theirs = (torch.autograd.grad(run(tensors)[0].sum(), weight)[0].isnan() for run in runs)
+    assert theirs.any() and torch.equal(ours, theirs)
+
+
 def test_tiny_gradients_reach_the_weight(device):
     runner, tensors = prepare(EDGE_UPDATE, device), check.sample(EDGE_UPDATE, 40, device)
     squares = check.squared_errors(runner, tensors, [1e-30 * torch.randn(40, 10, device=device)])

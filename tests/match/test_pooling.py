@@ -52,6 +52,8 @@ def _unpacked(m, y):
         (lambda m, y: m.most(y), 3, True),
         (lambda m, y: m.mean(y).flatten(1), 3, True),
         (lambda m, y: F.adaptive_avg_pool1d(y, 2), 3, False),
+        (lambda m, y: torch.adaptive_max_pool1d(y, 1)[0], 3, False),
+        (lambda m, y: F.adaptive_max_pool1d(y, 1, return_indices=True)[0], 3, False),
         (lambda m, y: y.max(2), 3, False),
         (lambda m, y: (pair := y.max(2))[0] * pair[1], 3, False),
         (lambda m, y: y.max(2)[1], 3, False),

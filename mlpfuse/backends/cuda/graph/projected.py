@@ -45,7 +45,8 @@ class ProjectedPlan:
             found.append(plans.of_primitives(forward, workload.precision, given, wide, gpu))
             if workload.training:
                 results = given[: len(backward.outputs)]
-                found.append(plans.of_primitives(backward, workload.precision, given + wide, results, gpu))
+                given += ("fp32",) * (backward.input_count - len(given))
+                found.append(plans.of_primitives(backward, workload.precision, given, results, gpu))
         self.plans = [*map(plans.made, found)]
 
     def builds(self) -> dict[str, Build]:
@@ -53,6 +54,10 @@ class ProjectedPlan:
 
 
 plan_of = functools.lru_cache(64)(ProjectedPlan)
+
+
+def _named(table: Tensor, indices: Tensor) -> Tensor:
+    return table.new_zeros(len(table), 1, dtype=torch.float32).index_fill_(0, indices.view(-1), 1)
 
 
 class ProjectedRunner(Runner):
@@ -117,10 +122,12 @@ class ProjectedRunner(Runner):
             if cut and grad is not None:
                 columns[at][cut.start] = grad
         for own, program in zip(self._by_table, self._programs[1::2], strict=True):
-            given = [tensors[own[0].table], *(weights[one.weight.place] for one in own)]
-            found[own[0].table], *parts = program([*given, *(cast(Tensor, found.pop(one)) for one in own)])
-            wanted = (one.weight for one in own if self.needs[one.weight.place])
-            for (at, cut), grad in zip(wanted, parts, strict=True):
+            table, wanted = tensors[own[0].table], [one for one in own if self.needs[one.weight.place]]
+            given = [table, *(weights[one.weight.place] for one in own)]
+            given += (cast(Tensor, found.pop(one)) for one in own)
+            given += (_named(table, tensors[one.indices]) for one in wanted)
+            found[own[0].table], *parts = program(given)
+            for (_, _, (at, cut), _), grad in zip(wanted, parts, strict=True):
                 columns[at][cut.start] = grad
         found |= {at: torch.cat([own[start] for start in sorted(own)], 1) for at, own in columns.items()}
         return [found[at] if needed else None for at, needed in enumerate(self.needs)]

@@ -33,6 +33,7 @@ class Part(NamedTuple):
 
 class Projection(NamedTuple):
     table: int
+    indices: int
     weight: Part
     width: int
 
@@ -82,10 +83,11 @@ class Edges:
         dropped = {*tables, *self._gathers, *(graph.ops[at].args[0] for at in layers)}
         self.inputs = [at for at in range(graph.input_count) if at not in tables]
         self.projections = [
-            Projection(graph.ops[piece].args[0], Part(self._place(at, "weight"), columns), graph.sizes[at])
+            Projection(table, indices, Part(self._place(at, "weight"), columns), graph.sizes[at])
             for at in sorted(layers)
             for piece, columns in self._pieces(at)
             if piece in self._gathers
+            for table, indices in [graph.ops[piece].args]
         ]
         self.params: list[Part] = []
         self._ops = [graph.ops[at] for at in self.inputs]
@@ -156,8 +158,8 @@ class Edges:
 def for_nodes(graph: Graph, own: Sequence[Projection], needs: Sequence[bool]) -> tuple[Graph, Graph]:
     """For one table, two graphs of primitives. Both take the table, and then each projection's whole weight.
 
-    The first gives the projections. The second also takes their gradients, and gives the table's and those
-    of the weights' columns that are needed.
+    The first gives the projections. The second also takes their gradients, and for each whose weight needs
+    one a column that is 1 for the nodes that it names. It gives the table's gradient, and those weights'.
     """
     table = apply("input", width=graph.sizes[own[0].table])
     weights = [apply("input", shape=graph.param_shapes[one.weight.place - graph.input_count]) for one in own]
@@ -167,14 +169,14 @@ def for_nodes(graph: Graph, own: Sequence[Projection], needs: Sequence[bool]) ->
     ]
     seeds = [apply("input", width=one.width) for one in own]
     grads = [apply("matmul_t", *(one for pair in zip(seeds, windows, strict=True) for one in pair))]
-    wanted = (seed for seed, one in zip(seeds, own, strict=True) if needs[one.weight.place])
-    grads += (apply("outer", seed, _where_gathered(table, seed)) for seed in wanted)
-    projections = [apply("matmul", table, window) for window in windows]
-    return graph_of(projections, [table, *weights])[0], graph_of(grads, [table, *weights, *seeds])[0]
+    wanted = [seed for seed, one in zip(seeds, own, strict=True) if needs[one.weight.place]]
+    named = [apply("input", width=1) for _ in wanted]
+    grads += (apply("outer", seed, _where(flags, table)) for seed, flags in zip(wanted, named, strict=True))
+    forward, _ = graph_of([apply("matmul", table, window) for window in windows], [table, *weights])
+    return forward, graph_of(grads, [table, *weights, *seeds, *named])[0]
 
 
-def _where_gathered(table: Value, grad: Value) -> Value:
-    """Zero for a node without a gradient. One that no edge names may hold NaN, which PyTorch never sees."""
-    size = apply("fold", apply("activate", grad, activation=Activation("leaky_relu", -1.0)), width=1)
-    sizes = apply("repeat", size, width=table.shape[-1])
-    return apply("activate_vjp", table, sizes, activation=Activation("relu"), number=1)
+def _where(named: Value, table: Value) -> Value:
+    """Not as a product, since a node that no edge names may hold NaN, which PyTorch never sees."""
+    flags = apply("repeat", named, width=table.shape[-1])
+    return apply("activate_vjp", table, flags, activation=Activation("relu"), number=1)
