@@ -21,14 +21,19 @@ class ChainReport:
     setting: str = ""  # The backend's launch config.
     calls: dict[str, int] = field(default_factory=dict)  # For each backend. Only ``activity`` counts.
     extras: tuple[str, ...] = ()  # What a block has besides layers, such as "residual" or "LayerNorm".
+    unfused: tuple[str, ...] = ()  # The layers of a split chain that PyTorch runs.
 
     @property
     def is_fused(self) -> bool:
         """In any of its calls, or else by the latest decision."""
         return bool(self.calls.keys() - {"torch"} if self.calls else self.backend != "torch")
 
+    @property
+    def fused_layers(self) -> set[str]:
+        return {*self.layers}.difference(self.unfused) if self.is_fused else set()
+
     def to_dict(self) -> dict[str, Any]:
-        lists = {name: list(getattr(self, name)) for name in ("layers", "widths", "extras")}
+        lists = {name: list(getattr(self, name)) for name in ("layers", "widths", "extras", "unfused")}
         return {**vars(self), **lists, "calls": dict(self.calls)}
 
 
@@ -43,7 +48,7 @@ class Report:
     def layer_counts(self) -> tuple[int, int]:
         """How many layers are fused, and how many there are."""
         rows = (*self.chains, *self.others)
-        fused = {name for row in rows if row.is_fused for name in row.layers}
+        fused = {name for row in rows for name in row.fused_layers}
         return len(fused), len({name for row in rows for name in row.layers})
 
     def to_dict(self) -> dict[str, Any]:

@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 import mlpfuse
+from mlpfuse.autotune import planner
 from mlpfuse.cost import reasons as words
+from mlpfuse.cost.decision import Span
 from tests.capture.conftest import reference  # noqa: F401 (a fixture)
 from tests.capture.helpers import Net, mlp
 
@@ -219,3 +221,9 @@ def test_compare_takes_models_with_state_of_any_kind():
     model.register_buffer("seen", None), model.register_buffer("links", torch.eye(4).to_sparse())
     assert mlpfuse.compare(model, lambda m: m(torch.randn(4, 8)), seconds=0).output_difference == 0
     assert not any(module._forward_pre_hooks for module in model.modules()) and model.count == 0
+
+
+def test_a_layer_that_a_split_leaves_to_pytorch_does_not_count_as_fused(monkeypatch):
+    monkeypatch.setattr(planner, "forced_spans", lambda *_: (Span(0, 2, "cuda"), Span(2, 3, "torch")))
+    report = mlpfuse.explain(mlp(8, 16, 8, 32), torch.zeros(4, 8), **FORCED)
+    assert report.chains[0].unfused == ("4",) and report.layer_counts == (2, 3) and report.flop_share == 0.5

@@ -46,7 +46,7 @@ def report(
         for name, module in model.named_modules()
         if id(module) not in listed and (widths := _widths(module))
     )
-    fused = {name for chain in chains if chain.is_fused for name in chain.layers}
+    fused = {name for chain in chains for name in chain.fused_layers}
     total = sum(flops.values()) if flops else 0
     share = sum(flops.get(name, 0) for name in fused) / total if flops and total else None
     return Report(tuple(chains), title, others, share)

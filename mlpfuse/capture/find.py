@@ -141,6 +141,7 @@ def _entry(owner: str, finding: Found) -> ChainReport:
         return ChainReport(layers, finding.widths, "torch", reason, 1.0, extras=finding.extras)
     decision = (finding.dispatcher and finding.dispatcher.last) or Decision((), _NEVER_ASKED)
     config = "+".join(span.config for span in decision.spans if span.backend != "torch")
+    left = (span for span in decision.spans if span.backend == "torch")
     return ChainReport(
         layers,
         finding.widths,
@@ -149,6 +150,7 @@ def _entry(owner: str, finding: Found) -> ChainReport:
         decision.speedup,
         config,
         extras=finding.extras,
+        unfused=tuple(name for span in left for name in layers[span.start : span.stop]),
     )
 
 
