@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from mlpfuse import collector
 from mlpfuse.options import check_options
 from mlpfuse.report import Comparison, Report
 
@@ -39,8 +40,9 @@ def optimize(
         measure: Time a chain once, and keep the result, where no table answers.
         skip: Glob patterns of module names to leave alone.
     """
-    from mlpfuse.autotune.planner import check_available
-    from mlpfuse.capture import install, private, state, variant
+    with collector.paused():
+        from mlpfuse.autotune.planner import check_available
+        from mlpfuse.capture import install, private, state, variant
 
     _check_model(model)
     options = check_options(precision, backends, force, profile, measure, skip)

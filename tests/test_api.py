@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 import inspect
 import io
 import json
@@ -318,3 +319,19 @@ def test_importing_and_tracing_load_nothing_heavy():
         "assert not torch.cuda.is_initialized()"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_the_cycle_collector_is_left_as_it_was(running):
+    model, x = (
+        nn.Sequential(nn.Linear(8, 23 + running), nn.ReLU(), nn.Linear(23 + running, 8)),
+        torch.zeros(9, 8),
+    )
+    try:
+        gc.enable() if running else gc.disable()
+        assert mlpfuse.explain(mlpfuse.optimize(model), x, gpu="h100").chains and gc.isenabled() == running
+        with pytest.raises(ValueError, match="no cost table"):
+            mlpfuse.explain(model, x, gpu="abacus")
+        assert gc.isenabled() == running
+    finally:
+        gc.enable()

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from mlpfuse import backends, progress
+from mlpfuse import backends, collector, progress
 from mlpfuse.autotune import local
 from mlpfuse.autotune.benchmarker import Benchmarker, summary
 from mlpfuse.backends import machine
@@ -75,7 +75,8 @@ class Planner:
         if workload not in known:
             timed = self._timed(workload)
             estimator = self._borrowed if self._borrowed and not timed else self.estimator
-            known[workload] = Prices(self.space(workload), estimator, timed=timed)
+            with collector.paused():
+                known[workload] = Prices(self.space(workload), estimator, timed=timed)
         return known[workload]
 
     def decide(
@@ -300,6 +301,7 @@ def _tables(gpu: Gpu, profile: str | None, steady: bool = False) -> tuple[Table,
 
 
 @functools.cache
+@collector.paused()
 def _planner(target: torch.device | str, options: Options, _folders: object) -> Planner:
     if isinstance(target, str):
         try:

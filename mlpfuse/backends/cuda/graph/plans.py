@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple, ParamSpec, TypeVar
 
+from mlpfuse import collector
 from mlpfuse.backends.cuda import forms
 from mlpfuse.backends.cuda.graph import indexing
 from mlpfuse.backends.cuda.graph.formats import Form, Format, Unsupported
@@ -267,6 +268,7 @@ def _is_copy(value: Value) -> bool:
 
 def _or_why(plan: Callable[Arguments, Plan]) -> Callable[Arguments, Plan | str]:
     @functools.lru_cache(256)
+    @collector.paused()
     def cached(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan | str:
         try:
             return plan(*args, **kwargs)
