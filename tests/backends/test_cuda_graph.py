@@ -80,6 +80,16 @@ def test_any_block_meets_the_contract(device, mode, block, data):
     meets_the_contract(workload, device, Layout(needs_grad=data.draw(needs_of(block))))
 
 
+def test_fp32_results_do_not_shrink_on_average_and_whole_numbers_stay_exact(device):
+    """A bias of one rounding shows in the gradient of a loss that is near its minimum."""
+    workload = Workload.of(Chain.of([16, 160, 64], "none", bias=False), "fp32")
+    runner, (x, *weights) = prepare(workload, device), check.sample(workload, 128, device)
+    y, exact = output(runner, x, weights), exact_output(workload.chain, x, weights)
+    assert abs((y * exact).sum() / exact.square().sum() - 1) < 2**-25
+    x, weights = (10 * x).round(), [(50 * one).round() for one in weights]
+    assert torch.equal(output(runner, x, weights).double(), exact_output(workload.chain, x, weights))
+
+
 @settings(max_examples=60)
 @given(block=blocks(1024), mode=st.sampled_from([*MODES]), training=st.booleans(), data=st.data())
 def test_what_is_not_refused_has_a_plan_that_fits(block, mode, training, data):

@@ -190,6 +190,25 @@ inline float quick_cos(float x) { return cosf(x); }
     }
 }
 
+[[gnu::always_inline]] inline int exponent_of(float value) {
+    return value == 0 ? -1000 : int(__builtin_bit_cast(u32, value) >> 23 & 255) - 127;
+}
+
+// As tensor cores add: each term is cut off 25 bits below the largest exponent, and the sum is cut to fp32.
+[[gnu::optimize(2)]] inline float truncated_sum(float start, const float* a, const float* b) {
+    int top = exponent_of(start);
+    double exact = start;
+    for (int i = 0; i < 16; ++i) {
+        const int own = exponent_of(a[i]) + exponent_of(b[i]);
+        top = own > top ? own : top, exact += double(a[i]) * b[i];
+    }
+    if (top < -300 || exact - exact != 0) return exact;
+    const double steps = __builtin_bit_cast(double, i64(1023 + 25 - top) << 52);
+    i64 total = start * steps;
+    for (int i = 0; i < 16; ++i) total += i64(double(a[i]) * b[i] * steps);
+    return __builtin_bit_cast(double, __builtin_bit_cast(i64, total / steps) >> 29 << 29);
+}
+
 [[gnu::optimize(2)]] inline void finish(int index) {
     const Running& job = fibres[current].jobs[index];
     int lane = current % 32;
@@ -205,9 +224,7 @@ inline float quick_cos(float x) { return cosf(x); }
         read_across(job.b, own / 2 * 8 + lane % 4 * 2 + own % 2, b);
         for (int half = 0; half < 2; ++half) {
             float& sum = job.sums[own / 2 * 4 + 2 * half + own % 2];
-            float total = job.add ? sum : 0;
-            for (int along = 0; along < 16; ++along) total += a[half][along] * b[along];
-            sum = total;
+            sum = truncated_sum(job.add ? sum : 0, a[half], b);
         }
     }
 }

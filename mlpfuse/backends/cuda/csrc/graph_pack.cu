@@ -48,6 +48,13 @@ template <class Body> INLINE void each_line(const Matrix& matrix, Body body) {
     }
 }
 
+// Tensor cores truncate, which shrinks a sum of `depth` products by this share on average. All rows err the same way,
+// so that would not average out of a gradient. A weight makes up for it, unless it is so round that sums may be exact.
+INLINE float low_weight(float scaled, float high, int depth) {
+    const float shrinkage = (0.37f + 0.28f * depth / 16) * 0x1p-24f;
+    return scaled == high ? 0 : fmaf(scaled, shrinkage, scaled - high) * LOW_SCALE;
+}
+
 INLINE void pack_column(const Arguments& call, const Matrix& matrix, int column) {
     const int out = feature_at(column), block = column / BLOCK * BLOCK, columns = least(BLOCK, matrix.columns - block);
     float top = 0;
@@ -67,12 +74,13 @@ INLINE void pack_column(const Arguments& call, const Matrix& matrix, int column)
             loses |= fabsf(scaled[i]) < LEAST_SCALED && value != 0;
             has_zero |= value == 0 && feature_at(k + i) < source.ins;
         }
+        const int first = k / SLICE * SLICE, depth = least(SLICE, padded - first);
         Line high, low;
         UNROLLED for (int i = 0; i < 4; ++i) {
-            high.words[i] = pair_of(scaled[2 * i], scaled[2 * i + 1]);
-            low.words[i] = low_halves(scaled[2 * i], scaled[2 * i + 1], high.words[i]);
+            const u32 pair = high.words[i] = pair_of(scaled[2 * i], scaled[2 * i + 1]);
+            low.words[i] = pair_of(low_weight(scaled[2 * i], first_of(pair), depth),
+                                   low_weight(scaled[2 * i + 1], first_of(pair >> 16), depth));
         }
-        const int first = k / SLICE * SLICE, depth = least(SLICE, padded - first);
         Line* piece = call.packed() + matrix.line + (block * matrix.depth + (before + first) * columns) / 8 * PLANES;
         Line* to = piece + (column - block) / 8 * depth + (k - first) + column % 8;
         *to = high;
