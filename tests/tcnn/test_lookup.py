@@ -163,3 +163,9 @@ def test_it_compiles_with_one_access_for_each_entry():
             print(len(re.findall(r"(ld|atom|red)\\.global\\S*\\.v2\\.[bf]32", ptx)) / own.constant.group)
     """
     assert python(source, TRITON_INTERPRET="0", TRITON_STORE_BINARY_ONLY="0").split() == ["4.0"] * 3
+
+
+def test_a_level_whose_corners_share_one_entry_passes_the_check(device, launches):
+    module = filled(3, {"otype": "TiledGrid", "n_levels": 2, "per_level_scale": 2.0**15})
+    x = torch.rand(9, 3, device=device, requires_grad=True)
+    assert torch.autograd.grad(module(x).sum(), x)[0].isfinite().all() and (1, COEFFICIENTS) in launches

@@ -107,6 +107,8 @@ def grid_kernel(
         elif P.order > 0:
             given += (tl.load(coefficients + row * COUNT + partial),)
     tile = tl.zeros((P.rows, P.group, P.features), tl.float32)
+    if P.copies > 1:
+        entries += tl.program_id(0) % P.copies * P.pitch
 
     for within in tl.static_range(P.group):
         level, cells = _level(levels + (first_level + within) * (4 + P.dimensions), P), ()

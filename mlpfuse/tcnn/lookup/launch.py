@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 _LANES = 128
 #: A program takes levels until it has this many features, or their entries fill this share of L2.
 _MOST_FEATURES, _L2_SHARE = 8, 1 / 3
+#: An entry of a table this small takes so many terms that one running sum would lose digits.
+_SMALL_TABLE, _COPIES = 2**16, 16
 _CHECKED_ROWS, _CHECKED_ENTRIES = 77, 509
 
 
@@ -57,6 +59,8 @@ class Program:
     sides: int
     corners: int  # Of each lane.
     rows: int
+    copies: int  # Of the table's gradient, which programs add to in turn,
+    pitch: int  # and the floats in each.
 
 
 def build(table: Table, order: int, by: int, dtype: torch.dtype, l2_bytes: int) -> Build:
@@ -69,7 +73,10 @@ def build(table: Table, order: int, by: int, dtype: torch.dtype, l2_bytes: int) 
     group, sides = math.gcd(len(table.levels), 1 << most.bit_length() - 1), 1 + bool(table.degree)
     name, dimensions = ("entries", "features", "coefficients")[by], table.dimensions
     shape = dimensions, table.degree, table.features, table.width, group, sides, sides ** (dimensions - 1)
-    program = Program(name, order, partials(dimensions, table.degree, order), *shape, _LANES // sides)
+    copies = (_COPIES, table.size) if by == ENTRIES and table.size <= _SMALL_TABLE else (1, 0)
+    program = Program(
+        name, order, partials(dimensions, table.degree, order), *shape, _LANES // sides, *copies
+    )
     return Build(grid_kernel, (*map(Pointer, ("fp32", "i32", "fp32", NAMES[dtype], "fp32")), "i64"), program)
 
 
@@ -97,7 +104,8 @@ class Kernel:
     def __call__(self, x: Tensor, factors: Sequence[Tensor | None]) -> Tensor:
         rows, program = len(x), self._program
         if self._by == ENTRIES:
-            found = x.new_zeros(self._size, dtype=torch.float32)
+            shape = (program.copies, program.pitch) if program.pitch else (self._size,)
+            found = x.new_zeros(shape, dtype=torch.float32)
         elif self._by == FEATURES:
             found = x.new_empty(rows, program.width, dtype=self._dtype)
         else:
@@ -107,6 +115,8 @@ class Kernel:
         given = (found if one is None else dense(one.to(dtype)) for one, dtype in pairs)
         tensors = [dense(x.float()), self._levels, *given]
         self._kernel.launch(-(-rows // program.rows), self._groups, *map(self._kernel.address, tensors), rows)
+        if program.pitch:
+            return found[:, : self._size].sum(0)
         return found.sum(0) if self._by == COEFFICIENTS else found
 
     def _check(self, table: Table, device: torch.device) -> None:
@@ -124,11 +134,13 @@ class Kernel:
             for shape in (*((_CHECKED_ROWS, width) for width in widths), (small.size,))
         )
         # Smaller features keep the derivatives of fine levels within fp16.
-        coefficients /= max(level.scale for level in table.levels) ** self._order + 1
+        coefficients /= (steepest := max(level.scale for level in table.levels) ** self._order + 1)
         factors = [entries, features.to(self._dtype), coefficients if self._order else None]
         factors[self._by] = None
         found, expected = self(x, factors), gradient(small, self._order, self._by, x, factors)
         limit = (1e-5 + torch.finfo(found.dtype).eps) * expected.double().norm()
+        # Where a level's corners share an entry, its terms cancel in a derivative, and only rounding is left.
+        limit += 2e-6 * (steepest if self._by == COEFFICIENTS else 1) * found.numel() ** 0.5
         if not (found.double() - expected).norm() <= limit:
             raise WrongNumbers("its results differ from those of the torch ops")
 
