@@ -79,9 +79,18 @@ def _inductor_passes(prices: Prices, rows: int) -> float:
     """What a block's other ops must still move through memory, at the rate of a narrow layer in PyTorch."""
     workload = prices.space.workload
     moved = sum(workload.graph.sizes[at] * _bytes_moved(workload, at) for at in range(len(workload.dtypes)))
+    moved = max(0, moved - _bytes_at_ends(workload))
     (copy,) = prices.estimator.estimates([Candidate(Workload.of(Chain((Layer(64, 64),))), "torch")])
     like_rows = rows * moved // (2 * 64 * BYTES["fp16"])
     return copy.price(like_rows).device if copy and like_rows else 0.0
+
+
+def _bytes_at_ends(workload: Workload) -> int:
+    """Inductor joins a norm at either end to the ops around. Beside our op, those are passes of their own."""
+    graph = workload.graph
+    normed = {arg for at in graph.where(*ROW_NORMS) for arg in graph.ops[at].args if arg < graph.input_count}
+    ends = normed.union(at for at in graph.outputs if graph.ops[at].kind in ROW_NORMS)
+    return sum(graph.sizes[at] * BYTES[workload.dtypes[at]] for at in ends) * (2 + 4 * workload.training)
 
 
 def _bytes_moved(workload: Workload, at: int) -> int:

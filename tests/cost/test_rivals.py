@@ -60,6 +60,8 @@ def test_inductor_pays_for_the_norms_and_masks_of_a_block():
         h = sketch.layer(sketch.layer(0, 512, "gelu"), 128)
         h = sketch.op("dropout", h, number=0.1) if "dropout" in kinds else h
         h = sketch.norm(h, "layer_norm") if "norm" in kinds else h
+        h = h if "last" in kinds else sketch.layer(h, 128)
         return decide(Workload.of(sketch.block(), "bf16-autocast", training=True), INDUCTOR).torch_us
 
     assert inductor_us() < inductor_us("dropout") < inductor_us("norm") < inductor_us("dropout", "norm")
+    assert inductor_us("norm", "last") - inductor_us("last") < (inductor_us("norm") - inductor_us()) / 2
