@@ -61,7 +61,6 @@ MESH = replace(
     "workload", [MESH, trained(BLOCKS[1], "tf32"), trained(BLOCKS[2], "bf16"), Workload.of(BLOCKS[1])]
 )
 def test_it_meets_the_contract(device, workload):
-    assert CUDA.configs(workload, INTERPRETER) == ("graph", "projected")
     check.enforce(CUDA, workload, check.errors(prepare(workload, device), device, ROWS))
 
 
@@ -92,7 +91,15 @@ def test_a_frozen_and_transposed_weight(device):
 
 
 def test_it_is_offered_only_where_it_can_gain_and_keeps_the_range_and_the_order_of_sums():
-    for workload in trained(convolution(20, "relu")), trained(edge_update(10, 3)), trained(BLOCKS[0], "fp16"):
+    wide = edge_update(10, 256)
+    for workload in trained(BLOCKS[1]), trained(wide, "bf16"), Workload.of(wide, "fp16"):
+        assert CUDA.configs(workload, INTERPRETER) == ("graph", "projected")
+    for workload in (
+        trained(convolution(20, "relu")),
+        trained(edge_update(10, 3)),
+        trained(wide, "fp16"),
+        MESH,
+    ):
         assert CUDA.configs(workload, INTERPRETER) == ("graph",)
     constant = Layout(needs_grad=(True, False, False, False, *[True] * 6))
     plans = (backend.plan_for(EDGE_UPDATE, INTERPRETER, name, constant) for name in ("graph", "projected"))

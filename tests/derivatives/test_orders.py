@@ -117,7 +117,7 @@ def test_three_orders_of_every_activation(device, kind, data, by_all):
     assert_orders(workload, device, data.draw(needs_of(workload.graph)), by_all=by_all)
 
 
-@pytest.mark.parametrize("kind", MATCHED)
+@pytest.mark.parametrize("kind", [kind for kind in MATCHED if kind != "pool"])  # Which only PyTorch does.
 @settings(max_examples=1 if ON_GPU else 2)
 @given(data=st.data(), by_all=st.booleans())
 def test_three_orders_of_every_op(device, kind, data, by_all):

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from mlpfuse.ir.ops import ENCODINGS, INDEXING, KINDS
+from mlpfuse.ir.ops import KINDS
 from mlpfuse.runtime import ops
 from tests.chains import ON_GPU
 from tests.hazards.twins import N_IN, WIDTH, assert_same, fuse, infer, step
+from tests.ir.test_ops import CUDA_ONLY
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -62,12 +63,7 @@ def test_every_op_compiles_and_gives_eagers_numbers(device, way, monkeypatch):
         assert_same(*found, tolerance=1e-4)
     assert ops.calls["triton backward"] == 4
     kinds = {op.kind for one in ops._segments.values() for op in one.workload.graph.ops}
-    assert kinds == set(KINDS) - {
-        *ENCODINGS,
-        *INDEXING,
-        "training_norm",
-        "member_affine",
-    }  # Triton has no form of these.
+    assert kinds == KINDS.keys() - CUDA_ONLY.keys()
 
 
 @pytest.mark.gpu

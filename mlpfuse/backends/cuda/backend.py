@@ -92,7 +92,7 @@ class CudaBackend:
             return (plan.name,)
         if plans.refusal(workload, gpu):
             return ()
-        return (GRAPH, PROJECTED) if projected.is_possible(workload, gpu) else (GRAPH,)
+        return (GRAPH, PROJECTED) if projected.may_gain(workload, gpu) else (GRAPH,)
 
     def padded_widths(self, workload: Workload) -> tuple[int, ...]:
         if workload.precision in ("fp32", "tf32"):

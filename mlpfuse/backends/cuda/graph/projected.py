@@ -21,11 +21,15 @@ from mlpfuse.backends.cuda.source import Build, Load
 from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
 from mlpfuse.ir.reference import DTYPES
-from mlpfuse.ir.workload import PLAIN, Layout, Workload
+from mlpfuse.ir.workload import BYTES, PLAIN, Layout, Workload
+
+#: Of a table's features. With 128, an edge's matmuls in 16 bits cost less than gathering fp32 projections.
+_LEAST_IN_16_BITS = 256
 
 
-def is_possible(workload: Workload, gpu: Gpu) -> bool:
-    if not (tables := tables_of(workload, PLAIN)):
+def may_gain(workload: Workload, gpu: Gpu) -> bool:
+    tables, in_halves = tables_of(workload, PLAIN), BYTES[workload.precision] == 2
+    if not tables or (in_halves and max(workload.graph.sizes[at] for at in tables) < _LEAST_IN_16_BITS):
         return False
     edges = Edges(workload, PLAIN, tables).workload
     return bool(edges.graph.layers) and not plans.refusal(edges, gpu)
