@@ -92,8 +92,11 @@ class Fused:
         tensors = list(tensors)
         for at, dtype, copies in self._inputs:
             if copies or tensors[at].dtype is not dtype:
-                tensors[at] = tensors[at].to(dtype, copy=True, memory_format=torch.contiguous_format)
+                tensors[at] = self.copied(tensors[at], dtype)
         return _apply(self, *tensors)
+
+    def copied(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     def draw_masks(self, like: Tensor) -> list[Tensor]:
         return reference.draw_masks(self.workload, like)

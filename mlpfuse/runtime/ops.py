@@ -3,7 +3,7 @@
 ``mlpfuse::run`` is one forward or backward of a runner. ``mlpfuse::route`` only stands for a route in
 Dynamo's graph, and dissolves into those and torch ops. Each is told what to do by a key, which is the same in
 every process for the same kernels, so that compiled graphs can be cached. ``mlpfuse::mask`` is a function
-of its seed alone, so a compiler may merge or repeat it.
+of its seed alone, so a compiler may merge or repeat it. ``mlpfuse::copy`` is a clone that Inductor cannot drop.
 """
 
 from __future__ import annotations
@@ -49,6 +49,9 @@ class _ThroughOp(Fused):
         self.reads, self.shows_output = self.kept, self.keeps_output
         self.key = _key(request, backends.get(request.backend).revision, self.reads, runner.saves)
         _segments[self.key], self.forward = self, self._forward
+
+    def copied(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.ops.mlpfuse.copy(tensor) if tensor.dtype is dtype else super().copied(tensor, dtype)
 
     def draw_masks(self, like: Tensor) -> list[Tensor]:
         if not private.inductor_draws():
@@ -146,6 +149,10 @@ def _blank_mask(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:
     return seed.new_empty(shape, dtype=torch.bool)
 
 
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 _library = torch.library.Library("mlpfuse", "DEF")
 _library.define("route(Tensor[] tensors, str key) -> Tensor[]")
 _library.impl("route", _route, "CompositeImplicitAutograd")
@@ -155,3 +162,7 @@ torch.library.register_fake("mlpfuse::run", _blank, lib=_library)
 _library.define("mask(Tensor seed, SymInt[] shape, float rate) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _library.impl("mask", _mask, "CompositeExplicitAutograd")
 torch.library.register_fake("mlpfuse::mask", _blank_mask, lib=_library)
+_library.define("copy(Tensor tensor) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+_library.impl("copy", _copy, "CompositeExplicitAutograd")
+torch.library.register_fake("mlpfuse::copy", _copy, lib=_library)
+torch.library.register_autograd("mlpfuse::copy", lambda ctx, grad: grad, lib=_library)

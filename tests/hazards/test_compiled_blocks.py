@@ -154,3 +154,21 @@ def test_a_shared_encoding_follows_its_frequency(device):
         with torch.no_grad():
             assert_same(fast(x), plain(x), 1e-4)
     assert sum("encode" in one for one in fused_kinds()) == 2
+
+
+@needs_hopper
+@pytest.mark.usefixtures("cuda_kernels")
+@torch._inductor.config.patch(QUICK_ON_A_CPU)
+def test_under_inductor_a_state_may_change_after_a_block_has_read_it(device):
+    def body(m, x):
+        y = m.net(cat([x, m.state], -1))
+        m.state.copy_(y.detach())
+        return y
+
+    plain = Net(body, net=mlp(16, 16, 8))
+    plain.register_buffer("state", torch.randn(7, 8))
+    model, x = copy.deepcopy(plain.to(device)), torch.randn(7, 8, device=device)
+    fast = torch.compile(mlpfuse.optimize(model, force=True, backends=["cuda"]), fullgraph=True)
+    pairs = (model, fast(x)), (plain, plain(x))
+    assert_same(*(torch.autograd.grad(y, [*net.net.parameters()], cotangent(y)) for net, y in pairs), 1e-4)
+    assert ops.calls["cuda backward"] == 1 and "concat" in fused_kinds()[0]
