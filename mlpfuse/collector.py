@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
+import threading
 from collections.abc import Iterator
+
+_stopped = threading.Lock()  # Held by whoever has stopped it, and is to start it again.
 
 
 @contextlib.contextmanager
@@ -13,10 +17,20 @@ def paused() -> Iterator[None]:
 
     Those would set off full collections, each of which walks all that importing torch has made.
     """
-    running = gc.isenabled()
-    gc.disable()
+    if stops := gc.isenabled() and _stopped.acquire(blocking=False):
+        gc.disable()
     try:
         yield
     finally:
-        if running:
-            gc.enable()
+        if stops:
+            _resume()
+
+
+def _resume() -> None:
+    if _stopped.locked():
+        gc.enable()
+        _stopped.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume)

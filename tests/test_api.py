@@ -4,6 +4,7 @@ import gc
 import inspect
 import io
 import json
+import os
 import pickle
 import random
 import re
@@ -16,7 +17,7 @@ import torch
 from torch import nn
 
 import mlpfuse
-from mlpfuse import backends
+from mlpfuse import backends, collector
 from mlpfuse.capture import codegen, private, variant
 from mlpfuse.capture.install import state_of
 from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, reference_dispatchers, traces, twins
@@ -335,3 +336,12 @@ def test_the_cycle_collector_is_left_as_it_was(running):
         assert gc.isenabled() == running
     finally:
         gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:This process")
+def test_a_process_that_is_forked_during_a_pause_collects():
+    with collector.paused():
+        if not (child := os.fork()):
+            os._exit(gc.isenabled())
+        assert not gc.isenabled()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1 and gc.isenabled()
