@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -29,7 +30,9 @@ SINGLETONS |= {"is_floating_point", "is_complex", "is_contiguous"}
 #: Attributes and methods of a tensor that do not look at its values.
 METADATA = SINGLETONS | ops.SHAPE_READS | {"device", "stride"}
 _NEAR = 16  # Ops.
-_REARRANGES = ops.RESHAPES | {"permute", "transpose", "getitem"}
+_REARRANGES = ops.RESHAPES | {"permute", "transpose", "getitem", "expand", "t"}
+#: Their result lies where their first tensor does, or they raise.
+_STAYS = _REARRANGES | ops.CONVOLUTIONS | ops.NORMS | {"bmm", "mean", "sum", "amax"}
 
 
 class Known(NamedTuple):
@@ -80,14 +83,24 @@ def _derive_shape(guards: Guards, node: Node) -> Known:
         x, weight = _shape(guards, node.args[0]), _shape(guards, node.args[1])
         source = guards.source("{0}[:-1] + {1}[:-1]", x.source, weight.source)
         return Known(source, x.value[:-1] + weight.value[:-1])
-    if name in ("addmm", "mm", "matmul") and len(node.args) > 1 and not node.kwargs:
+    if name == "T":
+        return _apply(guards, _reversed, [_shape(guards, node.args[0])])
+    if name == "einsum" and len(node.args) == 3 and isinstance(equation := node.args[0], str):
+        if not re.fullmatch("[a-zA-Z]+,[a-zA-Z]+->[a-zA-Z]+", equation := equation.replace(" ", "")):
+            raise Unknown
+        return _apply(
+            guards, _summed, [_value(guards, equation), *(_shape(guards, x) for x in node.args[1:])]
+        )
+    if name in ("addmm", "mm", "matmul", "bmm", "baddbmm") and len(node.args) > 1 and not node.kwargs:
         x, weight = _shape(guards, node.args[-2]), _shape(guards, node.args[-1])
+        if len(weight.value) > 2:
+            return _apply(guards, _multiplied, [x, weight])
         if len(weight.value) != 2:
             raise Unknown
         guards.require("len({0}) == 2", weight.source)
         source = guards.source("{0}[:-1] + {1}[1:]", x.source, weight.source)
         return Known(source, x.value[:-1] + weight.value[1:])
-    if name in ops.ARITHMETIC and not node.meta.get("pure"):
+    if name in ops.ARITHMETIC | {"addcmul"} and not node.meta.get("pure"):
         first, *others = (_shape(guards, n) for n in node.all_input_nodes if not n.meta.get("pure"))
         for other in others:
             if other.value == first.value:  # The quicker test.
@@ -167,7 +180,7 @@ def ancestor(guards: Guards, node: Any, attribute: str) -> Known:
     """A tensor that exists at the start and has the same value of this attribute."""
     if attribute == "dtype" and "known" not in node.meta:
         return _same_dtype(guards, node)
-    while attribute in PLACEMENT and _takes_after_input(node):
+    while attribute in PLACEMENT and _stays_with_input(node):
         node = _first_tensor(node)
     return _given_tensor(guards, node)
 
@@ -232,6 +245,12 @@ def _takes_after_input(node: Node) -> bool:
     return name == "linear" or (name in ops.POINTWISE and len(node.all_input_nodes) <= 1)
 
 
+def _stays_with_input(node: Node) -> bool:
+    name = ops.op_name(node)
+    reduces = name == "max" and len(node.all_input_nodes) == 1
+    return _takes_after_input(node) or reduces or name in _STAYS or bool(node.meta.get("norm"))
+
+
 def _operands(node: Node) -> list[Node]:
     """Of arithmetic in which all else is a real number, which never changes a floating dtype."""
     plain = all(type(arg) in (Node, int, float) for arg in node.args) and not node.kwargs
@@ -267,6 +286,22 @@ def _call(guards: Guards, function: Known, args: list[Known]) -> Known:
 def _broadcast(a: torch.Size, b: torch.Size) -> torch.Size:
     """Where they do not fit, the op itself raises."""
     return torch.Size([n if m == 1 else m for m, n in zip_longest(a[::-1], b[::-1], fillvalue=1)][::-1])
+
+
+def _reversed(whole: torch.Size) -> torch.Size:
+    return whole[::-1]
+
+
+def _multiplied(a: torch.Size, b: torch.Size) -> torch.Size:
+    """A vector has no dimension of rows, and gives none."""
+    return torch.Size([*_broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[-1:] * (len(b) > 1)])
+
+
+def _summed(equation: str, a: torch.Size, b: torch.Size) -> torch.Size:
+    """Sizes of 1 broadcast."""
+    operands, result = equation.replace(",", "").split("->")
+    sizes = dict(sorted(zip(operands, (*a, *b), strict=True), key=lambda pair: pair[1] != 1))
+    return torch.Size([sizes[letter] for letter in result])
 
 
 def _selected(table: torch.Size, axis: int, index: torch.Size) -> torch.Size:
