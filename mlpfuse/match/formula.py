@@ -183,4 +183,6 @@ def _spelled(node: Node, name: str) -> Activation | None:
         arguments[key] = number(value) if kind is float else value
         if type(arguments[key]) is not kind:
             return None
-    return SPELLINGS[name](**arguments)
+    found = SPELLINGS[name](**arguments)
+    # In place, a negative slope makes PyTorch's backward raise.
+    return None if found and found.param < 0 and ops.differs_in_place(node) else found

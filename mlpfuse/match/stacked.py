@@ -44,7 +44,7 @@ def vector_shape(node: Any) -> tuple[int, ...] | None:
     name = ops.op_name(node) if isinstance(node, Node) and not ops.is_in_place(node) else ""
     unsqueezes = name == "unsqueeze" and ops.argument(node, 1, "dim") in (1, -2)
     if unsqueezes or (name == "getitem" and node.args[1] in _NEW_ROW):
-        rows = fixed_shape(node.args[0]) or ()
+        rows = fixed_shape(ops.argument(node, 0, "input")) or ()
         return (rows[0], 1, rows[1]) if len(rows) == 2 else None
     shape = fixed_shape(node) or ()
     return shape if len(shape) == 3 and shape[1] == 1 else None

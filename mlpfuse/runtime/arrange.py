@@ -95,9 +95,15 @@ def _stays_channels_last(x: Tensor) -> bool:
     return all(stride == math.prod(rows.shape[at + 1 :]) for at, stride in enumerate(rows.stride()))
 
 
+def _may_pass_for_channels_last(x: Tensor) -> bool:
+    """Otherwise a convolution or a concatenation gives a contiguous result."""
+    return all(outer >= inner for outer, inner in pairwise(x.movedim(1, -1).stride()))
+
+
 def _shows_its_order(graph: Graph, at: int, x: Tensor) -> bool:
     """Whether the order of an input's dimensions in memory would show in the strides of an output."""
-    resets = ("linear", "layer_norm") if x.dim() <= 3 or not graph.channels_first else ()
+    may_keep = graph.channels_first and x.dim() > 3 and _may_pass_for_channels_last(x)
+    resets = () if may_keep else ("linear", "layer_norm", "concat")
     if all(graph.ops[user].kind in resets for user in graph.users[at]):
         return False
     strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if stride and size > 1]

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from itertools import permutations
 
 import pytest
 import torch
@@ -259,12 +260,12 @@ def _convolutions(body):
 @pytest.mark.parametrize(
     ("body", "fused"),
     [
-        (lambda m, x: m.down(m.drop(m.up(x).relu())), 2),
-        (lambda m, x: m.down(m.up(x).relu()).contiguous(), 2),
+        (lambda m, x: m.down(m.drop(m.up(x).relu())), 4),
+        (lambda m, x: m.down(m.up(x).relu()).contiguous(), 4),
         (lambda m, x: m.down(m.drop(m.up(x).relu().contiguous())), 0),
-        (lambda m, x: m.down(m.up(x).relu()).contiguous(memory_format=torch.channels_last), 2),
-        (lambda m, x: m.one(m.up(x).relu()).sigmoid(), 1),
-        (lambda m, x: m.drop(m.join(torch.cat([x, m.one(m.up(x)).sigmoid()], 1))), 1),
+        (lambda m, x: m.down(m.up(x).relu()).contiguous(memory_format=torch.channels_last), 4),
+        (lambda m, x: m.one(m.up(x).relu()).sigmoid(), 3),
+        (lambda m, x: m.drop(m.join(torch.cat([x, m.one(m.up(x)).sigmoid()], 1))), 3),
     ],
 )
 def test_convolutions_have_pytorchs_strides_and_masks_on_any_input(body, fused):
@@ -364,3 +365,36 @@ def test_the_kernels_run_gemmas_norm_under_autocast(device):
     grads = [torch.autograd.grad(y.sum(), net.offset) for y, net in zip(outputs, (model, plain), strict=True)]
     torch.testing.assert_close((outputs[0], grads[0]), (outputs[1], grads[1]), rtol=4e-3, atol=4e-3)
     assert fused_calls(model) == {("a", "b"): 1}
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize("order", [*permutations(range(4))])
+def test_convolutions_on_a_permuted_input(order):
+    model, plain = _convolutions(lambda m, x: m.drop(m.join(torch.cat([x, m.one(m.up(x).relu())], 1))))
+    x = torch.randn([(2, 8, 3, 5)[at] for at in order]).permute([*map(order.index, range(4))])
+    agree(model, plain, x)
+    assert model(x).stride() == plain(x).stride() and bool(fused_calls(model)) == (order != (0, 2, 3, 1))
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.filterwarnings("ignore:This overload")
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda y, out: torch.rsqrt(torch.add(torch.mean(y**2, -1, True), 2, 0.5)),
+        lambda y, out: torch.rsqrt(torch.mean(y**2, -1, True, out=out) + 1e-5),
+        lambda y, out: torch.rsqrt(torch.mean(y**2, -1, True) + 1e-5, out=out),
+    ],
+)
+@torch.no_grad()
+def test_a_written_out_norm_with_further_arguments_is_no_norm(factor):
+    model, plain = twins(Net(lambda m, x, out: m.b((y := m.a(x)) * factor(y, out))))
+    agree(model, plain, torch.randn(5, 8), torch.zeros(5, 1))
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize("activate", [F.leaky_relu_, F.elu_])
+def test_a_negative_slope_in_place_raises_as_in_pytorch(activate):
+    for net in twins(Net(lambda m, x: m.b(activate(m.a(x), -0.5)))):
+        with pytest.raises(RuntimeError, match="negative slope"):
+            net(torch.randn(5, 8)).sum().backward()

@@ -79,6 +79,12 @@ def test_channels_last_keeps_the_block_without_the_pool():
     assert ran(model) == [False]
 
 
+def test_a_permuted_input_as_in_pointnet_plus_plus(device):
+    model, plain = twins(network(lambda m, y: y.max(2)[0], 4).to(device), backends=["cuda"])
+    agree(model, plain, x := torch.randn(2, 5, 4, 3, device=device).permute(0, 3, 2, 1))
+    assert model(x).stride() == plain(x).stride() and ran(model) == [True]
+
+
 def step(net, x, order=1):
     y = net(x := x.to(net.net[0].weight.dtype).detach().requires_grad_())
     wanted = [x, *net.net.parameters()]

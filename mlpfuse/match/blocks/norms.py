@@ -135,7 +135,9 @@ def _written_out(node: Node) -> Norm | None:
     shifted = mean and _only_user(mean, "add")
     root = shifted and _only_user(shifted, "rsqrt", "sqrt")
     last = root and _only_user(root, "mul" if ops.op_name(root) == "rsqrt" else "div")
-    if not (mean and shifted and root and last) or shifted.kwargs or last.kwargs or "dtype" in mean.kwargs:
+    if not (mean and shifted and root and last) or not {*mean.kwargs} <= {"dim", "keepdim"}:
+        return None
+    if shifted.kwargs or root.kwargs or last.kwargs or len(shifted.args) != 2:
         return None
     eps = formula.number(next((arg for arg in shifted.args if arg is not mean), None))
     over_rows = ops.argument(mean, 1, "dim") in (-1, (-1,), [-1]) and ops.argument(mean, 2, "keepdim") is True
