@@ -3,7 +3,7 @@
 ``mlpfuse::run`` is one forward or backward of a runner. ``mlpfuse::route`` only stands for a route in
 Dynamo's graph, and dissolves into those and torch ops. Each is told what to do by a key, which is the same in
 every process for the same kernels, so that compiled graphs can be cached. ``mlpfuse::mask`` is a function
-of its seed alone, so a compiler may merge or repeat it. ``mlpfuse::copy`` is a clone that Inductor cannot drop.
+of its seed alone, so a compiler may merge or repeat it. ``mlpfuse::copy`` is a clone that none can drop.
 """
 
 from __future__ import annotations
