@@ -47,7 +47,8 @@ class _ThroughOp(Fused):
         runner, self.backend = self.runner, request.backend
         # A compiled graph saves, and so checks for changes in place, only what its backward takes.
         self.reads, self.shows_output = self.kept, self.keeps_output
-        self.key = _key(request, backends.get(request.backend).revision, self.reads, runner.saves)
+        revision = backends.get(request.backend).revision
+        self.key = _key(request, revision, self.reads, self._inputs, runner.saves)
         _segments[self.key], self.forward = self, self._forward
 
     def copied(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -49,7 +49,7 @@ class ProjectedPlan:
             found.append(plans.of_primitives(forward, workload.precision, given, wide, gpu))
             if workload.training:
                 results = given[: len(backward.outputs)]
-                given += ("fp32",) * (backward.input_count - len(given))
+                given += (PROJECTIONS,) * (backward.input_count - len(given))
                 found.append(plans.of_primitives(backward, workload.precision, given, results, gpu))
         self.plans = [*map(plans.made, found)]
 
