@@ -66,6 +66,12 @@ class Matrix:
     in_stride: int
     out_stride: int
     held: bool = False  # The tuple has its tiles at ``index``, in place of a pointer.
+    padding: tuple[int, int] = (0, 0)  # How many of its rows and columns are zeros that packing added.
+
+    @property
+    def depth(self) -> int:
+        """The products in each sum."""
+        return self.n_in - self.padding[0]
 
     @property
     def end(self) -> int:
@@ -74,7 +80,8 @@ class Matrix:
 
     @property
     def transposed(self) -> Matrix:
-        return Matrix(self.index, self.offset, self.n_out, self.n_in, self.out_stride, self.in_stride)
+        shape = self.n_out, self.n_in, self.out_stride, self.in_stride
+        return Matrix(self.index, self.offset, *shape, padding=self.padding[::-1])
 
 
 NO_BIAS = Matrix(ABSENT, 0, 0, 0, 0, 0)

@@ -80,7 +80,8 @@ class Weights:
             return self.matrix(window)
         if window not in self.packed:
             n_out, n_in = (round_up(n, 64 if n > 32 else 16) for n in window.shape)
-            self.packed[window] = Matrix(self._slots.packed, self._size, n_in, n_out, 1, n_in)
+            padding = n_in - window.shape[1], n_out - window.shape[0]
+            self.packed[window] = Matrix(self._slots.packed, self._size, n_in, n_out, 1, n_in, False, padding)
             self._size = round_up(self.packed[window].end, Packing.block)
         return self.packed[window]
 

@@ -82,7 +82,8 @@ def packing(workload: Workload, layout: Layout) -> Packing:
     for source, shape in zip(sources, workload.chain.param_shapes, strict=True):
         n_in, n_out = (min(padded(width), round_up(width, 64)) for width in (source.n_in, source.n_out))
         n_in = n_in if len(shape) == 2 else 1
-        targets.append(Matrix(0, offset, n_in, n_out, 1, n_in))
+        padding = n_in - source.n_in, n_out - source.n_out
+        targets.append(Matrix(0, offset, n_in, n_out, 1, n_in, padding=padding))
         offset = round_up(targets[-1].end, Packing.block)
     return Packing(sources, tuple(targets), offset)
 

@@ -80,11 +80,11 @@ def _sums(
     if EDGE.sliced:
         for row in range(0, EDGE.width, EDGE.tile):
             piece = _cross(load_rows(source[0], source[1], span, row, EDGE, P), buffers, span, row, 0, P)
-            z = multiply(piece, load_weight(params, row, part * P.edges[1].tile, 0, P), z, P)
+            z = multiply(piece, load_weight(params, row, part * P.edges[1].tile, 0, P), z, P, EDGE.width)
     elif P.resident:
-        z = multiply(h, held[0][LAYER][part], z, P)
+        z = multiply(h, held[0][LAYER][part], z, P, EDGE.width)
     else:
-        z = multiply(h, load_weight(params, 0, part * P.edges[LAYER + 1].tile, LAYER, P), z, P)
+        z = multiply(h, load_weight(params, 0, part * P.edges[LAYER + 1].tile, LAYER, P), z, P, EDGE.width)
     return z
 
 
@@ -106,12 +106,13 @@ def _two_layers(
         for part in tl.static_range(HIDDEN.slices):
             z = _sums(h, source, params, held, buffers, span, part, LAYER, P)
             piece = _cross(z, buffers, span, part * HIDDEN.tile, LAYER + 1, P)
-            total = multiply(piece, held[0][LAYER + 1][part], total, P)
+            total = multiply(piece, held[0][LAYER + 1][part], total, P, HIDDEN.width)
     else:
         for part in dynamic_range(trips(HIDDEN.slices, P)):
             z = _sums(h, source, params, held, buffers, span, part, LAYER, P)
             piece = _cross(z, buffers, span, part * HIDDEN.tile, LAYER + 1, P)
-            total = multiply(piece, load_weight(params, part * HIDDEN.tile, 0, LAYER + 1, P), total, P)
+            weight = load_weight(params, part * HIDDEN.tile, 0, LAYER + 1, P)
+            total = multiply(piece, weight, total, P, HIDDEN.width)
     return total
 
 

@@ -40,7 +40,7 @@ def _replay(h: tl.tensor, weights: tl.tuple, biases: tl.tuple, params: tl.tuple,
     for layer in tl.static_range(P.depth):
         inputs += (h,)
         bias = biases[layer] if P.holds_biases else load_bias(params, 0, layer, P)
-        z = multiply(h, weights[layer], in_every_row(bias, P), P)
+        z = multiply(h, weights[layer], in_every_row(bias, P), P, P.edges[layer].width)
         h = without_padding(activate(z, P.edges[layer + 1], P), 0, P.edges[layer + 1])
         derivative = h if P.edges[layer + 1].plain_relu else derivative_at(z, P.edges[layer + 1], P)
         # An fp32 output's derivative can be beyond fp16's range where its product with the gradient is not.
@@ -88,7 +88,8 @@ def recompute_kernel(
             bias_sum = add_bias_sum(bias_sums[at], delta, P)
             new_weight_sums = (weight_sum,) + new_weight_sums  # noqa: RUF005 (Triton cannot unpack)
             new_bias_sums = (bias_sum,) + new_bias_sums  # noqa: RUF005
-            carried = multiply(delta, tl.trans(weights[at]), tl.zeros(inputs[at].shape, tl.float32), P)
+            zeros = tl.zeros(inputs[at].shape, tl.float32)
+            carried = multiply(delta, tl.trans(weights[at]), zeros, P, P.edges[at + 1].width)
         weight_sums, bias_sums = new_weight_sums, new_bias_sums
         if P.stores_output:
             store_rows(x_grad, carried, tile_span(tile, rows, P), 0, FIRST, P)

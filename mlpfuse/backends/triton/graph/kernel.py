@@ -137,7 +137,7 @@ def _add_piece(
         weight = tensors[M.index][(row // ROWS + PIECE) * AFTER.slices + column // AFTER.tile]
     else:
         weight = rounded(load_matrix(tensors, row + PIECE * ROWS, column, M, ROWS, AFTER.tile), F.precision)
-    return multiply(h, weight, total, F)
+    return multiply(h, weight, total, F, M.depth - PIECE * ROWS)
 
 
 @triton.jit

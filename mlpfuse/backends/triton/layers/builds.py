@@ -55,6 +55,7 @@ class Splitting:
     size: int
     rows: int = 256
     columns: int = 16
+    slice: int = _MATMUL.slice  # The products that are summed inside the tensor cores.
 
     @property
     def planes(self) -> int:

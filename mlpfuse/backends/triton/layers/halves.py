@@ -7,7 +7,14 @@ An entry is then off by fp32's rounding, or by 2^-50 of that largest one, whiche
 import triton
 import triton.language as tl
 
-from mlpfuse.backends.triton.tiles import load_matrix, load_rows, load_vector
+from mlpfuse.backends.triton.tiles import (
+    COMPILED,
+    additions_ahead,
+    compensated,
+    load_matrix,
+    load_rows,
+    load_vector,
+)
 
 #: The low half is stored times this, which keeps it out of fp16's subnormal range.
 _LOW_SCALE = tl.constexpr(2048.0)
@@ -29,10 +36,13 @@ def _power(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _halves(x: tl.tensor, exponent: tl.tensor) -> tl.tuple:
+def _halves(x: tl.tensor, exponent: tl.tensor, shrinkage: tl.tensor = None) -> tl.tuple:
     x *= _power(-tl.maximum(exponent, _TOP + 1) + (254 + _TOP))
     high = x.to(tl.float16)
-    return high, ((x - high.to(tl.float32)) * _LOW_SCALE).to(tl.float16)
+    low = x - high.to(tl.float32)
+    if shrinkage is not None and COMPILED:
+        low = compensated(low, x, shrinkage)
+    return high, (low * _LOW_SCALE).to(tl.float16)
 
 
 @triton.jit
@@ -43,8 +53,11 @@ def _split_columns(packed: tl.tensor, planes: tl.tensor, M: tl.constexpr, K: tl.
     columns, exponent = column + tl.arange(0, K.columns), _exponent(top)
     tl.store(planes + 2 * K.size + M.offset + columns, exponent)
     for row in range(0, M.n_in, K.rows):
-        high, low = _halves(load_matrix((packed,), row, column, M, K.rows, K.columns), exponent[None, :])
         rows = row + tl.arange(0, K.rows)[:, None]
+        # As in ``multiply``, but products of fp16 values are long, so that every addition has bits to cut.
+        ahead = additions_ahead(rows, tl.minimum((rows // K.slice + 1) * K.slice, M.depth))
+        weight = load_matrix((packed,), row, column, M, K.rows, K.columns)
+        high, low = _halves(weight, exponent[None, :], 0.59 * 2.0**-24 * ahead)
         places = planes + M.offset + (rows * M.in_stride + columns[None, :] * M.out_stride)
         tl.store(places, high, rows < M.n_in)
         tl.store(places + K.size, low, rows < M.n_in)

@@ -28,7 +28,7 @@ def _sums(
     total = tl.zeros((P.rows, P.edges[1].tile), tl.float32)
     for row in range(0, BEFORE.width, BEFORE.tile):
         h = load_rows(source, (BEFORE.width, 1), span, row, BEFORE, P)
-        total = multiply(h, load_weight((packed,), row, column, 0, P), total, P)
+        total = multiply(h, load_weight((packed,), row, column, 0, P), total, P, BEFORE.width)
     return total
 
 
