@@ -89,11 +89,14 @@ class Fused:
             tensors = (*tensors, *self.draw_masks(tensors[0]))
         if not self.workload.training:
             return self.forward(tensors)[0]
-        tensors = list(tensors)
+        return _apply(self, *self.for_saving(*tensors))
+
+    def for_saving(self, *given: Tensor) -> list[Tensor]:
+        tensors = list(given)
         for at, dtype, copies in self._inputs:
             if copies or tensors[at].dtype is not dtype:
                 tensors[at] = self.copied(tensors[at], dtype)
-        return _apply(self, *tensors)
+        return tensors
 
     def copied(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -72,6 +72,10 @@ def _outline(x: Tensor) -> Hashable:
     )
 
 
+def _dense_form(x: Tensor) -> tuple[Any, ...]:
+    return "dense", False, x.device, x.dtype, x.shape[-1], x.requires_grad
+
+
 def mode_of(x: Tensor) -> Hashable:
     where = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(where):
@@ -146,9 +150,7 @@ class Dispatcher(Site):
 
         try:
             if ready := self._plain and x.is_contiguous() and not x.data_ptr() % 16 and not x.is_neg():
-                width = x.shape[-1]
-                form: tuple[Any, ...] = "dense", False, x.device, x.dtype, width, x.requires_grad
-                rows = x.numel() // width
+                form, rows = _dense_form(x), x.numel() // x.shape[-1]
             else:
                 tensors, form, rows = self._arranged(tensors)
         except Unsupported as why:
@@ -236,6 +238,10 @@ class Dispatcher(Site):
             tensors = (*map(dense, tensors[: self._count]), *tensors[self._count :])
         outputs = route.run(tensors)
         return outputs if first is self.graph.channels_first else [*map(_channels_first, outputs)]
+
+    def routes_of(self, tensors: Sequence[Tensor]) -> Routes | str:
+        """Those of a chain on a dense input, or why it has none."""
+        return self._routes_for((_dense_form(tensors[0]), mode_of(tensors[0])), tensors, tensors[1:])
 
     def _routes_for(
         self, call: tuple[Any, ...], tensors: Sequence[Tensor], params: Sequence[Tensor]

@@ -120,6 +120,11 @@ class Routes:
                 self._by_size[size] = route
         return route.captured if route.captured and is_capturing(self._device) else route
 
+    def settled(self, rows: int) -> Route | None:
+        """What ``at`` gives, where that is known and asking would change nothing."""
+        route = self._by_size.get(size_class(rows)) if self.steady else None
+        return route.captured if route and route.captured and is_capturing(self._device) else route
+
     def forecast(self, rows: int) -> list[Request]:
         """What ``at`` will likely time and run. Nothing if the graph is sure to be declined."""
         planner, failed = planner_for(self._device, self._options), frozenset(self._failed)

@@ -60,7 +60,8 @@ class Composite(Encoder):
         return at, sum(values) if self.reduction == "Sum" else math.prod(values)
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
-        shares = params.split([part.encoder.n_params for part in self.parts])
+        sizes = [part.encoder.n_params for part in self.parts]
+        shares = params.split(sizes) if any(sizes) else [params] * len(sizes)
         found = [part(x, share) for part, share in zip(self.parts, shares, strict=True)]
         if self.reduction == "Concatenation":
             return torch.cat(found, -1)

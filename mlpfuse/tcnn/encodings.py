@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Encoder:
-    """A function of ``n_in`` coordinates and a flat vector of parameters. Its own result is empty."""
+    """A function of ``n_in`` coordinates and any parameters, as one vector. Its own result is empty."""
 
     n_in: int
 

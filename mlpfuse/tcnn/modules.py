@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -67,8 +66,10 @@ class Module(nn.Module):
             raise ValueError(
                 f"the input must have {self.n_input_dims} columns, and its shape is {[*x.shape]}"
             )
-        wide = torch.promote_types(self.dtype, torch.float32)
-        return x.to(self.params.device, wide), self.params.to(wide)
+        params, wide = self.params, torch.float64 if self.dtype is torch.float64 else torch.float32
+        if x.dtype is params.dtype is wide and x.device == params.device:
+            return x, params
+        return x.to(params.device, wide), params.to(wide)
 
 
 def _device() -> torch.device:
@@ -110,16 +111,16 @@ class _WithNetwork(Module):
         self.n_output_dims = _dimensions("n_output_dims", n_output_dims)
         self.network_config, self._encoder = network_config, encoder
         layers = Layers(Config("network_config", network_config), encoder, self.n_output_dims)
-        self._sizes = [*map(math.prod, layers.shapes), encoder.n_params]
-        self._initialise(self._sizes, [*layers.bounds(), _TABLE_BOUND])
+        self._initialise([*layers.matrices.sizes, encoder.n_params], [*layers.bounds(), _TABLE_BOUND])
+        self._matrix_params, self._table_params = sum(layers.matrices.sizes), encoder.n_params
         self.layers = layers
 
     def forward(self, x: Tensor) -> Tensor:
         x, params = self._operands(x)
         scale = LossScale(self.loss_scale)
-        *matrices, table = scale.at_input(params).split(self._sizes)
+        vector, table = scale.split(params, self._matrix_params) if self._table_params else (params, params)
         code = self._encoder.for_dtype(scale.at_input(x), table, self.dtype)
-        return guarded(scale.at_output(self.layers(code, matrices, self.dtype)), x, params)
+        return guarded(self.layers.forward(code, vector, self.dtype, scale), x, params)
 
 
 class Network(_WithNetwork):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +17,13 @@ from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.graph import Graph
 from mlpfuse.options import Options
 from mlpfuse.runtime.dispatcher import Dispatcher
-from mlpfuse.schedule.tiling import round_up
 from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
+from mlpfuse.tcnn.loss_scale import LossScale
+from mlpfuse.tcnn.matrices import Matrices
+from mlpfuse.tcnn.shortcut import Shortcut, kind_of
 
 MAX_WIDTH, MAX_HIDDEN_LAYERS = 2**16, 1024
-_PADDED_TO = 16
 
 ACTIVATIONS: dict[str, Activation | None] = {
     "None": IDENTITY,
@@ -42,7 +45,7 @@ def _squareplus(z: Tensor) -> Tensor:
 
 
 class Layers(nn.Module):
-    """It is given its matrices at each call, since they are parts of one parameter."""
+    """It is given the vector of its matrices at each call, since that is part of its parent's parameter."""
 
     def __init__(self, config: Config, encoder: Encoder, n_out: int) -> None:
         super().__init__()
@@ -53,14 +56,13 @@ class Layers(nn.Module):
         inner *= config.integer("n_hidden_layers", 5, 0, MAX_HIDDEN_LAYERS)
         if not encoder.width:
             raise ValueError("the encoding has no features for the network to take")
-        padded = [round_up(encoder.width, _PADDED_TO), *inner, round_up(n_out, _PADDED_TO)]
-        self.shapes = [(after, before) for before, after in pairwise(padded)]
-        self.widths, self.padding = (encoder.width, *inner, n_out), encoder.padding
+        self.matrices = Matrices((encoder.width, *inner, n_out), encoder.padding)
+        self.widths, self.has_bias = self.matrices.widths, self.matrices.has_bias
         self.activations = [ACTIVATIONS[name] for name in (*[self.hidden] * len(inner), self.last)]
-        self.has_bias = padded[0] > encoder.width and self.padding[1] != 0
         self.dispatcher = (
             None if None in self.activations or disabled() else Dispatcher(self._graph(), Options())
         )
+        self._shortcut = self.dispatcher and Shortcut(self.dispatcher, self.matrices)
 
     def _graph(self) -> Graph:
         steps = enumerate(zip(pairwise(self.widths), filter(None, self.activations), strict=True))
@@ -69,28 +71,30 @@ class Layers(nn.Module):
 
     def bounds(self) -> list[float]:
         """Each matrix starts uniform within its own: Xavier's, or SIREN's for sines."""
+        shapes = self.matrices.shapes
         if self.hidden != "Sine":
-            return [math.sqrt(6 / sum(shape)) for shape in self.shapes]
-        return [math.sqrt(6 / n_in) if at else 30 / n_in for at, (_, n_in) in enumerate(self.shapes)]
+            return [math.sqrt(6 / sum(shape)) for shape in shapes]
+        return [math.sqrt(6 / n_in) if at else 30 / n_in for at, (_, n_in) in enumerate(shapes)]
 
-    def forward(self, x: Tensor, matrices: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        half, params = dtype.itemsize == 2, self._unpadded(matrices)
+    def forward(self, x: Tensor, vector: Tensor, dtype: torch.dtype, scale: LossScale) -> Tensor:
+        """The gradient of ``x`` is left scaled."""
+        kind = kind_of(x, vector, dtype)
+        if kind and self._shortcut and (y := self._shortcut(kind, x, vector, scale)) is not None:
+            return y if y.dtype is dtype else y.to(dtype)
+        half, params = dtype.itemsize == 2, self.matrices.weights(scale.at_input(vector))
         # Under autocast the kernels round the operands themselves, and leave weight gradients in fp32.
         where = "cpu" if x.is_meta else x.device.type
         with torch.autocast(where, dtype if half else None, enabled=half, cache_enabled=False):
             outputs = None if self.dispatcher is None else self.dispatcher(x, *params)
             y = self._in_torch(x, params) if outputs is None else outputs[0]
-        return y.to(dtype)
+            if kind and outputs and self._shortcut and self.dispatcher:
+                self._shortcut.routes[kind] = self.dispatcher.routes_of((x, *params))
+        return scale.at_output(y.to(dtype))
 
-    def _unpadded(self, matrices: Sequence[Tensor]) -> list[Tensor]:
-        """The weights, and after the first the bias that constant padding amounts to."""
-        weights = [one.view(shape) for one, shape in zip(matrices, self.shapes, strict=True)]
-        weights[-1] = weights[-1][: self.widths[-1]]
-        (at, value), missing = self.padding, self.shapes[0][1] - self.widths[0]
-        if missing:
-            before, padding, after = weights[0].split([at, missing, self.widths[0] - at], 1)
-            weights[:1] = [torch.cat([before, after], 1), *([value * padding.sum(1)] if value else [])]
-        return weights
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """The shortcut's views would hold on to the parameters that are being moved."""
+        self._shortcut = copy.copy(self._shortcut)
+        return super()._apply(*args, **kwargs)
 
     def _in_torch(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
         weights, bias = (params[0], *params[1 + self.has_bias :]), params[1] if self.has_bias else None
