@@ -8,9 +8,14 @@ from hypothesis import strategies as st
 from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.backends.triton.graph.configs import refusal
 from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, KINDS, Op
 from mlpfuse.ir.ops.indexing import SELECT
 from mlpfuse.ir.workload import Workload
+from mlpfuse.tcnn import block as encoded
+from mlpfuse.tcnn import composite
+from mlpfuse.tcnn.config import Config
 from tests.chains import ON_GPU, activations
 
 _SMOOTH = ("gelu", "relu", "tanh", "silu", "leaky_relu", "elu", "sigmoid", "mish", "none")
@@ -119,6 +124,16 @@ def with_tensor_encodings(bands=5, spelling=("wave", "band", "coordinate", "earl
     basis = sketch.op("radial_basis", 1, width=20, params=("bias", "weight"), activation=Activation(gain=8.0))
     sketch.layers(sketch.op("concat", code, basis), [24, 2], "tanh")
     return sketch.block()
+
+
+SMALL_GRID = {"n_levels": 3, "base_resolution": 3, "per_level_scale": 1.7, "log2_hashmap_size": 6}
+
+
+def field(config, n_in=3, widths=(24, 2), activation="tanh", *, constant=False):
+    """One of tinycudann's encodings, and layers."""
+    encoder = composite.read(Config("", config), n_in)
+    chain = Graph.of(Chain.of([encoder.width, *widths], activation, bias=False))
+    return encoded.graph_of(encoder.pieces(), chain, "fp32", constant=constant)
 
 
 def points(widths, *pool):

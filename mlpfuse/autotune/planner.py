@@ -25,6 +25,7 @@ from mlpfuse.cost.plan import Plan, Prices, gains, is_safe, with_chains_fused
 from mlpfuse.cost.rivals import EAGER, Rival
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
+from mlpfuse.ir.ops import CUBE_ENCODINGS
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, Options
 from mlpfuse.warn import warn_once
@@ -97,7 +98,8 @@ class Planner:
         rows = max(rows, 1)
         for inner in map(workload.on, workload.graph.chains) if may_measure and not workload.is_chain else ():
             # A block must beat the chains inside it at their best.
-            if self._has_unpriced(inner, self._judge(inner, rows, device_only, rival, frozenset())[0]):
+            guess = self._judge(inner, rows, device_only, rival, frozenset())[0]
+            if workload.graph.where(*CUBE_ENCODINGS) or self._has_unpriced(inner, guess):
                 self.decide(inner, rows, device_only=device_only, rival=rival, may_measure=True)
         decision, unsure = self._judge(workload, rows, device_only, rival, exclude)
         decision, unsure = self._noted(decision), unsure or self._has_unpriced(workload, decision)
@@ -172,7 +174,11 @@ class Planner:
         believed = not borrowed or times[0] > BORROWED_GAIN * times[1]
         if believed and gains(fused, eager, device_only, rival.compiled):
             chains = self._chains_alone(workload, eager, rows, device_only, rival)
-            if chains < fused.price.wall(device_only, 0 if fused.measured else 1):
+            # A CUDA graph goes by device time, and could not fall back on chains that were never called.
+            both_ways = workload.graph.where(*CUBE_ENCODINGS)
+            on_device = self._chains_alone(workload, eager, rows, True, rival) if both_ways else math.inf
+            ours = fused.price.wall(device_only, 0 if fused.measured else 1)
+            if chains < ours or on_device < fused.price.device:
                 why = f"fusing only the chains inside is about as fast or faster: {words}"
                 hopeful = not fused.measured and fused.price.wall(device_only, -1) < chains
                 return Decision((), why, *times), hopeful
@@ -250,6 +256,8 @@ class Planner:
         own = {key for key, series in table.series.items() if series.own} | set(table.failures)
         hopeless = prices.outclassed(sizes) - likely if prices.estimator is self.estimator else set()
         wanted = local.worth_timing(prices.space, hints, lambda span: span not in hopeless)
+        if wanted and workload.graph.where(*CUBE_ENCODINGS):  # They cost what the chains leave of PyTorch's.
+            wanted += (Candidate(workload.on(chain), "torch") for chain in workload.graph.chains)
         return [way for way in wanted if way not in own]
 
     def _time(self, workload: Workload, rows: int) -> None:

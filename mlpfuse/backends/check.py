@@ -61,6 +61,8 @@ def sample(workload: Workload, rows: int, device: torch.device, seed: int = 0) -
 
 def sized(shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
     """A shape of the IR, for random data of so many rows."""
+    if shape[0] == NODES and len(shape) > 2:  # A grid's table.
+        return shape[1:]
     return tuple({ROWS: rows, NODES: 2 + rows // _DEGREE}.get(size, size) for size in shape)
 
 
@@ -74,7 +76,10 @@ def _normal(workload: Workload, at: int, rows: int, generator: torch.Generator, 
         return indices(rows, generator)
     shape, dtype = sized(workload.graph.shapes[at], rows), DTYPES[workload.dtypes[at]]
     shape = (_POOLED_PLANES, shape[1]) if workload.graph.ops[at].kind == "pool" else shape
-    return torch.empty(shape, device=generator.device, dtype=dtype).normal_(mean, 1.0, generator=generator)
+    blank = torch.empty(shape, device=generator.device, dtype=dtype)
+    if workload.graph.is_in_unit_cube(at):
+        return blank.uniform_(generator=generator)
+    return blank.normal_(mean, 1.0, generator=generator)
 
 
 def widened(tensor: Tensor) -> Tensor:

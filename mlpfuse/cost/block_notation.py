@@ -9,11 +9,13 @@ from typing import Any, get_args
 from mlpfuse.cost.notation import MAX_WIDTH, activation_text, parse_activation
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import INDEXING, KINDS, Op
+from mlpfuse.ir.grid import WORD, Level, Table
+from mlpfuse.ir.ops import CONSTANT, INDEXING, KINDS, Op
 from mlpfuse.ir.workload import INDEX, MODES, DType, Precision, Workload
 
 MAX_OPS = 256
 _PLANAR = ("planar", "planar-ragged")
+_HOLDS = ("", "nodes", "indices", "entries")
 _GIVES = ("first", "wide", *get_args(DType))
 
 
@@ -28,10 +30,28 @@ def _op_text(op: Op) -> str:
     fields = {"width": op.width, "params": ",".join(op.params), "by": activation}
     fields |= {"number": op.number and repr(float(op.number)), "gives": op.gives}
     fields["waves"] = ",".join(name if name == "x" else f"{name}:{float(w)!r}" for name, w in op.waves)
-    fields |= {"spelling": ",".join(op.spelling), "holds": op.holds}
+    fields |= {"spelling": ",".join(op.spelling), "holds": op.holds, "grid": op.grid and _grid_text(op.grid)}
     return " ".join(
         [op.kind, *map(str, op.args), *(f"{name}={value}" for name, value in fields.items() if value)]
     )
+
+
+def _grid_text(table: Table) -> str:
+    levels = (
+        ":".join(map(repr, (one.scale, one.size, int(one.hashed), *one.factors))) for one in table.levels
+    )
+    return ",".join([f"{table.features}:{table.degree}", *levels])
+
+
+def _parse_grid(text: str) -> Table:
+    (features, degree), *parts = (part.split(":") for part in text.split(","))
+    if not parts or min(map(len, parts)) < 4:
+        raise ValueError("cannot read the levels of a grid")
+    levels, start = [], 0
+    for scale, size, hashed, *factors in parts:
+        levels.append(Level(float(scale), start, int(size), hashed == "1", tuple(map(int, factors))))
+        start += int(size)
+    return Table(tuple(levels), int(features), int(degree))
 
 
 def _parse_wave(text: str) -> tuple[str, float]:
@@ -55,12 +75,12 @@ def _parse_op(text: str) -> Op:
         waves=tuple(map(_parse_wave, filter(None, fields.pop("waves", "").split(",")))),
         spelling=tuple(filter(None, fields.pop("spelling", "").split(","))),
         holds=fields.pop("holds", ""),
+        grid=_parse_grid(fields.pop("grid")) if kind == "grid" and "grid" in fields else None,
     )
-    stray = kind not in ("encode", "bands") and (
-        op.waves or (op.spelling and kind not in (*INDEXING, "pool"))
-    )
-    known = not (fields or stray) and op.gives in ("", *_GIVES) and op.holds in ("", "nodes", "indices")
-    if not known or op.width > MAX_WIDTH or not 0 <= op.number <= MAX_WIDTH:
+    spelled = kind in (*INDEXING, "pool") or (kind, op.spelling) == ("input", CONSTANT)
+    stray = kind not in ("encode", "bands") and (op.waves or (op.spelling and not spelled))
+    known = not (fields or stray) and op.gives in ("", *_GIVES) and op.holds in _HOLDS
+    if not known or op.width > MAX_WIDTH or not 0 <= op.number <= (WORD if op.holds else MAX_WIDTH):
         raise ValueError(f"cannot read the op {text.strip()[:60]!r}")
     return op
 

@@ -11,6 +11,7 @@ from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost import features
 from mlpfuse.cost.fit import Model, Point, Prediction
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
+from mlpfuse.ir.ops import CUBE_ENCODINGS
 from mlpfuse.ir.workload import Workload
 
 #: With fewer workloads than this, a backend's series answer for their own shapes only.
@@ -78,7 +79,8 @@ class Estimate:
 def is_never_guessed(workload: Workload) -> bool:
     """The profiled grid holds none of these, and no other block shows what they cost."""
     graph = workload.graph
-    return graph.is_indexed or bool(graph.members or graph.cycles) or graph.ragged or graph.mixes_rows
+    unusual = graph.members or graph.cycles or graph.where(*CUBE_ENCODINGS)
+    return graph.is_indexed or bool(unusual) or graph.ragged or graph.mixes_rows
 
 
 class Estimator:

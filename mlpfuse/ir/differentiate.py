@@ -15,7 +15,7 @@ from mlpfuse.ir.ops.definition import Value, apply
 
 #: Zero wherever an operand is.
 _LINEAR = {"mul", "outer", "sum_rows", "sum_cycles", "row_mean", "window", "pad", "repeat", "fold"}
-_LINEAR |= {"gather", "scatter"}
+_LINEAR |= {"gather", "scatter", "lookup", "spread"}
 
 
 def graph_of(outputs: Sequence[Value], kept: Iterable[Value]) -> tuple[Graph, dict[Value, int]]:

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.chain import Chain, Layer
-from mlpfuse.ir.ops import DROPOUTS, KINDS, ROW_NORMS, Op
+from mlpfuse.ir.ops import CONSTANT, DROPOUTS, KINDS, ROW_NORMS, Op
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class Graph:
     @property
     def trainable(self) -> tuple[bool, ...]:
         """For each tensor, whether it can have a gradient."""
-        inputs = (op.holds != "indices" for op in self.ops[: self.input_count])
+        inputs = (op.holds != "indices" and op.spelling != CONSTANT for op in self.ops[: self.input_count])
         return (*inputs, *(role in ("weight", "bias") for _, role in self.param_names))
 
     @property
@@ -185,10 +185,14 @@ class Graph:
                 return f"op {at} has the wrong width"
         if not self.where("linear") or self.where("input") != tuple(range(self.input_count)):
             return "it needs its inputs first, and a layer"
-        if self.ops[0].holds == "nodes" or (self.members and (self.is_indexed or self.channels_first)):
+        if self.ops[0].holds in ("nodes", "entries") or (
+            self.members and (self.is_indexed or self.channels_first)
+        ):
             return "its first input must give the rows, and an ensemble takes only rows"
         if self.mixes_rows and self.is_indexed:
             return "BatchNorm in training is not fused beside indices"
+        if self.where("grid") and any(op.holds == "indices" for op in self.ops):
+            return "a grid is not fused beside indices"
         if self.pool and not (self.mixes_rows and len(self.outputs) == 1):
             return "a pool is fused only as the one output of a block with BatchNorm in training"
         unused = tuple(at for at, users in enumerate(self.users) if not users)
@@ -205,6 +209,8 @@ class Graph:
             return f"op {at} confuses rows, nodes and indices"
         if op.holds and (op.args or (op.holds == "indices" and op.width != 1)):
             return f"op {at} must be an input, with one index in a row"
+        if op.kind == "grid" and op.args[0] >= self.input_count:
+            return f"op {at} must take its coordinates from an input"
         if self.members and op.params and not KINDS[op.kind].on_members:
             return f"op {at} has no form for an ensemble"
         if self._is_joined(at) and not (users and all(one.kind in ("linear", "activate") for one in users)):
@@ -251,7 +257,12 @@ class Graph:
 
     def scatters(self, needs: Sequence[bool]) -> bool:
         """Whether finding these gradients takes a sum by index."""
-        return any(needs[self.ops[at].args[0]] for at in self.where("gather"))
+        tables = (self.ops[at].args[self.ops[at].kind == "grid"] for at in self.where("gather", "grid"))
+        return any(needs[at] for at in tables)
+
+    def is_in_unit_cube(self, at: int) -> bool:
+        """Whether an encoding takes this value as coordinates within [0, 1]."""
+        return not self.ops[at].holds and any(KINDS[self.ops[user].kind].unit_cube for user in self.users[at])
 
     def spread(self, flags: Sequence[bool]) -> list[bool]:
         """For each op, whether it depends on one of the flagged tensors."""

@@ -40,6 +40,9 @@ def arranged(template: Graph, inputs: Sequence[Tensor], ranks: tuple[int, ...]) 
                 raise Unsupported(
                     "a table is fused only as a matrix with no more rows than there are indices"
                 )
+        elif op.holds == "entries":
+            if x.shape != (op.number, op.width):
+                raise Unsupported("a grid's table has changed shape")
         elif at and positions(x, first) != positions(found[0], first):
             raise Unsupported("its inputs differ in shape, and broadcasting is not fused")
         if not x.is_contiguous() and _shows_its_order(template, at, x):

@@ -22,6 +22,7 @@ from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.search_space import may_gain_alone
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import INDEXING
 from mlpfuse.ir.reference import tf32_enabled
 from mlpfuse.options import Options
 from mlpfuse.private import current_device, hooks_on_saved_tensors, interception
@@ -92,6 +93,7 @@ class Dispatcher(Site):
         self.calls: Counter[str] = Counter()
         self._count = graph.input_count
         self._plain = self._count == 1 and not (graph.channels_first or graph.members or ranks)
+        self._takes_rows = not (graph.channels_first or graph.where(*INDEXING))  # As they are given.
         self._declined: Hashable = None
         self._repeats = 0
         #: A call that was lately fused twice is known again by its size and one test of all its tensors.
@@ -181,7 +183,7 @@ class Dispatcher(Site):
             return None
         if turn:
             turn.routes, turn.route = routes, route
-        elif (route, rows) in self._previous and not (self.graph.channels_first or self.graph.is_indexed):
+        elif (route, rows) in self._previous and self._takes_rows:
             self._remember(tensors, routes, route, rows)
         self._previous.append((route, rows))
         return route.run(tensors) if ready else self._run_arranged(route, routes, tensors)

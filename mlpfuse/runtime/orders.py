@@ -119,6 +119,8 @@ def _backend_for(workload: Workload, planner: Planner) -> str | None:
     """The first that could run its higher derivatives."""
     if workload.graph.members or workload.graph.cycles or workload.graph.mixes_rows:
         return None
+    if workload.graph.where("grid") and not planner.options.force:
+        return None  # They would be timed against PyTorch's layers, and might lose to the chain's own.
     graph = decompose(workload.graph)[0]
     for name, backend in planner.backends.items():
         if backend.runs_derivatives and not backend.program_refusal(graph, workload.baseline, planner.gpu):

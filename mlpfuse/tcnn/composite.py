@@ -12,7 +12,15 @@ from torch import Tensor
 from mlpfuse.schedule.tiling import round_up
 from mlpfuse.tcnn import grid
 from mlpfuse.tcnn.config import Config
-from mlpfuse.tcnn.encodings import Encoder, Frequency, Identity, OneBlob, SphericalHarmonics, TriangleWave
+from mlpfuse.tcnn.encodings import (
+    Encoder,
+    Frequency,
+    Identity,
+    OneBlob,
+    Piece,
+    SphericalHarmonics,
+    TriangleWave,
+)
 
 MAX_NESTING = 8
 _GRIDS = {"Grid": "Hash", "HashGrid": "Hash", "DenseGrid": "Dense", "TiledGrid": "Tiled"}
@@ -66,6 +74,15 @@ class Composite(Encoder):
         if self.reduction == "Concatenation":
             return torch.cat(found, -1)
         return reduce(torch.add if self.reduction == "Sum" else torch.mul, found)
+
+    def pieces(self) -> list[Piece] | None:
+        found = list[Piece]()
+        for part in self.parts:
+            own = part.encoder.pieces()
+            if own is None or part.width != part.encoder.width or self.reduction != "Concatenation":
+                return None
+            found += (piece._replace(first=part.first + piece.first) for piece in own)
+        return found
 
 
 def read(config: Config, n_in: int, depth: int = 0) -> Encoder:

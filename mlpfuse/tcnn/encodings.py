@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.ops import Op
+from mlpfuse.ir.ops.harmonics import harmonics
+from mlpfuse.ir.ops.periodic import frequency, one_blob, triangle_wave
+
+
+class Piece(NamedTuple):
+    """The columns that an op makes of some coordinates. With no op they are those themselves."""
+
+    op: Op | None
+    first: int
+    n_in: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,10 @@ class Encoder:
         """For a user that will round the result to ``dtype``, which it may then have already."""
         return self(x, params)
 
+    def pieces(self) -> list[Piece] | None:
+        """Its result as a concatenation of ops of the IR, if it is one."""
+        return []
+
 
 @dataclass(frozen=True)
 class Identity(Encoder):
@@ -53,11 +70,13 @@ class Identity(Encoder):
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
         return x if (self.scale, self.offset) == (1, 0) else x * self.scale + self.offset
 
+    def pieces(self) -> list[Piece] | None:
+        affine = Activation(gain=self.scale, shift=self.offset)
+        return [Piece(None if affine == IDENTITY else Op("activate", activation=affine), 0, self.n_in)]
+
 
 @dataclass(frozen=True)
 class Frequency(Encoder):
-    """For each coordinate: sin(πx), cos(πx), sin(2πx) and so on."""
-
     octaves: int
 
     @property
@@ -65,14 +84,14 @@ class Frequency(Encoder):
         return 2 * self.n_in * self.octaves
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
-        angles = x[..., None] * (math.pi * 2 ** _counting(self.octaves, x))
-        return torch.stack([angles.sin(), angles.cos()], -1).flatten(-3)
+        return frequency(x, self.octaves)
+
+    def pieces(self) -> list[Piece] | None:
+        return [Piece(Op("frequency", number=self.octaves), 0, self.n_in)]
 
 
 @dataclass(frozen=True)
 class TriangleWave(Encoder):
-    """For each coordinate: waves of period 2, 1, 1/2 and so on, each a quarter of a turn ahead."""
-
     octaves: int
 
     @property
@@ -80,15 +99,14 @@ class TriangleWave(Encoder):
         return self.n_in * self.octaves
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
-        octave = _counting(self.octaves, x)
-        within = (x[..., None] * 2 ** (octave - 1) + octave / 4) % 1
-        return torch.where(within < 0.5, 1 - 4 * within, 4 * within - 3).flatten(-2)
+        return triangle_wave(x, self.octaves)
+
+    def pieces(self) -> list[Piece] | None:
+        return [Piece(Op("triangle_wave", number=self.octaves), 0, self.n_in)]
 
 
 @dataclass(frozen=True)
 class OneBlob(Encoder):
-    """For each coordinate: the shares in each bin of a quartic kernel around it, which wraps at 0 and 1."""
-
     bins: int
 
     @property
@@ -96,16 +114,14 @@ class OneBlob(Encoder):
         return self.n_in * self.bins
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
-        edges = _counting(self.bins + 1, x) - x[..., None] * self.bins
-        copies = ((edges + shift).clamp(-1, 1) for shift in (-self.bins, 0, self.bins))
-        first, second, third = (u * (15 + u * u * (3 * u * u - 10)) / 16 for u in copies)
-        return (first + second + third).diff().flatten(-2)
+        return one_blob(x, self.bins)
+
+    def pieces(self) -> list[Piece] | None:
+        return [Piece(Op("one_blob", number=self.bins), 0, self.n_in)]
 
 
 @dataclass(frozen=True)
 class SphericalHarmonics(Encoder):
-    """The real ones of ``2 x - 1``, by Sloan's recurrences, which also fix their values off the sphere."""
-
     degree: int
 
     @property
@@ -117,21 +133,7 @@ class SphericalHarmonics(Encoder):
         return 0, 1.0
 
     def __call__(self, x: Tensor, params: Tensor) -> Tensor:
-        a, b, z = (2 * x - 1).unbind(-1)
-        found: dict[int, Tensor] = {}
-        cosine, sine = 1 + 0 * z, 0 * z  # The parts of (a + ib)^m.
-        for m in range(self.degree):
-            before: Tensor | float = 0.0
-            legendre: Tensor | float = (-1) ** m * math.prod(range(1, 2 * m, 2))
-            for n in range(m, self.degree):
-                square = (2 * n + 1) / (2 * math.pi) * math.factorial(n - m) / math.factorial(n + m)
-                radial = math.sqrt(square if m else square / 2) * legendre
-                found[n * n + n - m] = radial * sine
-                found[n * n + n + m] = radial * cosine
-                before, legendre = legendre, ((2 * n + 1) * z * legendre - (n + m) * before) / (n + 1 - m)
-            cosine, sine = a * cosine - b * sine, a * sine + b * cosine
-        return torch.stack([found[at] for at in range(self.width)], -1)
+        return harmonics(x, self.degree)
 
-
-def _counting(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, dtype=like.dtype, device=like.device)
+    def pieces(self) -> list[Piece] | None:
+        return [Piece(Op("harmonics", number=self.degree), 0, self.n_in)]

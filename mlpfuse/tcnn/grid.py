@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from mlpfuse.capture.state import disabled
+from mlpfuse.ir.grid import WORD, Level, Table, interpolate
+from mlpfuse.ir.ops import Op
 from mlpfuse.tcnn.config import Config
-from mlpfuse.tcnn.encodings import Encoder
+from mlpfuse.tcnn.encodings import Encoder, Piece
 from mlpfuse.tcnn.lookup.autograd import look_up, runs_on
-from mlpfuse.tcnn.lookup.table import WORD, Level, Table, interpolate
 from mlpfuse.tcnn.rounding import gpu_exp2, on_host
 
 MAX_LEVELS = 128
@@ -49,6 +50,9 @@ class Grid(Encoder):
         if self.fused and runs_on(self.table, x, params):
             return look_up(self.table, x, params, dtype)
         return interpolate(self.table, x, params)
+
+    def pieces(self) -> list[Piece] | None:
+        return [Piece(Op("grid", grid=self.table), 0, self.n_in)]
 
 
 def read(config: Config, n_in: int, default_type: str) -> Grid:

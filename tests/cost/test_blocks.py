@@ -23,11 +23,14 @@ from mlpfuse.cost.table import ROWS, Candidate, Series
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import INDEX, MODES, Workload
 from mlpfuse.options import Options
-from tests.blocks import blocks, convolution, edge_update, with_tensor_encodings
+from tests.blocks import blocks, convolution, edge_update, field, with_tensor_encodings
 from tests.cost import toy
 
 TRITON = {"triton": backends.get("triton")}
 MESSAGE = Workload.of(message(32, 64))
+GRID = Workload.of(
+    field({"otype": "HashGrid", "per_level_scale": 1.38}, constant=True), "fp32", training=True
+)
 
 
 def flat(us):
@@ -65,13 +68,15 @@ def test_an_encoding_reads_back_and_is_part_of_a_blocks_identity():
         Workload.of(convolution(8, "tanh"), "tf32", training=True),
         with_fp32_input(Workload.of(edge_update(8, 4), "bf16-autocast")),
         Workload.of(replace(MESSAGE.graph, members=7)),
+        GRID,
+        Workload.of(field({"otype": "NRC"}, 9), "fp32"),
         Workload.of(replace(normalised([8, 16, 4], "relu", "batch_norm", channels_first=True), ragged=True)),
     ],
 )
-def test_indices_ensembles_and_ragged_planes_are_stored_and_never_guessed(workload):
+def test_blocks_that_no_profile_holds_are_stored_and_never_guessed(workload):
     table, candidate = store.resolve("h100"), Candidate(workload, "cuda", "graph")
     assert Estimator(table, {"cuda": backends.get("cuda")}).estimates([candidate]) == [None]
-    assert (INDEX in workload.input_dtypes) == workload.graph.is_indexed
+    assert (INDEX in workload.input_dtypes) == bool(workload.graph.where("gather"))
     assert "profile --model" in planner_for("h100", Options()).decide(workload, 2**16).reason
     table = replace(table, series={candidate: flat(5.0)}, failures={})
     assert schema.read_table(schema.document(schema.dumps(table).encode(), "file")).series == table.series
@@ -90,6 +95,16 @@ def test_indices_ensembles_and_ragged_planes_are_stored_and_never_guessed(worklo
 def test_a_broken_encoding_is_not_read(op):
     with pytest.raises(ValueError, match=r"waves"):
         parse_block(f"input width=3; {op}; linear 1 width=8 params=weight")
+
+
+@pytest.mark.parametrize(
+    "fields", ["", "grid=2:1", "grid=2:1,3.0:16", "grid=3:1,3.0:16:0:1:4", "grid=2:1,3.0:8:0:1:4"]
+)
+def test_a_broken_grid_is_not_read(fields):
+    text = "input width=2; input width=2 number=16 holds=entries; grid 0 1 {}; linear 2 width=8 params=weight"
+    assert parse_block(text.format("grid=2:1,3.0:16:0:1:4"))
+    with pytest.raises(ValueError, match=r"grid|levels"):
+        parse_block(text.format(fields))
 
 
 def test_pytorchs_host_time_counts_the_kernels_of_an_encoding():
@@ -120,6 +135,20 @@ def test_a_block_must_beat_both_pytorch_and_its_chains(block_us, words):
     }
     decision = toy.planner(table, usable=TRITON).decide(MESSAGE, 4096)
     assert words in decision.reason and bool(decision.spans) == (block_us == 300)
+
+
+@pytest.mark.parametrize(("block_us", "taken"), [(450, True), (550, False)])
+def test_a_grid_must_beat_its_chain_on_the_device_even_where_the_host_sets_the_pace(block_us, taken):
+    table, inner, usable = toy.table_of([]), GRID.on(*GRID.graph.chains), {"cuda": backends.get("cuda")}
+    table.gpu = store.resolve("h100").gpu
+    assert Candidate(inner, "torch") in toy.planner(table, usable=usable).to_time(GRID, 4096)
+    table.series = {
+        Candidate(GRID, "torch"): replace(flat(1000.0), host_us=3000.0),
+        Candidate(GRID, "cuda", "graph"): flat(block_us),
+        Candidate(inner, "torch"): flat(600.0),
+        Candidate(inner, "cuda", "graph"): flat(100.0),
+    }
+    assert bool(toy.planner(table, usable=usable).decide(GRID, 4096).spans) == taken
 
 
 @pytest.mark.parametrize("training", [False, True])

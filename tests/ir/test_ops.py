@@ -14,12 +14,12 @@ from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir import reference
 from mlpfuse.ir.activations import IDENTITY, Activation, activate
 from mlpfuse.ir.differentiate import decompose, vjp
-from mlpfuse.ir.ops import DROPOUTS, ENCODINGS, INDEXING, KINDS, OPS
+from mlpfuse.ir.ops import CUBE_ENCODINGS, DROPOUTS, ENCODINGS, INDEXING, KINDS, OPS
 from mlpfuse.ir.ops.definition import Definition
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from mlpfuse.schedule.lowering import Forward, Lowering
 from tests.backends.test_blocks import TRITON, prepare
-from tests.blocks import blocks, convolution, needs_of, points, with_row_numbers
+from tests.blocks import SMALL_GRID, blocks, convolution, field, needs_of, points, with_row_numbers
 from tests.chains import ON_GPU, activations
 
 WIDTH = 17
@@ -36,6 +36,10 @@ ENCODED = {
         },
     ),
     "radial_basis": (1, {"activation": Activation(gain=-2.0)}),
+    "frequency": (2, {"number": 3}),
+    "triangle_wave": (2, {"number": 3}),
+    "one_blob": (2, {"number": 4}),
+    "harmonics": (3, {"number": 8}),
 }
 _MODULE_NAMES = {"mean": "running_mean", "var": "running_var"}
 
@@ -82,6 +86,8 @@ PYTORCH = {
     "encode": lambda op, x: torch.cat([(2 * x).sin(), x, x.cos(), (2 * x).cos(), (-0.7 * x).sin()], -1),
     "bands": _bands,
     "radial_basis": lambda op, x, bias, weight=1: torch.exp(-2 * weight * (x - bias) ** 2),
+    # The recorded outputs of tinycudann cover these.
+    **{kind: OPS[kind].reference for kind in CUBE_ENCODINGS},
     "gather": lambda op, table, index: table[index[:, 0]],
     "pool": lambda op, x: getattr(torch, op.spelling[0])(x, 0, keepdim=True),
     "index_add": lambda op, base, index, x: base.scatter_add(0, index.expand_as(x), x),
@@ -97,6 +103,9 @@ def block_around(kind, activation=IDENTITY, left_out=(), channels_first=False):
     rules = KINDS[kind]
     if kind in INDEXING:
         block = convolution(WIDTH, "tanh")
+        return block, block.where(kind)[0]
+    if kind == "grid":
+        block = field({"otype": "Grid", "interpolation": "Smoothstep", **SMALL_GRID})
         return block, block.where(kind)[0]
     if kind == "pool":
         block = replace(points([5, WIDTH], "mean" if left_out else "amax"), channels_first=False)

@@ -175,6 +175,7 @@ template <int COUNT> void add_pairs(void* to, const u32* pairs) {
     for (int i = 0; i < 2 * COUNT; ++i) add_one((u16*)to + i, pairs[i / 2] >> i % 2 * 16);
 }
 
+inline int saturated(float x) { return x != x ? 0 : fmin(fmax(x, -0x1p31), 0x1p31 - 1); }
 inline float quick_exp2(float x) { return exp2f(x); }
 inline float quick_log2(float x) { return log2f(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }

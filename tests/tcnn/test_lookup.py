@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlpfuse.ir.grid import COEFFICIENTS, ENTRIES, FEATURES, interpolate
 from mlpfuse.tcnn.lookup import launch
-from mlpfuse.tcnn.lookup.table import COEFFICIENTS, ENTRIES, FEATURES, interpolate
 from tests.chains import ON_GPU, assert_within_contract, error
 from tests.hazards.twins import python
 from tests.tcnn.test_encodings import GRID, filled

@@ -6,20 +6,26 @@ from mlpfuse.ir.ops import (  # noqa: F401 (they fill OPS)
     composites,
     cycles,
     encodings,
+    grids,
+    harmonics,
     indexing,
+    periodic,
     pooling,
     primitives,
 )
-from mlpfuse.ir.ops.definition import NODES, OPS, ROWS, Op, is_parameter
+from mlpfuse.ir.ops.definition import CONSTANT, NODES, OPS, ROWS, Op, is_parameter
 
 #: The kinds that models are matched to and that tables store. The rest arise from their rules.
 KINDS = {kind: one.in_blocks for kind, one in OPS.items() if one.in_blocks}
 ROW_NORMS = tuple(kind for kind, one in KINDS.items() if one.cost == "row_norm")
 DROPOUTS = tuple(kind for kind, one in KINDS.items() if one.masked)
 ENCODINGS = tuple(kind for kind, one in KINDS.items() if one.cost == "encoding")
+CUBE_ENCODINGS = tuple(kind for kind, one in KINDS.items() if one.unit_cube)
 INDEXING = tuple(kind for kind, one in KINDS.items() if one.cost == "indexing")
 
 __all__ = [
+    "CONSTANT",
+    "CUBE_ENCODINGS",
     "DROPOUTS",
     "ENCODINGS",
     "INDEXING",

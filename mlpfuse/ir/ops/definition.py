@@ -10,10 +10,14 @@ from typing import Any, Literal, TypeVar
 from torch import Tensor
 
 from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.grid import Partial, Table
 
 #: A value is ``(ROWS, width)``, a vector ``(width,)`` that broadcasts over rows, a weight, or a table of
-#: ``(NODES, width)``, whose rows are picked by indices. Each table has a row count of its own.
+#: ``(NODES, width)``, whose rows are picked by indices. Each table has a row count of its own. That of a
+#: grid is fixed, as ``(NODES, entries, width)``.
 ROWS, NODES = -1, -2
+#: The spelling of an input that never needs a gradient, so that none is timed or checked.
+CONSTANT = ("constant",)
 Shape = tuple[int, ...]
 Operand = TypeVar("Operand")
 
@@ -42,7 +46,10 @@ class Op:
     #: How the model wrote an encoding. "shared": waves of one frequency take one product. "bare": those of
     #: frequency 1 take the operand itself. Some other ops have words of their own.
     spelling: tuple[str, ...] = ()
-    holds: str = ""  # Of an input: "nodes" for a table, or "indices" for one int64 in each row.
+    #: Of an input: "nodes" for a table, "indices" for an int64 in each row, or a grid's ``number`` "entries".
+    holds: str = ""
+    grid: Table | None = None
+    partial: Partial = ()
 
     @property
     def definition(self) -> Definition:
@@ -71,6 +78,7 @@ class InBlocks:
     required: int = 0  # How many of those it must have.
     width: Literal["given", "optional", "derived"] = "derived"
     masked: bool = False  # It takes a random mask, which follows all parameters among the tensors.
+    unit_cube: bool = False  # It is one of tinycudann's encodings, whose coordinates belong within [0, 1].
 
 
 @dataclass(frozen=True, kw_only=True)

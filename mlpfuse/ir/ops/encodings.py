@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -127,6 +130,17 @@ OPS["fold"] = Definition(
     vjp=lambda op, g, y, x: [apply("repeat", g, width=x.shape[-1], picks=op.picks)],
     instruction="",
 )
+
+
+def by_coordinates(op: Op, g: Value, x: Value, *others: Value, axes: Sequence[int] = ()) -> Value:
+    """The gradient of ``x`` in an op that gives a partial derivative. It takes those of the next order."""
+
+    def along(axis: int) -> Value:
+        partial = tuple(count + (at == axis) for at, count in enumerate(op.partial))
+        terms = g * Value.of(replace(op, partial=partial), x, *others)
+        return apply("fold", terms, width=x.shape[-1], picks=(axis,) * g.shape[-1])
+
+    return reduce(operator.add, map(along, axes or range(x.shape[-1])))
 
 
 def derivative(name: str, w: float, order: int, x: Tensor) -> Tensor:

@@ -14,10 +14,16 @@ from mlpfuse.ir.activations import activate, activation_vjp
 from mlpfuse.ir.expression import ZERO, differentiate
 from mlpfuse.ir.ops.definition import NODES, OPS, ROWS, Definition, InBlocks, Op, Shape, Value, apply
 
+
+def _input_shape(op: Op) -> Shape:
+    rows = {"nodes": (NODES,), "entries": (NODES, int(op.number))}.get(op.holds, (ROWS,))
+    return op.shape or (*rows, op.width)
+
+
 OPS["input"] = Definition(
     operands=0,
     reference=lambda op, given: given,
-    shape=lambda op: op.shape or (NODES if op.holds == "nodes" else ROWS, op.width),
+    shape=_input_shape,
     in_blocks=InBlocks(word="", cost="free", saves=lambda op: (), on_channels=lambda op, x: x, width="given"),
     vjp=lambda op, g, y: (),
     instruction="load",

@@ -1,4 +1,4 @@
-"""One autograd Function for a lookup and all its derivatives, as table.py describes them."""
+"""One autograd Function for a lookup and all its derivatives, as ir/grid.py describes them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from mlpfuse import backends, private
 from mlpfuse.backends.device import gpu_of, on_device
+from mlpfuse.ir.grid import COEFFICIENTS, ENTRIES, FEATURES, Table, gradient, partials
+from mlpfuse.ir.ops import grids
+from mlpfuse.ir.reference import DTYPES
 from mlpfuse.tcnn.lookup.launch import kernel_for
-from mlpfuse.tcnn.lookup.table import COEFFICIENTS, ENTRIES, FEATURES, Table, gradient, partials
 
 
 class _Gradient(NamedTuple):
@@ -41,6 +43,13 @@ def look_up(table: Table, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tens
     x = x.clone() if x.is_inference() and torch.is_grad_enabled() else x  # Autograd could not save it.
     found = _apply(_Gradient(table, 0, FEATURES, dtype), x.reshape(-1, x.shape[-1]), params, None, None)
     return found if x.dim() == 2 else found.view(*x.shape[:-1], table.width)
+
+
+def _for_the_op(table: Table, x: Tensor, params: Tensor, dtype: str) -> Tensor | None:
+    return look_up(table, x, params, DTYPES[dtype]) if runs_on(table, x, params) else None
+
+
+grids.kernels.append(_for_the_op)
 
 
 def _in_torch(which: _Gradient, x: Tensor, factors: Sequence[Tensor | None]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The Triton kernel for each gradient of the sum that table.py describes.
+"""The Triton kernel for each gradient of the sum that ir/grid.py describes.
 
 A program takes a tile of rows on a few levels, and programs start in the order of their levels, so that the
 entries in use stay in L2. A row has a lane for each side of the first axis. Those two entries mostly share a

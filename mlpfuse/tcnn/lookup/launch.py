@@ -19,9 +19,7 @@ from mlpfuse.backends import machine
 from mlpfuse.backends.aside import aside
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.check import WrongNumbers
-from mlpfuse.runtime.describe import NAMES
-from mlpfuse.runtime.route import is_capturing
-from mlpfuse.tcnn.lookup.table import (
+from mlpfuse.ir.grid import (
     COEFFICIENTS,
     ENTRIES,
     FEATURES,
@@ -31,6 +29,8 @@ from mlpfuse.tcnn.lookup.table import (
     gradient,
     partials,
 )
+from mlpfuse.runtime.describe import NAMES
+from mlpfuse.runtime.route import is_capturing
 from mlpfuse.warn import warn_once
 
 if TYPE_CHECKING:

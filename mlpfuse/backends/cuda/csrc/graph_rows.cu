@@ -8,6 +8,7 @@
 #include "halves.cuh"
 #include "matmuls.cuh"
 #include "ring.cuh"
+#include "grids.cuh"
 
 struct Arguments {
     const Line* packed;
@@ -136,6 +137,23 @@ template <bool CAREFUL> struct Tile {
     }
     template <int AT, class Values> INLINE void scatter(const Values& slice, const Planes& planes, int column, int valid) {
         tensor<AT>().store(slice, planes, real, column, valid);
+    }
+
+    template <int COORDINATES, int, class Grid, int PARTIAL> INLINE auto points() const {
+        Points<Grid, PARTIAL> found;
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            const float* own = (const float*)call.tensors[COORDINATES] + (call.first_row + rows[row]) * found.AXES;
+            UNROLLED for (int axis = 0; axis < found.AXES; ++axis) found.x[row][axis] = own[axis];
+        }
+        return found;
+    }
+    template <int AT, int COLUMNS, class Grid, int PARTIAL>
+    INLINE auto gather(const Points<Grid, PARTIAL>& points, int column, int) const {
+        return points.template look_up<COLUMNS>((const float*)call.tensors[AT], column);
+    }
+    template <int AT, class Values, class Grid, int PARTIAL>
+    INLINE void scatter(const Values& slice, const Points<Grid, PARTIAL>& points, int column, int valid) {
+        if (takes_turn_to_add()) points.spread(slice, (float*)call.tensors[AT], real, column, valid);
     }
 
     template <int AT> INLINE void expect(int later) const {

@@ -149,6 +149,9 @@ template <int COUNT> INLINE void add_floats(void* to, const u32* words) {
     if constexpr (COUNT == 4) {
         asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(__uint_as_float(words[0])),
                      "f"(__uint_as_float(words[1])), "f"(__uint_as_float(words[2])), "f"(__uint_as_float(words[3])));
+    } else if constexpr (COUNT == 2) {
+        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(__uint_as_float(words[0])),
+                     "f"(__uint_as_float(words[1])));
     } else {
         static_assert(COUNT == 1);
         asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(__uint_as_float(words[0])));
@@ -158,6 +161,9 @@ template <int COUNT> INLINE void add_floats(void* to, const u32* words) {
 INLINE void add_one(u16* to, u16 value) {
     asm volatile("red.global.add.noftz." HALF " [%0], %1;" ::"l"(to), "h"(value));
 }
+
+// A whole number, clamped to 32 bits. NaN gives 0.
+INLINE int saturated(float x) { return __float2int_rz(x); }
 
 #define APPROXIMATE(NAME, INSTRUCTION)                           \
     INLINE float NAME(float x) {                                 \

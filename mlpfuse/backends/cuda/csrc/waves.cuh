@@ -22,3 +22,46 @@ struct Wave {
         return kind < IDENTITY ? size * sine : kind == IDENTITY ? x : size;
     }
 };
+
+// The encodings of ir/ops/periodic.py, differentiated ORDER times.
+template <int ORDER> INLINE float triangles(float x, u32 octave) {
+    const float frequency = __uint_as_float((126 + octave) << 23), turns = x * frequency + 0.25f * octave;
+    const float within = turns - floorf(turns);
+    if (ORDER) return ORDER > 1 ? 0 : within < 0.5f ? -4 * frequency : 4 * frequency;
+    return within < 0.5f ? 1 - 4 * within : 4 * within - 3;
+}
+
+// The integral of a quartic kernel from its centre to u.
+template <int ORDER> INLINE float quartic_share(float u) {
+    const float v = u * u, rest = fmaf(-u, u, 1);
+    const float forms[] = {u * (15 + v * (3 * v - 10)), 15 * rest * rest, -60 * u * rest, 180 * v - 60, 360 * u};
+    return v > 1 ? (ORDER ? 0 : copysignf(0.5f, u)) : forms[ORDER] / 16;
+}
+
+template <int ORDER, int BINS> INLINE float blobs(float x, u32 bin) {
+    const float low = bin - x * BINS, high = (bin + 1) - x * BINS;
+    float sum = 0;
+    UNROLLED for (int shift = -BINS; shift <= BINS; shift += BINS) {
+        sum += quartic_share<ORDER>(high + shift) - quartic_share<ORDER>(low + shift);
+    }
+    UNROLLED for (int order = 0; order < ORDER; ++order) sum *= -BINS;
+    return sum;
+}
+
+// A spherical harmonic or a partial derivative of one: a Polynomial of ir/ops/harmonics.py.
+template <int DEGREE> struct Harmonic {
+    float coefficients[DEGREE];
+    int power, imaginary;
+
+    INLINE float value(float a, float b, float z) const {
+        a = 2 * a - 1, b = 2 * b - 1, z = 2 * z - 1;
+        float cosine = 0 * z + 1, sine = 0 * z, turn = imaginary ? sine : cosine, sum = coefficients[DEGREE - 1];
+        UNROLLED for (int m = 1; m < DEGREE; ++m) {
+            const float next = a * cosine - b * sine;
+            sine = a * sine + b * cosine, cosine = next;
+            if (m == power) turn = imaginary ? sine : cosine;
+            sum = fmaf(sum, z, coefficients[DEGREE - 1 - m]);
+        }
+        return sum * turn;
+    }
+};

@@ -75,10 +75,9 @@ class Emitter:
             if self._fetched_whole(later):
                 lines += (f"tile.template expect<{tensor}>({tiles});" for tensor in self._arriving(later))
             lines += self._sweep(at, sweep)
-        picks = (
-            f"const auto p{at} = tile.template {how}<{at}, {at + 1}>();" for at, how in self._picked.items()
-        )
-        lines[:0] = picks
+        for at, how in reversed(self._picked.items()):
+            name, comma, others = how.partition(",")
+            lines.insert(0, f"const auto p{at} = tile.template {name}<{at}, {at + 1}{comma}{others}>();")
         return _braced("template <bool CAREFUL> INLINE void run(Tile<CAREFUL>& tile)", lines) + "\n"
 
     def _arriving(self, at: int) -> dict[int, Value]:

@@ -16,6 +16,8 @@ from mlpfuse.ir.expression import ZERO, Expr, Z, differentiate, where
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import NODES, ROWS, Op
 from mlpfuse.ir.ops.bands import EARLY
+from mlpfuse.ir.ops.grids import table_of
+from mlpfuse.ir.ops.harmonics import polynomials
 
 #: Sums of so few products are exact enough in PyTorch for the error of fp16 halves to show.
 _MOST_PLAIN_PRODUCTS = 4
@@ -25,6 +27,8 @@ PLANES = ("planes",)
 AS_MEAN = ("mean",)
 #: That of an identity after the sum that stands for a layer. It is stored and saved as a matmul's result is.
 ENDS_LAYER = ("layer",)
+#: About the instructions for each element of a map whose code has one of these.
+_LONG_CODES = {"WAVES": 12, "triangles<": 8, "blobs<": 48, "HARMONICS": 20}
 
 
 @dataclass
@@ -50,9 +54,8 @@ class Lowering:
             elif op.kind != "input":
                 found.append(self._primitive(op, shape, *(found[arg] for arg in op.args)))
             elif ROWS in shape:
-                found.append(
-                    self._value("tensor", shape[-1], tensor=at, pick=IN_PLANES if op.spelling else None)
-                )
+                pick = IN_PLANES if op.spelling == PLANES else None
+                found.append(self._value("tensor", shape[-1], tensor=at, pick=pick))
                 self.row(found[-1]).bits = self.tensor_bits[at]
             else:
                 found.append(Table(at, (at,)) if NODES in shape else Window(at, shape, (0,) * len(shape)))
@@ -74,7 +77,8 @@ class Lowering:
     def operations(self, value: Value) -> int:
         """About how many instructions a map takes for each element."""
         called = (one for one, name in self.functions.items() if f"{name}(" in value.code)
-        own = 1 + value.code.count("?") + 12 * ("WAVES" in value.code) + 2 * (value.code == WARP_SUMS)
+        own = 1 + value.code.count("?") + 2 * (value.code == WARP_SUMS)
+        own += sum(count for word, count in _LONG_CODES.items() if word in value.code)
         return max(own, sum(forms.length(one) for one in called) * 3 // 4)  # Some pairs become one FMA.
 
     def row(self, result: Lowered) -> Value:
@@ -130,6 +134,12 @@ class Lowering:
                 return reduce(partial(self._map, "{0} + {1}"), (self._gathered(one, width) for one in picks))
             case "scatter", (Table() as table, Value() as index, x):
                 return self._placed(x, width, Pick(index.tensor, table.like, not op.spelling))
+            case "lookup", (Value() as x, Table(scattered=(), tensors=(entries,))):
+                features = self._map("{0}", self._gathered(self._around(op, x, entries), width))
+                features.worth_saving = not any(op.partial)
+                return features
+            case "spread", (Table() as table, Value() as x, h):
+                return self._placed(h, table_of(op).width, self._around(op, x, table.like))
             case "activate", (x,) if op.spelling == PLANES:
                 return self._placed(x, width, IN_PLANES)
             case "activate", (x,) if op.spelling == ENDS_LAYER:
@@ -183,6 +193,13 @@ class Lowering:
                 return self._waves(op, x, width)
             case "band_waves", (x, frequencies):
                 return self._band_waves(op, x, frequencies)
+            case "triangles", (x,):
+                return self._map(f"triangles<{op.number:.0f}>({{0}}, column % {op.width})", x)
+            case "blobs", (x,):
+                return self._map(f"blobs<{op.number:.0f}, {op.width}>({{0}}, column % {op.width})", x)
+            case "harmonic_partials", (x,):
+                code = self.tables.harmonics(polynomials(op)) + ".value({0}, {1}, {2})"
+                return self._map(code, *self._columns(x, 3), width=width)
             case "row_mean", (x,):
                 return self._mean(x, width)
             case "standardise", (x,):
@@ -200,6 +217,13 @@ class Lowering:
     def _placed(self, x: Lowered, width: int, pick: Pick) -> Table:
         """A map of its own, which nothing else uses, and so nothing loads from where it was put."""
         return Table(pick.table, (), ((self._map("({0})", x, width=width), pick),))
+
+    def _around(self, op: Op, x: Value, entries: int) -> Pick:
+        """The corners of the cells that hold these coordinates, with their weights in the op's partial."""
+        if x.kind != "tensor" or {x.bits, self.tensor_bits[entries]} != {32}:
+            raise Unsupported("a grid takes its coordinates and its entries from tensors in fp32")
+        partial = sum(count << 4 * axis for axis, count in enumerate(op.partial))
+        return Pick(x.tensor, entries, False, f"points, {self.tables.grid(table_of(op))}, {partial:#x}")
 
     def _by_member(self, x: Lowered, members: int) -> Term:
         """A product with each row's one-hot member, whose zeros would spread a NaN to all the others."""

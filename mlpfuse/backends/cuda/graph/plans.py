@@ -78,7 +78,7 @@ class Plan:
     def builds(self) -> dict[str, Build]:
         passes = {"forward": self.forward, "backward": self.backward}
         found = {"pack": self.packed.build()[0]}
-        if self.forward.picks and IN_PLANES not in self.forward.picks:  # Beside planes, indices are our own.
+        if {pick.access for pick in self.forward.picks} == {"picks"}:  # Beside planes, indices are our own.
             found["forward indices"] = indexing.build(self.forward.picks)
         for name, one in passes.items():
             found |= {f"{name} {role}": build for role, build in one.stage.builds.items()} if one else {}
@@ -318,6 +318,7 @@ def of_workload(workload: Workload, gpu: Gpu, layout: Layout) -> Plan:
     passes = passes[0], replace(passes[1], room=room)
     tensors = {value.tensor for value in ancestry(backward.roots) if 0 <= value.tensor < len(dtypes)}
     indexed = {at for at, op in enumerate(graph.ops) if op.holds}
+    indexed |= {op.args[0] for op in graph.ops if op.grid}
     needed = sorted(tensors.difference(dict(copies)) | tensors.intersection(passes[1].reads) | indexed)
     return Plan(packed, *passes, tuple(sizes.items()), copies, tuple(needed))
 

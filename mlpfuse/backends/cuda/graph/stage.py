@@ -69,7 +69,7 @@ class Stage:
                 self._pass_on(value, self._format.bits if value in operands else 32)
         parts = self._parts() if self._written else []
         self._indices = {
-            at: (self._index(place.indices), place.access)
+            at: (self._index(place.indices, place.access), place.access)
             for at, place in enumerate([*self.places])
             if place.indices
         }
@@ -87,9 +87,9 @@ class Stage:
         self.places.append(place)
         return len(self.places) - 1
 
-    def _index(self, buffer: int) -> int:
+    def _index(self, buffer: int, access: str) -> int:
         """The place of some indices. That of their table's size follows."""
-        both = [Place(Form(bits, 1, 1), buffer + at) for at, bits in enumerate((64, 0))]
+        both = [Place(Form(bits, 1, 1), buffer + at) for at, bits in enumerate((64 * (access == "picks"), 0))]
         self.places += both * (both[0] not in self.places)
         return self.places.index(both[0])
 

@@ -22,8 +22,9 @@ class Pick(NamedTuple):
     indices: int
     table: int
     wraps: bool  # Negative ones count from the end.
-    #: How the kernel finds a row's place: by those indices, or within planes.
-    access: Literal["picks", "planes"] = "picks"
+    #: How the kernel finds a row's place: by those indices, within "planes", or around "points" of a grid,
+    #: whose coordinates stand for the indices. Further template arguments may follow, each after a comma.
+    access: str = "picks"
 
 
 IN_PLANES = Pick(-1, -1, False, "planes")

@@ -56,8 +56,12 @@ class Table:
         return len(self.levels) * self.features
 
     @property
+    def entries(self) -> int:
+        return self.levels[-1].start + self.levels[-1].size
+
+    @property
     def size(self) -> int:
-        return (self.levels[-1].start + self.levels[-1].size) * self.features
+        return self.entries * self.features
 
 
 @functools.cache
@@ -91,6 +95,11 @@ class _Cells:
         found = params.reshape(-1, self._table.features).index_select(0, self.index.flatten())
         return found.view(*self.index.shape, self._table.features)
 
+    def summed(self, terms: Tensor) -> Tensor:
+        """For each entry, the sum of the terms of those corners that name it."""
+        zeros = self._within.new_zeros(self._table.entries, self._table.features)
+        return zeros.index_add(0, self.index.flatten(), terms.reshape(-1, self._table.features))
+
     def weights(self, partial: Partial | None = None) -> Tensor:
         """Of the corners."""
         shares = self._shares(self._within, 0)
@@ -118,9 +127,15 @@ _SMOOTHSTEP: Sequence[Callable[[Tensor], Tensor]] = (
 )
 
 
-def interpolate(table: Table, x: Tensor, params: Tensor) -> Tensor:
+def interpolate(table: Table, x: Tensor, params: Tensor, partial: Partial | None = None) -> Tensor:
     cells = _Cells(table, x)
-    return (cells.weights()[..., None] * cells.entries(params)).sum(-2).flatten(-2)
+    return (cells.weights(partial)[..., None] * cells.entries(params)).sum(-2).flatten(-2)
+
+
+def spread(table: Table, x: Tensor, features: Tensor, partial: Partial) -> Tensor:
+    """The transpose of that, as a matrix of entries."""
+    cells = _Cells(table, x)
+    return cells.summed(cells.weights(partial)[..., None] * features.unflatten(-1, (-1, 1, table.features)))
 
 
 def gradient(table: Table, order: int, by: int, x: Tensor, factors: Sequence[Tensor | None]) -> Tensor:
@@ -135,8 +150,7 @@ def gradient(table: Table, order: int, by: int, x: Tensor, factors: Sequence[Ten
         terms = terms * features.reshape(-1, len(table.levels), 1, table.features, 1)
     if by != ENTRIES:
         return terms.sum((1, 2, 3)) if by == COEFFICIENTS else terms.sum(2).reshape(-1, table.width)
-    zeros = x.new_zeros(table.size // table.features, table.features)
-    return zeros.index_add(0, cells.index.flatten(), terms.reshape(-1, table.features)).reshape(-1)
+    return cells.summed(terms).reshape(-1)
 
 
 def _columns(levels: tuple[Level, ...], device: torch.device) -> list[Tensor]:
