@@ -179,6 +179,7 @@ inline int saturated(float x) { return x != x ? 0 : fmin(fmax(x, -0x1p31), 0x1p3
 inline float quick_exp2(float x) { return exp2f(x); }
 inline float quick_log2(float x) { return log2f(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
+inline float inverse_root(float x) { return 1 / sqrtf(x); }
 inline float quick_tanh(float x) { return tanhf(x); }
 inline float quick_sin(float x) { return sinf(x); }
 inline float quick_cos(float x) { return cosf(x); }

@@ -10,12 +10,11 @@ struct Arguments {
     void* grads[GRADIENT_COUNT];
 };
 
-// A block takes this many lines of a patch, and several threads share the copies of each.
-constexpr int LINES = THREADS / SPLIT;
-
 KERNEL(hopper_graph_reduce)(const __grid_constant__ Arguments call) {
     const Patch& patch = PATCHES[block_index() / PATCH_BLOCKS];
-    const int first = block_index() % PATCH_BLOCKS * LINES, line = first + thread_index() % LINES;
+    // A block takes this many lines of a patch, and several threads share the copies of each.
+    const int split = patch.split, lines = THREADS / split;
+    const int first = block_index() % PATCH_BLOCKS * lines, line = first + thread_index() % lines;
     if (first >= patch.lines) return;
 
     Line total = {};
@@ -25,14 +24,14 @@ KERNEL(hopper_graph_reduce)(const __grid_constant__ Arguments call) {
         }
     };
     const u32 count = line < patch.lines ? call.shares * patch.copies : 0;
-    _Pragma("unroll 8") for (u32 at = thread_index() / LINES; at < count; at += SPLIT) {
+    _Pragma("unroll 8") for (u32 at = thread_index() / lines; at < count; at += split) {
         const i64 share = member() * call.shares + at / patch.copies;
         add(call.sums[share * PITCH + patch.line + at % patch.copies * patch.lines + line]);
     }
     *shared(thread_index()) = total;
     sync_block();
-    if (thread_index() >= LINES || !count) return;
-    UNROLLED for (int part = 1; part < SPLIT; ++part) add(*shared(part * LINES + thread_index()));
+    if (thread_index() >= lines || !count) return;
+    _Pragma("unroll 4") for (int part = 1; part < split; ++part) add(*shared(part * lines + thread_index()));
 
     const int thread = line % WARPGROUP_THREADS;
     UNROLLED for (int i = 0; i < 4; ++i) {

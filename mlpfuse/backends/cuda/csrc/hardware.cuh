@@ -177,6 +177,8 @@ APPROXIMATE(quick_reciprocal, "rcp.approx.ftz")
 APPROXIMATE(quick_tanh, "tanh.approx")
 APPROXIMATE(quick_sin, "sin.approx.ftz")
 APPROXIMATE(quick_cos, "cos.approx.ftz")
+// As in PyTorch's norms. An exact root and quotient have branches, across which loads wait for one another.
+APPROXIMATE(inverse_root, "rsqrt.approx")
 
 // Matmuls run in the background. They start after `begin`, and a batch of them is closed by `commit`.
 INLINE void begin_matmuls() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -160,12 +160,15 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
 
     template <int COLUMNS> INLINE Slice<BITS, COLUMNS> load(const Planes& planes, int column, int valid) const {
         Slice<BITS, COLUMNS> slice = {};
-        UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
-            const int row = row_of(i), place = place_of(i), feature = column + feature_of<LENGTH>(place, own_pair());
-            if (feature_of<LENGTH>(place, 0) >= PITCH) continue;
-            const char* from = address(planes, row, exists<LENGTH>(place, valid) ? feature : 0);
-            const u32 value = BITS == 32 ? *(const u32*)from : BITS == 16 ? *(const u16*)from : *(const unsigned char*)from;
-            slice.words[row][place * BITS / 32] |= value << place * BITS % 32;
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            const char* first = address(planes, row, column + own_pair() * LENGTH);
+            UNROLLED for (int place = 0; place < COLUMNS / 4; ++place) {
+                if (feature_of<LENGTH>(place, 0) >= PITCH) continue;
+                const char* from = first + feature_of<LENGTH>(place, 0) * (BITS / 8) * planes.size;
+                if (!exists<LENGTH>(place, valid)) from = base;
+                const u32 value = BITS == 32 ? *(const u32*)from : BITS == 16 ? *(const u16*)from : *(const unsigned char*)from;
+                slice.words[row][place * BITS / 32] |= value << place * BITS % 32;
+            }
         }
         return slice;
     }
@@ -173,13 +176,16 @@ template <int BITS, int PITCH, int LENGTH> struct Tensor {
     template <int COLUMNS>
     INLINE void store(const Slice<BITS, COLUMNS>& slice, const Planes& planes, const bool* wanted, int column,
                       int valid) const {
-        UNROLLED for (int i = 0; i < COLUMNS / 2; ++i) {
-            const int row = row_of(i), place = place_of(i);
-            if (!(wanted[row] && exists<LENGTH>(place, valid))) continue;
-            char* to = address(planes, row, column + feature_of<LENGTH>(place, own_pair()));
-            const u32 value = slice.words[row][place * BITS / 32] >> place * BITS % 32;
-            if constexpr (BITS == 32) *(u32*)to = value;
-            else *(u16*)to = value;
+        UNROLLED for (int row = 0; row < 2; ++row) {
+            if (!wanted[row]) continue;
+            char* first = address(planes, row, column + own_pair() * LENGTH);
+            UNROLLED for (int place = 0; place < COLUMNS / 4; ++place) {
+                if (!exists<LENGTH>(place, valid)) continue;
+                char* to = first + feature_of<LENGTH>(place, 0) * (BITS / 8) * planes.size;
+                const u32 value = slice.words[row][place * BITS / 32] >> place * BITS % 32;
+                if constexpr (BITS == 32) *(u32*)to = value;
+                else *(u16*)to = value;
+            }
         }
     }
 

@@ -304,7 +304,7 @@ class Lowering:
         return "".join(found) + self.tables.definitions(text)
 
     def _inverse_root(self, op: Op, x: Lowered) -> Value:
-        return self._map(f"1 / sqrtf({{0}} + float({float(op.number)!r}))", x)
+        return self._map(f"inverse_root({{0}} + float({float(op.number)!r}))", x)
 
     def _mean(self, x: Lowered, width: int) -> Value:
         total = self._value("row_sum", 0, self._computed(self.row(x), width))

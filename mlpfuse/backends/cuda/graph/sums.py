@@ -83,6 +83,7 @@ class Patch:
     is_marked: bool
     line: int = 0
     copies: int = 0
+    split: int = 0  # The threads that share the copies of a line.
 
 
 class Sums:
@@ -173,9 +174,11 @@ class Sums:
     def builds(self) -> tuple[Build, Build, int]:
         """The two kernels, and the blocks of the second."""
         lines, patches, format = dict[Patch, int](), list[Patch](), self._format
+        # Few jobs of one member have many shares each. A vector has a copy for each warp, and few lines.
+        splits = (4, 16) if len(self._jobs) > 16 or format.stacked else (16, 64)
         for patch, copies in self._copies.items():
             lines[patch] = patches[-1].line + patches[-1].lines * patches[-1].copies if patches else 0
-            patches.append(replace(patch, line=lines[patch], copies=copies))
+            patches.append(replace(patch, line=lines[patch], copies=copies, split=splits[patch.is_vector]))
         jobs = tuple(
             Job(*astuple(job)[:-4], *(lines[one[0]] + one[0].lines * one[1] if one else -1 for one in places))
             for job, places in self._jobs
@@ -187,12 +190,9 @@ class Sums:
         staged = max(2 * TILE + kind.columns * (2 - kind.shares) for kind in self._kinds)
         shared = 2 * self._parts * 8 * staged * LINE_BYTES
         summing = Build.of("graph_sums", common | tables | {"PARTS": self._parts}, _THREADS, shared)
-        split = 4 if len(jobs) > 16 or format.stacked else 16  # Few jobs of one member have many shares each.
-        blocks = -(-max(patch.lines for patch in patches) * split // _THREADS)
+        blocks = -(-max(patch.lines * patch.split for patch in patches) // _THREADS)
         tables = {"PATCHES": tuple(patches), "GRADIENT_COUNT": len(self._gradients), "PATCH_BLOCKS": blocks}
-        reducing = Build.of(
-            "graph_reduce", common | tables | {"SPLIT": split}, _THREADS, _THREADS * LINE_BYTES
-        )
+        reducing = Build.of("graph_reduce", common | tables, _THREADS, _THREADS * LINE_BYTES)
         return summing, reducing, blocks * len(patches)
 
     def shares(self, rows: int, piece: int, multiprocessors: int) -> int:
