@@ -15,10 +15,12 @@ from mlpfuse.ir.ops import KINDS, ROW_NORMS
 from mlpfuse.ir.workload import BYTES, Workload, storage
 from mlpfuse.schedule.tiling import round_up
 
-#: A registered op is a barrier to Inductor, and costs host time, so its layers must win by this much.
-INDUCTOR_MARGIN = 1.3
+#: On an H100, Inductor's kernels take down to this many times less than the table's single layers.
+INDUCTOR_MARGIN = 1.15
 #: Shares of eager's time below which Inductor is not expected: on the host, and with no table on the device.
-INDUCTOR_HOST, INDUCTOR_DEVICE = 0.7, 0.4
+INDUCTOR_HOST, INDUCTOR_DEVICE = 0.7, 0.35
+#: It keeps an ensemble's batched matmuls, which are slower than single layers, and so this share too.
+_OF_ENSEMBLES = 0.75
 #: On an H100, Inductor draws a random number in the time that memory moves this much.
 _BYTES_OF_A_DRAW = 7
 
@@ -39,6 +41,7 @@ class Rival(NamedTuple):
         if self.compiled:
             whole = eager.price.device
             layers = min(whole, _inductor_layers(prices, rows) or INDUCTOR_DEVICE * whole)
+            layers = max(layers, _OF_ENSEMBLES * whole * bool(prices.space.workload.graph.members))
             floor = layers / INDUCTOR_MARGIN + min(whole - layers, _inductor_passes(prices, rows))
             host, device = INDUCTOR_HOST, device * floor / whole
         return eager._replace(price=eager.price.scaled(host, device))
@@ -101,7 +104,9 @@ def _bytes_moved(workload: Workload, at: int) -> int:
         "row_norm": (operand + own, 3 * (operand + own)),
         "concat": (2 * operand, operand),
         "encoding": (operand, 0),
-        "dropout": (_BYTES_OF_A_DRAW + 1, 1),
+        "batch_norm": (2 * own, 4 * own),
+        # Our series draw their masks as eager ops do, with a pass over values that a compiled graph spares.
+        "dropout": (_BYTES_OF_A_DRAW + 1 + 2 * own, 1),
         "indexing": (0, operand + own) if op.kind == "gather" else (2 * own, own),
     }.get(KINDS[op.kind].cost, (0, 0))
     if op.kind == "add" and min(op.args) < graph.input_count:  # A residual.

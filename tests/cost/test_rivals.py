@@ -1,14 +1,21 @@
 """What a fused plan has to beat, by the shipped H100 table."""
 
+import copy
+from dataclasses import replace
+
 import pytest
 
 from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.autotune.planner import planner_for
 from mlpfuse.cost import rivals
+from mlpfuse.cost.estimate import Price
+from mlpfuse.cost.plan import Plan
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
+from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
+from tests.blocks import points
 from tests.cost import toy
 
 INDUCTOR = rivals.Rival(compiled=True)
@@ -35,7 +42,7 @@ def test_a_gain_in_memory_traffic_holds_against_inductor():
 def test_without_single_layers_in_the_table_inductor_is_a_share_of_eager():
     planner = toy.planner(toy.small_table())
     eager, compiled = (planner.decide(toy.FIELD, 2**20, rival=one) for one in (rivals.EAGER, INDUCTOR))
-    assert compiled.torch_us == pytest.approx(eager.torch_us * 0.4 / 1.3)
+    assert compiled.torch_us == pytest.approx(eager.torch_us * 0.35 / 1.15)
 
 
 @pytest.mark.parametrize(
@@ -65,3 +72,14 @@ def test_inductor_pays_for_the_norms_and_masks_of_a_block():
 
     assert inductor_us() < inductor_us("dropout") < inductor_us("norm") < inductor_us("dropout", "norm")
     assert inductor_us("norm", "last") - inductor_us("last") < (inductor_us("norm") - inductor_us()) / 2
+
+
+def test_inductor_pays_for_batch_statistics_and_keeps_an_ensembles_matmuls():
+    def inductor_us(graph):
+        prices = copy.copy(planner_for("h100", Options()).prices(Workload.of(graph, "fp32", training=True)))
+        prices.eager = lambda rows: Plan(price=Price(device=1e6))  # No table guesses at these.
+        return INDUCTOR.plan(prices, 2**20).price.device
+
+    chain = Chain.of((64, 64, 64, 64))
+    assert inductor_us(points([64, 64, 64, 64])) > 1.3 * inductor_us(chain)
+    assert inductor_us(replace(Graph.of(chain), members=8)) == pytest.approx(1e6 * 0.75 / 1.15)
