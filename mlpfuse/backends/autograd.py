@@ -79,6 +79,9 @@ class Fused:
             (at, DTYPES[dtype], at in runner.reads and at not in checked)
             for at, dtype in enumerate(workload.input_dtypes)
         ]
+        bases = (graph.ops[at].args[0] for at in graph.where("index_add") if self.frees_inputs)
+        #: Only their shapes are read, so an alias with a version of its own does for a copy.
+        self._bases = {at for at in bases if len(graph.users[at]) == 1}
         self.forward = runner.forward
         # Such a model has more range than fp16, and so no scaler of its own.
         self._scales = workload.precision == "fp16" and workload.baseline != "fp16"
@@ -94,7 +97,9 @@ class Fused:
     def for_saving(self, *given: Tensor) -> list[Tensor]:
         tensors = list(given)
         for at, dtype, copies in self._inputs:
-            if copies or tensors[at].dtype is not dtype:
+            if at in self._bases:
+                tensors[at] = private.untracked_view(tensors[at], tensors[at].shape)
+            elif copies or tensors[at].dtype is not dtype:
                 tensors[at] = self.copied(tensors[at], dtype)
         return tensors
 
@@ -239,11 +244,11 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         held = ctx.saved_tensors
         fused, tensors, hooked, packed = ctx.state
-        if not private.keeps_graph():
-            ctx.state = None
-            ctx.maybe_clear_saved_tensors()
         count = len(fused.runner.saves)
         saved, held = Spent(held[:count]), held[count:]
+        if not private.keeps_graph():
+            ctx.state, saved.for_good = None, not hooked
+            ctx.maybe_clear_saved_tensors()
         read = held[: len(fused.reads)]
         if hooked:
             unpacked = dict(zip(fused.kept, held, strict=False))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from mlpfuse.ir.reference import DTYPES
 from mlpfuse.ir.workload import Layout, Workload
-from mlpfuse.private import allocator
+from mlpfuse.private import allocator, backward_id
 from mlpfuse.schedule.tiling import round_up
 
 #: Tensor cores round their running sums toward zero, which over more rows than this would show.
@@ -22,6 +24,26 @@ SMALL_SCRATCH_BYTES = 2**26
 
 class Spent(list[Tensor]):
     """Saved buffers that the caller is done with. A backward may remove each, to free it after its use."""
+
+    for_good = False  # Nothing else holds them, and they have been held since the forward.
+
+
+#: For each device, the latest backward pass and the bytes of saved buffers that it has freed.
+_freed: dict[torch.device, tuple[int, int]] = {}
+
+
+def freed_before(saved: Sequence[Tensor]) -> int:
+    """The bytes that this backward pass has freed so far, which it can fill again within its peak.
+
+    ``saved`` are counted for the next to ask.
+    """
+    if not (isinstance(saved, Spent) and saved.for_good):
+        return 0
+    device, now = saved[0].device, backward_id()
+    latest, before = _freed.get(device, (now, 0))
+    before *= latest == now
+    _freed[device] = now, before + sum([one.nbytes for one in saved])
+    return before
 
 
 def summing_count(rows: int, least_rows: int, at_once: int) -> int:

@@ -9,12 +9,14 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from mlpfuse import backends
 from mlpfuse.autotune.block_shapes import Sketch, encoder_layer, message, normalised
 from mlpfuse.backends import check
 from mlpfuse.backends.autograd import Fused
 from mlpfuse.backends.cuda.graph import plans, stage
+from mlpfuse.backends.cuda.graph.launcher import Launcher
 from mlpfuse.backends.derivatives import check as derivative_check
 from mlpfuse.backends.derivatives.derivative import Derivative, Part
 from mlpfuse.backends.device import INTERPRETER
@@ -260,6 +262,27 @@ def test_it_saves_less_where_it_would_peak_above_pytorch(device, widths, mode, s
     workload = trained(Chain.of(widths, "elu"), mode)
     assert sum(size for _, size in plans.of_workload(workload, INTERPRETER, PLAIN).saves) == size
     meets_the_contract(workload, device)
+
+
+@pytest.mark.parametrize("how", ["plain", "retained", "checkpoint"])
+def test_a_backward_may_fill_what_those_before_it_have_freed(device, monkeypatch, how):
+    workload = trained(Chain.of([20, 40, 20], "tanh"))
+    fused, spare, real = Fused(prepare(workload, device)), [], Launcher.__call__
+    tensors = [one.requires_grad_() for one in check.sample(workload, ROWS, device)]
+
+    def gradients(run):
+        y = tensors[0]
+        for _ in range(3):
+            given = y, *tensors[1:]
+            (y,) = checkpoint(run, given, use_reentrant=False) if how == "checkpoint" else run(given)
+        return torch.autograd.grad(y.square().sum(), tensors, retain_graph=how == "retained")
+
+    monkeypatch.setattr(Launcher, "__call__", lambda *args: spare.extend(args[6:]) or real(*args))
+    first, again = gradients(fused), gradients(fused)
+    saved = sum(one.size * one.dtype.itemsize * (ROWS if one.per_row else 1) for one in fused.runner.saves)
+    assert spare == [at * saved * (how == "plain") for at in range(3)] * 2
+    assert all(map(torch.equal, first, again))
+    assert max(map(error, first, gradients(partial(reference.run, workload)))) < 1e-5
 
 
 def test_a_scaled_activation_leaves_as_much_room_as_a_plain_one():

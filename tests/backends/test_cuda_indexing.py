@@ -19,7 +19,7 @@ from mlpfuse.ir.workload import INDEX, Layout
 from tests.backends.test_cuda_graph import CUDA, meets_the_contract, prepare, trained
 from tests.blocks import convolution, edge_update, needs_of
 from tests.capture.helpers import Net, agree, mlp, twins
-from tests.chains import ON_GPU, assert_within_contract, needs_hopper
+from tests.chains import ON_GPU, assert_within_contract, error, needs_hopper
 from tests.hazards.twins import cotangent, python
 
 pytestmark = [needs_hopper, pytest.mark.usefixtures("cuda_kernels")]
@@ -142,3 +142,25 @@ def test_a_model_whose_table_changes_before_the_backward(device):
         agree(model, plain, e.requires_grad_(), h, torch.randint(nodes, (2, 21), device=device))
     (block,) = mlpfuse.activity(model).chains
     assert "gather" in block.extras and block.calls == {"cuda": 3}
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_table_that_is_added_to_is_not_copied_and_may_change(device, monkeypatch, create_graph):
+    graph, fused = CONVOLUTION.graph, Fused(prepare(CONVOLUTION, device))
+    leaves = [
+        x.requires_grad_(can)
+        for x, can in zip(check.sample(CONVOLUTION, 40, device), graph.trainable, strict=True)
+    ]
+    base, copied, real = graph.ops[-1].args[0], [], Fused.copied
+    monkeypatch.setattr(Fused, "copied", lambda self, x, dtype: copied.append(x) or real(self, x, dtype))
+
+    def gradients(run):
+        tensors = [one * 1 for one in leaves]
+        (y,) = run(tensors)
+        assert not any(one is tensors[base] for one in copied)
+        tensors[base].mul_(3)
+        wanted = [one for one in leaves if one.requires_grad]
+        return torch.autograd.grad(y, wanted, cotangent(y), create_graph=create_graph)
+
+    expected = gradients(lambda tensors: reference.run(CONVOLUTION, tensors))
+    assert all(error(*pair) < 2e-6 for pair in zip(gradients(fused), expected, strict=True))

@@ -95,9 +95,9 @@ class Launcher:
         units, most = -(-rows // unit), max(most, one_tile_each) // unit
         return 1, min(rows, -(-units // -(-units // most)) * unit)
 
-    def _sizes_for(self, total: int, multiprocessors: int) -> _Sizes:
+    def _sizes_for(self, total: int, multiprocessors: int, spare: int) -> _Sizes:
         """The packed parameters, the scratch and the partial sums take their part of the room."""
-        room = total * self._room
+        room = total * self._room + spare
         sizes = self._sizes_within(total, multiprocessors, room)
         room -= sizes.passing + self._members * self._member_lines * LINE_BYTES
         return self._sizes_within(total, multiprocessors, room)
@@ -128,12 +128,15 @@ class Launcher:
         return _Sizes(pieces, shares, partial, passing, passing + held * stage.passing_bytes)
 
     def __call__(
-        self, like: Tensor, rows: int, packed: int, buffers: list[int], given: indexing.Given
+        self, like: Tensor, rows: int, packed: int, buffers: list[int], given: indexing.Given, spare: int = 0
     ) -> list[Tensor]:
-        """``buffers`` are the addresses of the tensors that it reads and of the saved ones."""
+        """``buffers`` are the addresses of the tensors that it reads and of the saved ones.
+
+        It may fill ``spare`` bytes beyond its own room.
+        """
         empty, crowded, lines = self._empty, self.crowded, self._member_lines
         outputs = [self._like(like, rows, width, dtype) for width, dtype in self._by_row]
-        pieces, shares, partial, _, total = self._sizes(rows, 2 if crowded else self._multiprocessors)
+        pieces, shares, partial, _, total = self._sizes(rows, 2 if crowded else self._multiprocessors, spare)
         workspace = empty((total,), (1,), torch.uint8) if total else like
         start = _address(workspace)
         buffers += map(_address, outputs)

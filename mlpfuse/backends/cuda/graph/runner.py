@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse.backends.autograd import dense
+from mlpfuse.backends.buffers import freed_before
 from mlpfuse.backends.cuda.graph.launcher import Launcher
 from mlpfuse.backends.cuda.graph.plans import Pass, Plan, all_builds
 from mlpfuse.backends.cuda.source import LINE_BYTES, Build, Load
@@ -137,7 +138,8 @@ class GraphRunner(Runner):
             [*map(_address, (*map(tensors.__getitem__, self._taken), *buffers))],
         )
         given = dict(zip(self._places, tensors, strict=True)) if self._backward.is_indexed else tensors
-        found = iter(self._backward(like, like.numel() // like.shape[-1], _address(packed), addresses, given))
+        rows, spare = like.numel() // like.shape[-1], freed_before(saved)
+        found = iter(self._backward(like, rows, _address(packed), addresses, given, spare))
         return [next(found) if needed else None for needed in self.needs]
 
     def recall(self, tensors: Sequence[Tensor], saved: Sequence[Tensor]) -> Recalled:
