@@ -53,7 +53,7 @@ EAGER = Rival()
 def spared(graph: Graph, needs: Sequence[bool]) -> float:
     live, skipped = graph.spread(needs), 0
     for at, layer in zip(graph.where("linear"), graph.layers, strict=True):
-        weight = needs[graph.input_count + graph.param_names.index((at, "weight"))]
+        weight = needs[graph.place(at, "weight")]
         skipped += layer.n_in * layer.n_out * (2 - weight - live[graph.ops[at].args[0]])
     return skipped / (3 * sum(layer.n_in * layer.n_out for layer in graph.layers))
 

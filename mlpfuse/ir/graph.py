@@ -84,7 +84,7 @@ class Graph:
     def mixes_rows(self) -> bool:
         return bool(self.where("training_norm"))
 
-    @property
+    @cached_property
     def pool(self) -> Op | None:
         return next((op for op in self.ops if op.kind == "pool"), None)
 
@@ -96,8 +96,7 @@ class Graph:
     @cached_property
     def written(self) -> tuple[int, ...]:
         """Among the tensors, the places of those that take each batch's mean and then its variance."""
-        names = ((at, role) for at in self.where("training_norm") for role in ("mean", "var"))
-        return tuple(self.input_count + self.param_names.index(name) for name in names)
+        return tuple(self.place(at, role) for at in self.where("training_norm") for role in ("mean", "var"))
 
     @property
     def has_heads(self) -> bool:
@@ -144,8 +143,11 @@ class Graph:
 
     @cached_property
     def first_weight(self) -> int:
-        """The place of the first layer's weight among the tensors."""
-        return self.input_count + self.param_names.index((self.where("linear")[0], "weight"))
+        return self.place(self.where("linear")[0], "weight")
+
+    def place(self, at: int, role: str) -> int:
+        """That of an op's parameter among the tensors."""
+        return self.input_count + self.param_names.index((at, role))
 
     @property
     def trainable(self) -> tuple[bool, ...]:

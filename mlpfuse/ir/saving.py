@@ -42,7 +42,7 @@ def spared_by_torch(workload: Workload, needs: Sequence[bool]) -> int:
     for at, layer in zip(graph.where("linear"), chain.layers, strict=True):
         activation, source = layer.activation, graph.ops[at].args[0]
         has_input = source == 0 or graph.ops[source].activation.saves_output
-        held += layer.n_in * (not has_input and needs[1 + graph.param_names.index((at, "weight"))])
+        held += layer.n_in * (not has_input and needs[graph.place(at, "weight")])
         peak = max(peak, held + layer.n_in * live[source] + layer.n_out)
         if activation != IDENTITY and live[at]:
             is_output = activation.saves_output and at == graph.where("linear")[-1]

@@ -114,7 +114,7 @@ def sized(template: Graph, tensors: Sequence[Tensor], *, channels_first: bool) -
     ):
         raise Unsupported("a per-member scale is permuted, as the output could then be; make it contiguous")
     if template.pool and not channels_first:
-        raise Unsupported("a maximum or a mean over points is fused only for contiguous inputs")
+        raise Unsupported("a maximum or a mean over points is not fused for a channels-last input")
     if template.channels_first and not channels_first and 1 in graph.sizes:
         raise Unsupported(ONE_CHANNEL)
     return graph.without_expected_widths()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.buffers import Spent
 from mlpfuse.backends.cuda.graph import plans, pooling
 from mlpfuse.backends.cuda.graph.phases import Phase, Phases
-from mlpfuse.backends.cuda.graph.runner import Program, loaders
+from mlpfuse.backends.cuda.graph.runner import Program, all_crowded, loaders
 from mlpfuse.backends.cuda.source import Build, Load
 from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
@@ -80,12 +80,8 @@ class PhasedRunner(Runner):
             return Saved(math.prod(shape), dtype)
         return Saved(shape[-1], dtype, not self._phases.is_mean(at))
 
-    @contextlib.contextmanager
-    def crowded(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for program in self._programs.values():
-                stack.enter_context(program.crowded())
-            yield
+    def crowded(self) -> AbstractContextManager[None]:
+        return all_crowded(self._programs.values())
 
     def _by_row(self, x: Tensor) -> Tensor:
         return dense(x).movedim(1, -1) if self.workload.graph.channels_first else dense(x)

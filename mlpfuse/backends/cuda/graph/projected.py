@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import cast
 
 import torch
@@ -16,7 +16,7 @@ from mlpfuse import private
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.cuda.graph import plans
 from mlpfuse.backends.cuda.graph.projection import PROJECTIONS, Edges, Projection, for_nodes, tables_of
-from mlpfuse.backends.cuda.graph.runner import GraphRunner, Program, loaders
+from mlpfuse.backends.cuda.graph.runner import GraphRunner, Program, all_crowded, loaders
 from mlpfuse.backends.cuda.source import Build, Load
 from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.protocol import Recalled, Runner, Saved
@@ -89,12 +89,8 @@ class ProjectedRunner(Runner):
             copies = (Saved(math.prod(one), DTYPES[workload.param_dtype]) for one in self._shapes.values())
             self.saves = (*copies, *self._runner.saves)
 
-    @contextlib.contextmanager
-    def crowded(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for crowded in (self._runner.crowded, *(one.crowded for one in self._programs)):
-                stack.enter_context(crowded())
-            yield
+    def crowded(self) -> AbstractContextManager[None]:
+        return all_crowded([self._runner, *self._programs])
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
         flat = [dense(tensors[at]).view(-1) for at in self._shapes]

@@ -83,7 +83,7 @@ class Edges:
         dropped = {*tables, *self._gathers, *(graph.ops[at].args[0] for at in layers)}
         self.inputs = [at for at in range(graph.input_count) if at not in tables]
         self.projections = [
-            Projection(table, indices, Part(self._place(at, "weight"), columns), graph.sizes[at])
+            Projection(table, indices, Part(self._graph.place(at, "weight"), columns), graph.sizes[at])
             for at in sorted(layers)
             for piece, columns in self._pieces(at)
             if piece in self._gathers
@@ -104,9 +104,6 @@ class Edges:
         self.workload = replace(workload, graph=edges, input_dtypes=tuple(dtypes))
         self.layout = self._layout(layout.needed(workload), layout)
 
-    def _place(self, at: int, role: str) -> int:
-        return self._graph.input_count + self._graph.param_names.index((at, role))
-
     def _pieces(self, layer: int) -> Iterator[tuple[int, range]]:
         """What it takes, each with the columns of its weight."""
         graph, start = self._graph, 0
@@ -120,13 +117,13 @@ class Edges:
 
     def _copy(self, at: int) -> int:
         op = self._graph.ops[at]
-        self.params += (Part(self._place(at, role)) for role in op.params)
+        self.params += (Part(self._graph.place(at, role)) for role in op.params)
         return self._add(op, *map(self._places.__getitem__, op.args))
 
     def _layer(self, at: int, dtype: str) -> int:
         """A layer for each run of its other pieces, and a gather for each projection, all added up."""
         op, terms = self._graph.ops[at], list[int]()
-        bias = [Part(self._place(at, role)) for role in op.params[1:]]
+        bias = [Part(self._graph.place(at, role)) for role in op.params[1:]]
         for gathered, run in groupby(self._pieces(at), lambda pair: pair[0] in self._gathers):
             pieces, columns = zip(*run, strict=True)
             if gathered:
@@ -136,7 +133,10 @@ class Edges:
             x, *others = map(self._places.__getitem__, pieces)
             x = self._add(Op("concat"), x, *others) if others else x
             terms.append(self._add(replace(op, params=op.params[: 1 + len(bias)]), x))
-            self.params += Part(self._place(at, "weight"), range(columns[0].start, columns[-1].stop)), *bias
+            self.params += (
+                Part(self._graph.place(at, "weight"), range(columns[0].start, columns[-1].stop)),
+                *bias,
+            )
             bias = []
         total, *rest = terms
         for term in rest:

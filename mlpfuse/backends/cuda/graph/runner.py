@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -34,6 +34,14 @@ def loaders(plans: Collection[Plan], load: Load) -> list[Load]:
         return {role: kernels[f"{at} {role}"] for role in builds}
 
     return [functools.partial(own, at) for at in range(len(plans))]
+
+
+@contextlib.contextmanager
+def all_crowded(parts: Iterable[Program | Runner]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(part.crowded())
+        yield
 
 
 class _Kernels:
