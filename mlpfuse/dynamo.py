@@ -19,6 +19,7 @@ from mlpfuse.match.chains import find_chains, find_lone_layers
 from mlpfuse.match.dense import example, input_of
 from mlpfuse.match.match import Match
 from mlpfuse.match.rewrite import gather, isolate
+from mlpfuse.match.statistics import add_updates, as_training_norms
 from mlpfuse.options import Options, check_options
 from mlpfuse.runtime.compiling import choose
 from mlpfuse.runtime.describe import Site
@@ -51,9 +52,10 @@ def fuse(root: GraphModule, options: Options) -> None:
                 patches.hide_if_patched(node)
                 node.meta["owned"] = isinstance(example(node), nn.Parameter)
                 node.meta["pure"] = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.Size))
-            chains = [isolate(module.graph, match) for match in find_chains(module.graph)]
-            for block in find_blocks(module.graph, chains, options):
-                _replace(module.graph, block, options)
+            with as_training_norms(module.graph):
+                chains = [isolate(module.graph, match) for match in find_chains(module.graph)]
+                for block in find_blocks(module.graph, chains, options):
+                    _replace(module.graph, block, options)
             left = set(module.graph.nodes)
             for chain in chains:
                 if chain.nodes[0] in left and _may_gain(chain, options):
@@ -101,6 +103,7 @@ def _replace(graph: Graph, match: Match, options: Options) -> None:
             for inner in match.inner:
                 _replace(graph, inner, options)
             return
+        add_updates(match.nodes, fused, len(match.graph.outputs))
         for node, index in match.results.items():
             out = graph.call_function(getitem, (fused, index))
             if match.shape is not None:

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from mlpfuse import private
 from mlpfuse.cost.decision import Decision
 from mlpfuse.ir.workload import Layout
-from mlpfuse.runtime import describe, ops
+from mlpfuse.runtime import describe, ops, statistics
 from mlpfuse.runtime.arrange import Unsupported
 from mlpfuse.runtime.describe import Site
 from mlpfuse.runtime.route import Routes, is_capturing
@@ -32,8 +32,10 @@ def choose(site: Site, tensors: Sequence[Tensor], *, training: bool) -> tuple[De
         if reason := private.transformation():
             raise Unsupported(reason)
         sizes = (private.size_hint(size) for tensor in tensors for size in tensor.shape)
-        if site.graph.is_indexed and None in sizes:
-            raise Unsupported("the number of indices or nodes depends on the data")
+        if (site.graph.is_indexed or site.graph.mixes_rows) and None in sizes:
+            raise Unsupported("the number of indices, nodes or normalised rows depends on the data")
+        if site.graph.mixes_rows and (reason := statistics.refusal(site.graph, tensors)):
+            raise Unsupported(reason)
         job, rows = describe.call_of(site, tensors, training=training)
         if len(site.graph.layers) == 1 and (rows < LONE_ROWS or job.workload.baseline != "fp32"):
             return None, ""

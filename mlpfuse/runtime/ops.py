@@ -4,6 +4,8 @@
 Dynamo's graph, and dissolves into those and torch ops. Each is told what to do by a key, which is the same in
 every process for the same kernels, so that compiled graphs can be cached. ``mlpfuse::mask`` is a function
 of its seed alone, so a compiler may merge or repeat it. ``mlpfuse::copy`` is a clone that none can drop.
+
+None changes its arguments. The statistics of BatchNorm's batch, which a runner writes, follow the outputs.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from mlpfuse.backends.autograd import Fused, dense
 from mlpfuse.backends.device import on_device
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, NODES
+from mlpfuse.ir.ops.pooling import KEEPDIM, dim_of, pooled
 from mlpfuse.ir.reference import DTYPES, shaped
 from mlpfuse.runtime.arrange import positions, shared, with_columns
 from mlpfuse.runtime.route import Route, Run, in_turn
@@ -66,8 +69,12 @@ class _ThroughOp(Fused):
         ]
 
     def _forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        found, count = torch.ops.mlpfuse.run(tensors, self.key, False), len(self.workload.graph.outputs)
-        return found[:count], found[count:]
+        count, written = len(self.workload.graph.outputs), self.workload.graph.written
+        given = [one for at, one in enumerate(tensors) if at not in written]
+        found = torch.ops.mlpfuse.run(given, self.key, False)
+        for at, statistic in zip(written, found[count:], strict=False):
+            tensors[at].copy_(statistic)
+        return found[:count], found[count + len(written) :]
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
@@ -98,8 +105,15 @@ def _route(tensors: list[Tensor], key: str) -> list[Tensor]:
         tensors = [*shared(tensors[: graph.input_count], graph.members), *tensors[graph.input_count :]]
     tensors = [*with_columns(graph, tensors[: graph.input_count]), *tensors[graph.input_count :]]
     tensors = [*(x.movedim(1, -1) for x in tensors[:moved]), *tensors[moved:]]
+    for at, blank in zip(graph.written, statistics := _statistics(graph, tensors[0]), strict=True):
+        tensors[at] = blank
     outputs = run([tensor.contiguous() for tensor in tensors])  # Inductor then makes them so to begin with.
-    return [y.movedim(-1, 1) if moved else y for y in outputs]
+    return [*(y.movedim(-1, 1) if moved else y for y in outputs), *statistics]
+
+
+def _statistics(graph: Graph, like: Tensor) -> list[Tensor]:
+    shapes = (graph.given_shapes[at - graph.input_count] for at in graph.written)
+    return [like.new_empty(shape, dtype=torch.float32) for shape in shapes]
 
 
 def _run(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
@@ -110,8 +124,11 @@ def _run(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
     tensors = [dense(tensor) if tensor.numel() else tensor for tensor in tensors]
     with on_device(tensors[0].device):
         if not backward:
+            graph = segment.workload.graph
+            for at, blank in zip(graph.written, statistics := _statistics(graph, tensors[0]), strict=True):
+                tensors.insert(at, blank)
             outputs, saved = segment.runner.forward(tensors)
-            return [*outputs, *saved]
+            return [*outputs, *statistics, *saved]
         count = len(segment.workload.graph.outputs)
         read, saved = tensors[count:][: len(segment.runner.reads)], tensors[count + len(segment.reads) :]
         found = Fused.backward(segment, tensors[:count], read, saved[: len(segment.runner.saves)])
@@ -123,9 +140,15 @@ def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
     workload, graph, last = runner.workload, runner.workload.graph, runner.workload.graph.ops[-1]
     places = runner.reads if backward else range(graph.input_count)
     given = dict(zip(places, tensors[len(graph.outputs) * backward :], strict=False))
-    like = given[last.args[1]] if last.kind == "index_add" else tensors[0]  # A table's gradient has no rows.
+    # The gradient of a table or of a pool has no rows.
+    like = given[last.args[1]] if last.kind == "index_add" else given[0] if graph.pool else tensors[0]
 
     def value(at: int) -> Tensor:
+        if (op := graph.ops[at]).kind == "pool":
+            points = value(*op.args)
+            return points.new_empty(
+                pooled(op, points, dim_of(op, points), keepdim=KEEPDIM in op.spelling).shape
+            )
         table = given[(*graph.ops[at].args, at)[0]] if NODES in graph.shapes[at] else None
         shape = shaped(graph, like, graph.sizes[at]) if table is None else table.shape
         return like.new_empty(shape, dtype=DTYPES[workload.dtypes[at]])
@@ -136,7 +159,7 @@ def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
         return [grad for grad, needed in zip(grads, runner.needs, strict=True) if needed]
     rows = math.prod(positions(like, graph.channels_first))
     saved = (like.new_empty((rows, one.size)[not one.per_row :], dtype=one.dtype) for one in runner.saves)
-    return [*map(value, graph.outputs), *saved]
+    return [*map(value, graph.outputs), *_statistics(graph, like), *saved]
 
 
 def _mask(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:

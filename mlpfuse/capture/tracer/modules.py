@@ -96,11 +96,11 @@ class ModuleCaller(AttributeBuilder):
         return self.attribute(callee, "forward")(*args, **kwargs)
 
     def _batch_norm(self, callee: ObjectProxy, x: object) -> NodeProxy:
-        """As an op that a block can hold. Under a compiler, only in eval mode."""
+        """As an op that a block can hold."""
         _, module, _, path = referent(callee)
         meta: dict[str, Any] = {"name": path, "module": type(module).__name__, "norm": True}
         training = self.attribute(callee, "training")
-        unfused = training and (self._portable or not self.attribute(callee, "track_running_stats"))
+        unfused = training and not self.attribute(callee, "track_running_stats")
         if unfused or self.attribute(callee, "running_mean") is None:
             return self.recorder.function(ops.invoke, (callee, x), tensor=True, same_shape=True, **meta)
         self.attribute(callee, "forward")  # Guards on the class keeping its own.

@@ -98,7 +98,8 @@ def _batch_norm(node: Node, tensors: Any, eps: Any, kind: str = "batch_norm") ->
 
 def _others_read_statistics(norm: Node) -> bool:
     """A block updates them at its end, so such an op could get those of the wrong step."""
-    running = {id(example(one)) for one in norm.args[2:4]}  # type: ignore[arg-type]
+    module, *own = (example(one) if isinstance(one, Node) else None for one in norm.args[1:4])
+    running = {id(one) for one in (*own, getattr(module, "num_batches_tracked", None)) if one is not None}
     holders = (node for node in norm.graph.nodes if "known" in node.meta and id(example(node)) in running)
     return any(user.target is not ops.training_norm for node in holders for user in node.users)
 

@@ -65,13 +65,12 @@ class PhasedRunner(Runner):
                 *self._copied,
                 *(at for one in plan.phases.forward for at in one.gives if at in later),
             ]
+            means = graph.pool and graph.pool.spelling[0] == "mean"
+            chosen = Saved(0, torch.bool) if means else Saved(graph.sizes[-1], torch.bool, True)
             # A backward through torch ops needs every input, for the statistics.
             self.reads, self.saves = (
                 (*range(graph.input_count), *self._masks),
-                (
-                    *map(self._saved, self._kept),
-                    *[Saved(graph.sizes[-1], torch.bool, True)] * bool(graph.pool),
-                ),
+                (*map(self._saved, self._kept), *[chosen] * bool(graph.pool)),
             )
 
     def _saved(self, at: int) -> Saved:
@@ -85,6 +84,11 @@ class PhasedRunner(Runner):
 
     def _by_row(self, x: Tensor) -> Tensor:
         return dense(x).movedim(1, -1) if self.workload.graph.channels_first else dense(x)
+
+    def _with_rows(self, saved: Sequence[Tensor], *rows: int) -> Iterator[Tensor]:
+        """A compiler expects the shapes of ``saves``, and the programs those of the input."""
+        for one, kind in zip(saved, self.saves, strict=False):
+            yield one.view(*rows, kind.size) if kind.per_row else one.flatten()
 
     def _run(self, steps: Sequence[_Step], values: dict[int, Tensor]) -> None:
         """Adds what they give to the values."""
@@ -114,20 +118,21 @@ class PhasedRunner(Runner):
         saved = [*map(values.__getitem__, self._kept)] if self.saves else []
         if self._pool:
             result, chosen = pooling.forward(self._pool, *outputs, training=bool(saved))
-            return [result], saved and [*saved, chosen]
-        return outputs, saved
+            outputs, saved = [result], [*saved, chosen]
+        return outputs, [*self._with_rows(saved, -1)]
 
     def backward(
         self, grads: Sequence[Tensor], read: Sequence[Tensor], saved: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        values = dict(zip(self._kept, saved, strict=False))
-        values.update(zip(self.reads, map(self._by_row, read), strict=True))
+        values = dict(zip(self.reads, map(self._by_row, read), strict=True))
+        buffers = self._with_rows(saved, *values[0].shape[:-1])
+        values.update(zip(self._kept, buffers, strict=False))
         if self._pool:
-            seeds = pooling.seeds(self._pool, grads[0], saved[-1], values[0])
+            seeds = pooling.seeds(self._pool, grads[0], next(buffers), values[0])
         else:
             seeds = tuple(map(self._by_row, grads))
         values.update(enumerate(seeds, self._phases.first_seed))
-        del seeds
+        del seeds, buffers
         if isinstance(saved, Spent):
             saved.clear()
         self._run(self._backward, values)
