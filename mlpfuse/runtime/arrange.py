@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.ops import DROPOUTS
 from mlpfuse.ir.ops.indexing import COLUMN, EXPANDED
 
 ONE_CHANNEL = "after a channels-last tensor of one channel, the memory format is PyTorch's to choose"
@@ -26,7 +27,7 @@ def positions(x: Tensor, channels_first: bool) -> tuple[int, ...]:
 
 def arranged(template: Graph, inputs: Sequence[Tensor], ranks: tuple[int, ...]) -> tuple[list[Tensor], bool]:
     """The views, and whether their channels come first. Empty ``ranks`` allow any."""
-    as_rows = template.channels_first and all(map(_stays_channels_last, inputs))
+    as_rows = template.channels_first and _gives_channels_last(template, inputs)
     first = template.channels_first and not as_rows
     if any(x.dim() < 1 + first or x.layout != torch.strided or x.is_nested for x in inputs):
         raise Unsupported("an input is sparse, nested or has too few dimensions")
@@ -45,7 +46,7 @@ def arranged(template: Graph, inputs: Sequence[Tensor], ranks: tuple[int, ...]) 
                 raise Unsupported("a grid's table has changed shape")
         elif at and positions(x, first) != positions(found[0], first):
             raise Unsupported("its inputs differ in shape, and broadcasting is not fused")
-        if not x.is_contiguous() and _shows_its_order(template, at, x):
+        if not (as_rows or x.is_contiguous()) and _shows_its_order(template, found, at):
             raise Unsupported("an input is permuted, as the output would then be; make it contiguous")
     if ranks and found[0].dim() not in ranks:
         raise Unsupported(f"its ops act on the features only with {' or '.join(map(str, ranks))} dimensions")
@@ -103,11 +104,28 @@ def _may_pass_for_channels_last(x: Tensor) -> bool:
     return all(outer >= inner for outer, inner in pairwise(x.movedim(1, -1).stride()))
 
 
-def _shows_its_order(graph: Graph, at: int, x: Tensor) -> bool:
+def _gives_channels_last(graph: Graph, inputs: Sequence[Tensor]) -> bool:
+    others = {at for at, x in enumerate(inputs) if not _stays_channels_last(x)}
+    return len(others) < len(inputs) and not (others and _shows_order(graph, inputs, others, ()))
+
+
+def _shows_its_order(graph: Graph, inputs: Sequence[Tensor], at: int) -> bool:
     """Whether the order of an input's dimensions in memory would show in the strides of an output."""
-    may_keep = graph.channels_first and x.dim() > 3 and _may_pass_for_channels_last(x)
-    resets = () if may_keep else ("linear", "layer_norm", "concat")
-    if all(graph.ops[user].kind in resets for user in graph.users[at]):
-        return False
+    x = inputs[at]
     strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if stride and size > 1]
-    return any(outer < inner for outer, inner in pairwise(strides))
+    if all(outer >= inner for outer, inner in pairwise(strides)):
+        return False
+    may_keep = graph.channels_first and x.dim() > 3 and _may_pass_for_channels_last(x)
+    return _shows_order(graph, inputs, {at}, () if may_keep else ("linear", "layer_norm", "concat"))
+
+
+def _shows_order(graph: Graph, inputs: Sequence[Tensor], odd: set[int], resets: tuple[str, ...]) -> bool:
+    """Whether the order of these inputs reaches an output or a mask. Ops of some kinds pass none on."""
+    # A sum or a product takes the order of its first operand, unless that is expanded or has a size of 1.
+    firm = [0 not in x.stride() and 1 not in x.shape[1:] for x in inputs]
+    for at, op in enumerate(graph.ops[len(inputs) :], len(inputs)):
+        firm.append(firm[op.args[0]] and op.width != 1)
+        deciding = op.args[:1] if op.kind in ("add", "mul") and firm[at] else op.args
+        if op.kind not in resets and not odd.isdisjoint(deciding):
+            odd = odd | {at}
+    return not odd.isdisjoint((*graph.outputs, *graph.where(*DROPOUTS)))
