@@ -26,7 +26,9 @@ def find_siblings(graph: Graph, matches: Sequence[Match], options: Options) -> I
     # Where matches end at one node, the largest stays.
     ending = {node: one for one in sorted(matches, key=lambda one: len(one.nodes)) for node in one.results}
     for join in (node for node in nodes if ops.op_name(node) in ("stack", "cat")):
-        members = [ending[node] for node in join.all_input_nodes if node in ending and len(node.users) == 1]
+        views = [node for node in join.all_input_nodes if ops.is_reshape(node) and len(node.users) == 1]
+        pieces = (node.all_input_nodes[0] if node in views else node for node in join.all_input_nodes)
+        members = [ending[node] for node in pieces if node in ending and len(node.users) == 1]
         if len(members) < FEWEST_SIBLINGS or not all(_is_like(one, members[0]) for one in members):
             continue
         inside = {node for one in members for node in one.nodes}
@@ -39,7 +41,8 @@ def find_siblings(graph: Graph, matches: Sequence[Match], options: Options) -> I
         workload = Workload.of(whole.without_expected_widths())
         allowed = (backend for backend in map(backends.get, options.backends) if backend.runs_blocks)
         if not all(backend.refusal(workload, INTERPRETER) for backend in allowed):
-            yield _together(members, whole, own)
+            waiting = tuple(node for node in between if node in views and node.all_input_nodes[0] in inside)
+            yield replace(_together(members, whole, own), waiting=waiting)
 
 
 def _is_like(one: Match, first: Match) -> bool:

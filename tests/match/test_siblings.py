@@ -44,6 +44,7 @@ def ran(model):
         stacked,
         lambda m, x: torch.stack([net(x) for net in m.nets][::-1], -1).amin(-1),
         lambda m, x: torch.cat([x, *(net(x) for net in m.nets)], 1),
+        lambda m, x: torch.stack([net(x).view(x.size(0), 1, -1) for net in m.nets]),
     ],
 )
 def test_networks_whose_results_are_joined_run_as_one(ensemble, x, body):
