@@ -235,7 +235,8 @@ class _Body:
             for user in last.users:
                 self.inputs[user] += (arg for node in own for arg in node.all_input_nodes if arg not in own)
         for node in self.nodes:
-            self.inputs[node] += [arg.args[0] for arg in self.inputs[node] if arg.meta.get("inlined")]
+            inlined = [arg for arg in self.inputs[node] if arg.meta.get("inlined")]
+            self.inputs[node] += (inner for arg in inlined for inner in self.inputs[arg])
         self.last_user = {arg: node for node in self.nodes for arg in self.inputs[node]}
         # A dispatcher declines weights of the wrong shape. If nothing has run before it, the test can wait.
         first = self.starts[next(node for node in self.nodes if "known" not in node.meta)]

@@ -126,10 +126,10 @@ def _derive_shape(node: Node, inputs: bool) -> tuple[int, ...] | None:
         owned = node.op == "get_attr" or node.meta.get("owned")
         return tuple(value.shape) if (owned or inputs) and all(type(n) is int for n in value.shape) else None
     name = ops.op_name(node)
+    if name in ("arange", "linspace", "logspace", "tensor"):
+        return _length(node)
     if not node.args or ops.is_in_place(node):
         return None
-    if name in ("arange", "linspace", "logspace"):
-        return _length(node)
     if name in _KEEPS_SHAPE or _is_transpose(node):
         shape = _shape(node.args[0], inputs)
         return shape if shape is None or name in _KEEPS_SHAPE else shape[::-1]
@@ -142,13 +142,18 @@ def _derive_shape(node: Node, inputs: bool) -> tuple[int, ...] | None:
 
 
 def _length(factory: Node) -> tuple[int] | None:
-    """Of a range that the code makes from constants."""
+    """Of a range or a list that the code makes from constants."""
+    if ops.op_name(factory) == "tensor":
+        items = ops.argument(factory, 0, "data")
+        plain = isinstance(items, (tuple, list)) and {*map(type, items)} <= {int, float}
+        return (len(items),) if plain else None
     if ops.op_name(factory) != "arange":
         steps = ops.argument(factory, 2, "steps")
         return (steps,) if type(steps) is int else None
-    bounds: Any = factory.args
-    plain = all(type(one) is int for one in bounds) and {*factory.kwargs} <= {"dtype", "device"}
-    return (len(range(*bounds)),) if plain and bounds[2:] != (0,) else None
+    named = [key for key in ("start", "end", "step")[len(factory.args) :] if key in factory.kwargs]
+    bounds: Any = (*factory.args, *map(factory.kwargs.get, named))
+    plain = {*map(type, bounds)} == {int} and {*factory.kwargs} <= {"dtype", "device", *named}
+    return (len(range(*bounds)),) if plain and "step" not in named[:2] and bounds[2:] != (0,) else None
 
 
 def origins(node: Node) -> list[Node]:

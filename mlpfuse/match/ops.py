@@ -42,7 +42,7 @@ SHAPE_READS = _words("shape size dim ndim ndimension numel len")
 NORMS = _words("layer_norm rms_norm batch_norm frozen_norm training_norm group_norm instance_norm normalize")
 CONVOLUTIONS = _words("conv1d conv2d conv3d")
 CASTS = _words("to float half bfloat16 double type_as")
-ZEROS = _words("zeros zeros_like new_zeros")
+FILLED = _words("zeros zeros_like new_zeros full full_like new_full")
 ARITHMETIC = _words("add sub mul div pow")
 POINTWISE = DROPOUTS.union(SPELLINGS) | _words(
     "relu6 erf log log1p abs neg square sqrt rsqrt clamp clip clamp_min clamp_max hardtanh hardswish "
@@ -50,7 +50,7 @@ POINTWISE = DROPOUTS.union(SPELLINGS) | _words(
 )
 SAME_SHAPE = POINTWISE | NORMS | CASTS | _words("softmax log_softmax")
 
-_GIVES_NEW = ZEROS | ARITHMETIC | _words("linear addmm matmul")
+_GIVES_NEW = FILLED | ARITHMETIC | _words("linear addmm matmul")
 #: These write to an argument, and their names do not say so.
 _WRITERS = _words("embedding embedding_bag batch_norm training_norm instance_norm")
 _SAVE_RESULT = {name for one in ACTIVATIONS.values() if one.saves_output for name in one.spellings}
@@ -82,11 +82,7 @@ def _spelling(node: Node) -> str:
     name = getattr(target, "__name__", "")
     if getattr(operator, name, None) is target:
         return _OPERATORS.get(name, name)
-    return (
-        name
-        if target in (len, frozen_norm, training_norm, renormed, as_floats) or is_torch_op(target)
-        else ""
-    )
+    return name if target in (len, frozen_norm, training_norm, renormed) or is_torch_op(target) else ""
 
 
 def op_name(node: Node) -> str:
@@ -123,6 +119,8 @@ def saved_by(node: Node) -> list[Node]:
 def is_barrier(node: Node) -> bool:
     """Whether another op's result may depend on which side of this one it runs."""
     if node.op in ("placeholder", "get_attr") or node.meta.get("pure") or node.target is unpack:
+        return False
+    if node.meta.get("inlined"):
         return False
     name = op_name(node)
     if name == "_weight_norm" or (name == "batch_norm" and argument(node, 5, "training", False) is False):
@@ -166,10 +164,6 @@ def renormed(direction: Any, module: Any, hook: Any) -> Any:
     """Runs the hook of ``nn.utils.weight_norm``, which leaves a fresh weight on the module."""
     hook(module, None)
     return module.weight
-
-
-def as_floats(x: Tensor) -> Tensor:
-    return x if x.is_floating_point() else x.float()
 
 
 def enter(manager: Any) -> None:

@@ -23,6 +23,11 @@ def reads_shape(user: Node, node: Node) -> bool:
     return ops.op_name(user) in ops.SHAPE_READS and user.args[:1] == (node,)
 
 
+def _users(node: Node) -> list[Node]:
+    """An inlined node has no place, and takes only what the ops that it serves take too."""
+    return [user for user in node.users if not user.meta.get("inlined")]
+
+
 class Readings:
     def __init__(self, graph: Graph) -> None:
         self.nodes = list(graph.nodes)
@@ -34,7 +39,7 @@ class Readings:
         storage = {start: start}  # An in-place op changes every node that shares one.
         shaped_as = {start: start}
         readings = [Reading(IDENTITY, (), (start,))]
-        waiting = sorted(self.place[user] for user in start.users)
+        waiting = sorted(self._places(start))
         after: list[Node] = []
         saved: set[Node] = set()
         while waiting and len(after) < MAX_FORMULA:
@@ -56,13 +61,16 @@ class Readings:
             shaped_as[node] = node if reshape else shaped_as[source]
             values |= {other: value for other in storage if storage[other] is storage[node]}
             after.append(node)
-            for user in node.users:
-                heapq.heappush(waiting, self.place[user])
+            for place in self._places(node):
+                heapq.heappush(waiting, place)
             same = [n for n in values if storage[n] is storage[node] and shaped_as[n] is shaped_as[node]]
             activation = formula.recognise(value)
             if activation and self._is_closed((start, *after), same):
                 readings.append(Reading(activation, tuple(after), tuple(same)))
         return readings
+
+    def _places(self, node: Node) -> list[int]:
+        return [self.place[user] for user in _users(node)]
 
     def _is_closed(self, nodes: tuple[Node, ...], results: list[Node]) -> bool:
         """Whether others use only the result, and only once it is complete."""
@@ -70,5 +78,5 @@ class Readings:
         return all(
             user in nodes or reads_shape(user, node) or (node in results and self.place[user] > end)
             for node in nodes
-            for user in node.users
+            for user in _users(node)
         )

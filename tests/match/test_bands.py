@@ -7,6 +7,8 @@ import torch
 from torch import cat, cos, nn, sin, stack
 
 import mlpfuse
+from mlpfuse.match.blocks import operands
+from mlpfuse.runtime import ops
 from tests.capture.helpers import Net, agree, mlp, twins
 from tests.derivatives.conftest import backend  # noqa: F401 (the CUDA kernels, or their stand-in)
 from tests.derivatives.stand_in import programs
@@ -72,7 +74,21 @@ def of_time(m, x):
     return cat([sin(z), cos(z)], -1)
 
 
+def by_turns(m, x):
+    z = x[:, :1] * m.f[None, :] * 2 * math.pi
+    return cat([sin(z), cos(z)], -1)
+
+
+def listed(m, x):
+    return sin(x[..., None] * torch.tensor([1, 2, 4.5], device=x.device)).flatten(-2)
+
+
+def decaying(m, x):
+    return sin(x[..., None] * torch.exp(-0.3 * torch.arange(start=1, end=5))).flatten(-2)
+
+
 SPELLINGS = [flattened, shifted, made_in_the_call, interleaved, by_coordinate, transposed, by_loop, of_time]
+SPELLINGS += [by_turns, listed, decaying]
 
 
 @pytest.mark.usefixtures("reference")
@@ -98,6 +114,7 @@ def _other_rows(m, x):
         _other_rows,
         lambda m, x: sin(x[..., None] * 3 * m.f * 5).flatten(-2),
         lambda m, x: sin(x * m.f[:3]),
+        lambda m, x: sin(x[..., None] * m.f).flatten(-2)[:, :3] + x.sin(),
         lambda m, x: sin(x[..., None] * m.f + m.w).flatten(-2),
         lambda m, x: sin((x[..., None] * m.f + 1) * 2).flatten(-2),
         lambda m, x: sin(x[..., None] * m.f).cos().flatten(-2),
@@ -157,6 +174,73 @@ def test_frequencies_that_are_trained_stay_in_pytorch():
     model, plain = twins(net)
     agree(model, plain, x)
     assert fused(model) == [()]
+
+
+class Embedder:
+    """As in nerf-pytorch. Each frequency is a view of one element."""
+
+    def __init__(self):
+        self.bands = 2.0 ** torch.linspace(0, BANDS - 1, BANDS)
+        self.parts = [lambda x: x]
+        self.parts += [lambda x, f=f, wave=wave: wave(x * f) for f in self.bands for wave in (sin, cos)]
+
+    def embed(self, x):
+        return cat([part(x) for part in self.parts], -1)
+
+
+def embedded(device="cpu", **options):
+    """The twins share the embedder."""
+    with torch.device(device):
+        embedder = Embedder()
+        net = Net(lambda m, x: m.net(embedder.embed(x)), net=mlp(3 + 6 * BANDS, 16, 4, act=nn.Tanh))
+        return *twins(net, **options), embedder, torch.randn(7, 3, requires_grad=True)
+
+
+def _set(embedder, value, *places):
+    for at in places:
+        embedder.parts[at].__defaults__ = (value, embedder.parts[at].__defaults__[1])
+
+
+@pytest.mark.usefixtures("reference")
+@pytest.mark.parametrize(
+    ("change", "encoded"),
+    [
+        (lambda e: e.bands.mul_(1.5), True),
+        (lambda e: setattr(e.parts[1].__defaults__[0], "data", torch.tensor(7.0)), True),
+        (lambda e: _set(e, torch.tensor(5), 3, 4), True),
+        (lambda e: _set(e, torch.tensor(5.0), 4), False),
+        (lambda e: _set(e, torch.rand(3), 3, 4), False),
+        (lambda e: _set(e, torch.tensor(5.0, requires_grad=True), 3, 4), False),
+    ],
+)
+def test_frequencies_in_closures_are_read_at_each_call(change, encoded):
+    model, plain, embedder, x = embedded()
+    agree(model, plain, x)
+    change(embedder)
+    agree(model, plain, x)
+    (entry,) = (one for one in mlpfuse.activity(model).chains if "encoding" in one.extras)
+    assert entry.calls["reference"] == 1 + encoded
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_frequencies_in_closures_in_the_kernels(device, compiled):
+    model, plain, embedder, x = embedded(device, backends=["cuda"])
+    torch.compiler.reset()
+    ops.calls.clear()
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    for _ in range(2):
+        agree(run, plain, x)
+        embedder.bands.mul_(0.7)
+    assert fused(model) == [("encoding",)] or (compiled and ops.calls["cuda"] == 2)
+
+
+def test_frequencies_on_the_cpu_are_uploaded_once_for_each_set_of_values():
+    vector, x = torch.rand(BANDS), torch.empty(7, 3, device="meta")
+    with torch.inference_mode():
+        first = operands.beside(vector, x)
+    assert first.is_meta and not first.is_inference() and operands.beside(vector.clone(), x) is first
+    assert operands.beside(vector.add_(1), x) is not first
+    assert operands.beside(vector.requires_grad_(), x) is vector
 
 
 def gaussians(m, x):

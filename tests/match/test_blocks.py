@@ -153,8 +153,8 @@ def test_ops_on_one_head_wait_for_the_next(model, fused):
 def test_an_op_waits_for_one_block_only():
     def body(m, x):
         h, g = m.a(x).tanh(), m.d(x).tanh()
-        gap = m.b(h) - m.e(g)
-        return gap, m.f(g), m.c(h)
+        ratio = m.b(h) / m.e(g)
+        return ratio, m.f(g), m.c(h)
 
     model, plain = twins(Net(body, **{name: nn.Linear(8, 8) for name in "def"}))
     with torch.no_grad():
@@ -398,3 +398,55 @@ def test_a_negative_slope_in_place_raises_as_in_pytorch(activate):
     for net in twins(Net(lambda m, x: m.b(activate(m.a(x), -0.5)))):
         with pytest.raises(RuntimeError, match="negative slope"):
             net(torch.randn(5, 8)).sum().backward()
+
+
+def _subtracted_in_place(m, x):
+    y = m.b(m.a(x).relu())
+    y -= x
+    return y
+
+
+@pytest.mark.parametrize("body", [lambda m, x: x - m.c(m.a(x).tanh().sub(m.b(x))), _subtracted_in_place])
+def test_differences(device, body):
+    model, plain = twins(Net(body).to(device))
+    agree(model, plain, torch.randn(5, 8, device=device, requires_grad=True))
+    assert [one.extras for one in mlpfuse.activity(model).chains if one.is_fused] == [("residual",)]
+
+
+@pytest.mark.usefixtures("_reference")
+def test_a_difference_that_would_show_a_saturated_sigmoid_stays_outside():
+    model, plain = twins(Net(lambda m, x, target: target - m.b(m.a(x).relu()).sigmoid()))
+    agree(model, plain, torch.randn(5, 8), torch.ones(5, 8))
+    assert [one.extras for one in mlpfuse.activity(model).chains if one.is_fused] == [()]
+
+
+@pytest.mark.usefixtures("_reference")
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x, y: F.gelu(m.down(F.gelu(m.up(x))) + m.skip(y)),
+        lambda m, x, y: m.drop(m.skip(y) - m.down(m.up(x).relu())),
+        lambda m, x, y: m.down(m.drop(m.up(y).relu())) * m.skip(x),
+    ],
+)
+def test_a_sum_of_two_memory_formats_has_that_of_its_first_operand(body):
+    layers = {"up": nn.Conv2d(8, 16, 1), "down": nn.Conv2d(16, 4, 1), "skip": nn.Conv2d(8, 4, 1)}
+    model, plain = twins(Net(body, drop=nn.Dropout(0.5), **layers))
+    for batch, height in ((2, 3), (1, 3), (2, 1)):
+        pair = torch.randn(batch, 8, height, 5), torch.randn(batch, height, 5, 8).permute(0, 3, 1, 2)
+        for given in (pair, pair[::-1]):
+            agree(model, plain, *given)
+            assert model(*given).stride() == plain(*given).stride()
+    assert [count for layers, count in fused_calls(model).items() if len(layers) == 3] == [8]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_fnos_residual_on_a_permuted_input_in_the_kernels(device, order):
+    layers = {name: nn.Conv2d(8, 8, 1) for name in ("up", "down", "skip")}
+    net = Net(lambda m, x, y: F.gelu(m.down(F.gelu(m.up(x))) + m.skip(y)), **layers)
+    model, plain = twins(net.to(device))
+    given = torch.randn(2, 8, 3, 5, device=device), torch.randn(2, 3, 5, 8, device=device).permute(0, 3, 1, 2)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        agree(model, plain, *given[::order])
+        assert model(*given[::order]).stride() == plain(*given[::order]).stride()
+    assert fused_calls(model) == {("up", "down", "skip"): 2}

@@ -1,6 +1,7 @@
 """Encodings by sines and cosines, beside their untouched twins."""
 
 import math
+from functools import reduce
 
 import pytest
 import torch
@@ -52,6 +53,7 @@ def doubling(x):
         lambda x: octaves(x, 4),
         shared,
         doubling,
+        lambda x: reduce(lambda code, k: torch.hstack((code, sin(x * 2**k), cos(x * 2**k))), range(3), x),
         lambda x: cat([wave(math.pi * x * 2**k) for k in range(3) for wave in (sin, cos)] + [x], -1),
         lambda x: torch.concat((cos(-0.3 * x), x, torch.mul(x, 7).sin(), sin(x / 4)), 1),
         lambda x: cat([sin(x), sin(x)], -1),

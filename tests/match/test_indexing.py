@@ -6,6 +6,7 @@ from torch import cat, nn
 
 import mlpfuse
 from mlpfuse.cli.bench.workloads import WORKLOADS, octaves
+from mlpfuse.runtime import ops
 from tests.capture.helpers import Net, agree, mlp, twins
 from tests.derivatives.conftest import backend  # noqa: F401 (a stand-in for the CUDA kernels)
 from tests.derivatives.stand_in import programs
@@ -39,6 +40,11 @@ def graph(body, width=8, **options):
         (lambda h, i, j: cat([h.index_select(-2, i), h[j]], 1), 16),
         (lambda h, i, j: cat([h[i, :3].sin(), h[i], h[j]], -1), 19),
         (lambda h, i, j: cat([h, h[i[:NODES]], h[:, :2][i[:NODES]]], -1), 18),
+        (lambda h, i, j: h[i] - h[j], 8),
+        (lambda h, i, j: h[i] * h[j], 8),
+        (lambda h, i, j: h[i] + h[j] - h.cos()[i], 8),
+        (lambda h, i, j: cat([h[i, :3], (own := h[i]), torch.sub(h[j], own)], -1), 19),
+        (lambda h, i, j: cat([h[:, :3][i] - h[:, 5:][j], h[i], h[j]], -1), 19),
     ],
 )
 def test_spellings_of_a_gather(feed, width):
@@ -102,6 +108,18 @@ def _into_zeros(h, j, x):
     return total
 
 
+def _into_a_list_of_sizes(h, j, x):
+    sizes = list(x.size())
+    sizes[0] = len(h)
+    return torch.zeros(sizes, dtype=x.dtype, device=x.device).scatter_add_(0, j[:, None].expand(x.size()), x)
+
+
+def _by_segment(h, j, x):
+    total = x.new_full((h.size(0), x.size(1)), 0)
+    total.scatter_add_(0, j.unsqueeze(-1).expand(-1, x.size(1)), x)
+    return total
+
+
 def _into_a_view(h, j, x):
     total = torch.zeros_like(h)
     other = total[:2]
@@ -117,6 +135,12 @@ def _into_a_view(h, j, x):
         (lambda h, j, x: torch.index_add(h * 0, dim=0, index=j, source=x), True),
         (lambda h, j, x: h.new_zeros(9, 8).index_add_(0, j, x), True),
         (_into_zeros, True),
+        (_into_a_list_of_sizes, True),
+        (_by_segment, True),
+        (lambda h, j, x: x.new_full((9, x.shape[-1]), 2.5).index_add_(0, j, x), True),
+        (lambda h, j, x: x.new_zeros((9,) + x.shape[1:]).index_add(0, j, x), True),  # noqa: RUF005
+        (lambda h, j, x: h.new_zeros(9, x.size(1)).scatter_add(0, j[:, None].repeat(1, x.size(1)), x), True),
+        (lambda h, j, x: x.new_full((x.size(0), x.size(1)), 0).index_add_(0, j, x), False),
         (lambda h, j, x: h.scatter_add(0, j[:, None].expand(-1, 8), x), True),
         (lambda h, j, x: torch.zeros_like(h).scatter_add_(0, j.view(-1, 1).expand_as(x), x), True),
         (lambda h, j, x: h.scatter_add(0, (j[:, None] + torch.arange(8)) % NODES, x), False),
@@ -130,6 +154,56 @@ def test_spellings_of_a_sum_by_index(drain, fused):
     model, plain, *args = graph(lambda m, h, i, j: drain(h * m.gain, j, m.net(h[i])))
     agree(model, plain, *args)
     assert fused_ops(model) <= {"gather", "index_add"} and ("index_add" in fused_ops(model)) == fused
+
+
+@pytest.mark.usefixtures("reference")
+@pytest.mark.parametrize("drain", [_by_segment, _into_a_list_of_sizes])
+@pytest.mark.parametrize("last", [lambda h, i, y: y.relu(), lambda h, i, y: y * h[i]])
+def test_under_autocast_a_table_has_the_dtype_of_the_rows_that_it_was_made_after(drain, last):
+    model, plain, *args = graph(lambda m, h, i, j: drain(h, j, last(h, i, m.net(h[i]))))
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(model(*args), plain(*args), rtol=0, atol=0)
+    assert fused_ops(model) == {"gather", "index_add"}
+
+
+@pytest.mark.usefixtures("reference")
+def test_a_table_made_after_rows_of_another_rank_or_dtype_is_left_to_pytorch():
+    def body(m, h, j, dtype):
+        x = m.net(h)
+        return torch.zeros((9,) + x.shape[1:], dtype=dtype).index_add_(0, j, x)  # noqa: RUF005
+
+    model, plain, _, _, j = graph(body)
+    agree(model, plain, torch.randn(EDGES, 2, 8), j, torch.float32)
+    with pytest.raises(RuntimeError, match="same scalar type"):
+        model(torch.randn(EDGES, 8), j, torch.float16)
+    assert not fused_ops(model)
+
+
+@pytest.mark.usefixtures("reference")
+@torch.no_grad()
+def test_a_table_made_after_another_value_of_the_block():
+    def body(m, h, i):
+        other, x = m.b(first := m.a(h[i])), m.c(first)
+        return other.new_full((9, x.size(1)), 0).index_add(0, i, x)
+
+    model, plain, h, i, _ = graph(body)
+    agree(model, plain, h, i)
+    assert "index_add" not in fused_ops(model)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_differences_and_a_sum_by_segment_in_the_kernels(device, compiled):
+    def body(m, h, ends):
+        (i, j), h = ends, h * m.gain
+        return _by_segment(h, i, m.net(cat([(own := h[i]), h[j] - own], 1)).relu())
+
+    with device:
+        model, plain, h, *ends = graph(body, 16, backends=["cuda"])
+    ops.calls.clear()
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    agree(run, plain, h, torch.stack(ends))
+    (entry,) = (one for one in mlpfuse.activity(model).chains if one.is_fused)
+    assert entry.extras == ("gather", "residual", "concat", "index_add") and bool(ops.calls) == compiled
 
 
 @pytest.mark.usefixtures("reference")

@@ -49,12 +49,34 @@ def test_gathers_and_sums_are_fused(options, fused):
 
 
 @pytest.mark.usefixtures("reference")
+@pytest.mark.parametrize(("aggr", "fused"), [("add", {"gather", "index_add"}), ("max", set())])
+def test_edge_convolutions_hold_their_difference(aggr, fused):
+    model, plain = twins(geometric.EdgeConv(mlp(16, 16, 8), aggr))
+    agree(model, plain, *graph()[:2])
+    assert indexing(model) == fused
+    assert all("residual" in one.extras for one in mlpfuse.activity(model).chains if one.is_fused)
+
+
+@pytest.mark.usefixtures("reference")
+def test_scatter_outside_message_passing():
+    def body(m, x, ends, features):
+        source, sink = ends
+        return scatter(m.net(torch.cat([x[source], features], 1)), sink, 0, x.size(0), "mean")
+
+    scatter = pytest.importorskip("torch_geometric.utils").scatter
+    model, plain = twins(Net(body, net=mlp(16, 16, 8)))
+    agree(model, plain, *graph())
+    assert indexing(model) == {"gather", "index_add"}
+
+
+@pytest.mark.usefixtures("reference")
 def test_under_autocast_the_sum_keeps_the_dtype_of_the_messages():
     model, plain = twins(Mesh())
     given = graph()
     model(*given)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(model(*given), plain(*given), rtol=0, atol=2e-2)
+    assert all(one.calls == {"reference": 2} for one in mlpfuse.activity(model).chains if one.is_fused)
 
 
 @pytest.mark.usefixtures("reference")

@@ -29,6 +29,10 @@ STEPS = {
     "shift": lambda m, p, q: 1 - p,
     "add": lambda m, p, q: p + q,
     "add_": lambda m, p, q: p.add_(q.clone()),
+    "sub": lambda m, p, q: p - q,
+    "sub_": lambda m, p, q: p.sub_(q.clone()),
+    "gather": lambda m, p, q: p[m.ends[0]] - q[m.ends[1]],
+    "segment sum": lambda m, p, q: p.new_full((3, p.size(1)), 0).index_add_(0, m.ends[1], p),
     "mul": lambda m, p, q: p * q,
     "mul_": lambda m, p, q: p.mul_(q),
     "view": lambda m, p, q: p.reshape(-1).view(q.shape),
@@ -70,7 +74,7 @@ def test_rewriting_never_changes_a_result():
     def check(steps, results):
         torch.manual_seed(0)
         block = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
-        ends = {"narrow": nn.Linear(16, 8), "widen": nn.Linear(8, 16)}
+        ends = {"narrow": nn.Linear(16, 8), "widen": nn.Linear(8, 16), "ends": torch.randint(3, (2, 3))}
         model, plain = twins(Net(_program, steps=steps, results=results, block=block, **ends))
         x = torch.randn(3, 8)
         with torch.no_grad():

@@ -113,6 +113,14 @@ def _derive_shape(guards: Guards, node: Node) -> Known:
     if name == "index_select" and len(node.args) == 3:
         parts = _shape(guards, node.args[0]), _value(guards, node.args[1]), _shape(guards, node.args[2])
         return _apply(guards, _selected, [*parts])
+    if name == "getitem" and isinstance(whole := node.args[0], Node) and not node.meta.get("pure"):
+        if whole.target is ops.unpack:
+            return _apply(
+                guards, operator.getitem, [_shape(guards, whole.args[0]), _value(guards, slice(1, None))]
+            )
+        if isinstance(index := node.args[1], Node) and not index.meta.get("pure"):
+            _require_positions(guards, index)
+            return _apply(guards, _gathered, [_shape(guards, whole), _shape(guards, index)])
     if name == "new_zeros" and len(node.args) == 2:
         return _apply(guards, _as_shape, [_value(guards, node.args[1])])
     if name == "cat" and isinstance(node.args[0] if node.args else None, (tuple, list)):
@@ -125,6 +133,16 @@ def _derive_shape(guards: Guards, node: Node) -> Known:
         return _apply(guards, _rearranged, [_value(guards, name), _shape(guards, node.args[0]), *rest])
     tensor = _given_tensor(guards, node)
     return Known(guards.attribute(tensor.source, "shape"), tensor.value.shape)
+
+
+def _require_positions(guards: Guards, index: Node) -> None:
+    """A mask would select a number of rows that depends on its values."""
+    while index.target is ops.unpack or ops.op_name(index) == "getitem" or ops.is_reshape(index):
+        index = _first_tensor(index)
+    source, tensor = _given_tensor(guards, index)
+    if tensor.dtype is not torch.int64:
+        raise Unknown
+    guards.require("{0}.dtype is {1}", source, torch.int64)
 
 
 def _last_size_of(read: Node) -> Any:
@@ -308,6 +326,10 @@ def _selected(table: torch.Size, axis: int, index: torch.Size) -> torch.Size:
     sizes = list(table)
     sizes[axis] = index.numel()
     return torch.Size(sizes)
+
+
+def _gathered(table: torch.Size, index: torch.Size) -> torch.Size:
+    return index + table[1:]
 
 
 def _as_shape(sizes: Any) -> torch.Size:

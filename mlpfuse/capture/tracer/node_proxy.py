@@ -97,7 +97,7 @@ class NodeProxy:
         if count is None:
             return iter([self[index] for index in range(len(self))])
         items = self._recorder.function(ops.unpack, (self, count))
-        items._node.meta["unseen"] = self._node.meta.get("unseen")
+        items._node.meta |= {key: self._node.meta.get(key) for key in ("unseen", "tensor")}  # For its items.
         source = self if self._node.meta.get("pure") else items
         return iter([source[index] for index in range(count)])
 

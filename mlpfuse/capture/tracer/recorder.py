@@ -55,11 +55,11 @@ _BRANCHES = ("not {0}", "{0}")
 _GIVES_TRUTH = {"item", "tolist", "equal", "allclose", "is_nonzero", "is_same_size"}
 _GIVES_TENSOR = ops.SAME_SHAPE | ops.RESHAPES | ops.ARITHMETIC
 _GIVES_TENSOR |= (
-    ops.CONVOLUTIONS | ops.ZEROS | {"new_ones", "renormed", "index_select", "index_add", "scatter_add"}
+    ops.CONVOLUTIONS | ops.FILLED | {"new_ones", "renormed", "index_select", "index_add", "scatter_add"}
 )
 _GIVES_TENSOR |= {"linear", "addmm", "matmul", "cat", "stack", "permute", "transpose", "sum", "mean"}
 _MAY_BE_FUSED = _GIVES_TENSOR | {"mm", "t", "chunk", "split", "glu", "getitem", "reciprocal"}
-_MAY_BE_FUSED |= {"bmm", "baddbmm", "einsum", "expand_as"}
+_MAY_BE_FUSED |= {"bmm", "baddbmm", "einsum", "expand_as", "expand", "repeat"}
 
 
 class Recorder:

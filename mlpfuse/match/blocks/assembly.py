@@ -56,6 +56,9 @@ def assemble(units: Sequence[Unit], leaving: Mapping[Node, Unit | None]) -> Asse
         if unit.op.kind == "index_add" and unit is units[-1] and unit.args[-1] in leaves:
             index[unit.args[-1]] = len(steps)
             steps.append(Op("activate", args[-1:]))
+        if unit.subtracts:
+            steps.append(Op("activate", args[1:], activation=Activation(gain=-1.0)))
+            args = args[0], len(steps) - 1
         steps += _glu(steps, *args) if unit.op.kind == "glu" else [replace(unit.op, args=args)]
         index[unit] = len(steps) - 1
     if not all(maker in members for maker in leaving.values()):
@@ -143,11 +146,22 @@ def _coordinates(steps: Sequence[Op], pieces: Sequence[int], room: int) -> dict[
     return ways.get(min(ways) if others else room, {})
 
 
+def _alike(steps: Sequence[Op]) -> list[int]:
+    """For each op, the input whose width it has, or itself. Inputs that are combined count as one."""
+    source = list[int]()
+    for at, op in enumerate(steps):
+        taken = [source[arg] for arg in op.args[: 1 if op.kind == "gather" else None]]
+        keeps = op.kind in ("gather", "activate", "add", "mul") and not any(steps[one].args for one in taken)
+        first = max(taken, key=lambda one: steps[one].width) if keeps else at
+        source = [first if keeps and one in taken else one for one in source] + [first]
+    return source
+
+
 def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
     """What the layers imply. Several unknown inputs of one concatenation are taken to be equal."""
     widths = [0 if op.waves else op.width for op in steps]
-    # What is gathered has its table's width, and indices have no say.
-    source = [op.args[0] if op.kind == "gather" else at for at, op in enumerate(steps)]
+    source = _alike(steps)
+    # Indices have no say.
     steps = [
         replace(op, args=tuple(source[at] for at in op.args if steps[at].holds != "indices")) for op in steps
     ]
@@ -176,7 +190,7 @@ def _input_widths(steps: Sequence[Op], n_ins: Mapping[int, int]) -> list[int]:
                     widths[one] = widths[one] or known
 
     for guess in (False, False, *[True] * len(steps)):
-        if all(widths):
+        if all(widths[at] for at in source):
             break
         settle(guess)
-    return [width for width, op in zip(widths, steps, strict=True) if op.kind == "input"]
+    return [widths[at] for at, op in zip(source, steps, strict=True) if op.kind == "input"]

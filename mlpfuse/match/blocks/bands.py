@@ -22,7 +22,8 @@ from mlpfuse.ir.ops.bands import AXES, EARLY, columns
 from mlpfuse.ir.ops.definition import Shape
 from mlpfuse.ir.ops.encodings import MAX_COORDINATES, WAVES, copies
 from mlpfuse.match import formula, ops
-from mlpfuse.match.dense import fixed_shape
+from mlpfuse.match.blocks.encodings import folds
+from mlpfuse.match.dense import example, fixed_shape
 
 MAX_BANDS, _MOST_OPS = 128, 512
 #: The leading dimensions of the arrays. Each rank has two with no size in common, which no constant can fit.
@@ -39,10 +40,14 @@ _ELEMENT = numpy.dtype(
 )
 
 
+#: A vector, or for each scalar the nodes that read it.
+Frequencies = Node | tuple[tuple[Node, ...], ...]
+
+
 class Bands(NamedTuple):
     op: Op
     x: Node
-    frequencies: Node
+    frequencies: Frequencies
     nodes: set[Node]
     ranks: tuple[int, ...]
 
@@ -84,7 +89,11 @@ def _changed(a: numpy.ndarray, field: str, value: Any) -> numpy.ndarray:
 def _mul(a: Any, b: Any) -> numpy.ndarray:
     a, b = (b, a) if not _is_array(a) or (a["row"] == _NONE).all() else (a, b)
     if not _is_array(b):
-        return _changed(a, "early" if (a["band"] == _NONE).all() else "late", _number(b))
+        field, factor, a = "early" if (a["band"] == _NONE).all() else "late", _number(b), a.copy()
+        before, *others = numpy.unique(a[field])
+        _need(not others and (before == 1 or folds((before, factor))))
+        a[field] = 1
+        return _changed(a, field, before * factor)
     a, b = numpy.broadcast_arrays(a, b)
     _need(b["row"] == _NONE)
     return _changed(a, "band", b["band"])
@@ -198,7 +207,7 @@ def _is_result(found: Any, op: Op, shape: Shape) -> bool:
 def _op_of(results: Mapping[Shape, numpy.ndarray]) -> Op | None:
     for shape, found in results.items():
         if found.shape[:-1] == shape[:-1] and (row := found[(0,) * (found.ndim - 1)])["wave"].any():
-            layouts = _layouts(row, int(row["band"].max()) + 1)
+            layouts = _layouts(row, max(1, int(row["band"].max()) + 1))
             if op := next((op for op in layouts if _is_result(found, op, shape)), None):
                 return op
     return None
@@ -213,20 +222,23 @@ def _ranks(op: Op, results: Mapping[Shape, numpy.ndarray]) -> tuple[int, ...]:
 
 
 class _Candidate:
-    """All that follows from one tensor of coordinates and one of frequencies by the ops above."""
+    """All that follows from one tensor of coordinates and the frequencies by the ops above."""
 
-    def __init__(self, x: Node, frequencies: Node, count: int, place: Mapping[Node, int]) -> None:
+    def __init__(self, x: Node, frequencies: Frequencies, count: int, place: Mapping[Node, int]) -> None:
         self.x, self.frequencies, self.count = x, frequencies, count
-        found = {x, frequencies}
-        for node in (waiting := [x, frequencies]):
+        if isinstance(frequencies, Node):
+            self.bands = {frequencies: _elements((count,), band=numpy.arange(count))}
+        else:
+            self.bands = {one: _elements((), band=at) for at, same in enumerate(frequencies) for one in same}
+        found = {x, *self.bands}
+        for node in (waiting := [x, *self.bands]):
             for user in node.users if len(found) < _MOST_OPS else ():
                 waiting += [user] * (user in place and user not in found and _is_step(user))
                 found.add(waiting[-1])
-        self.nodes = sorted(found - {x, frequencies}, key=place.__getitem__)
+        self.nodes = sorted(found - {x, *self.bands}, key=place.__getitem__)
 
     def _values(self, shape: Shape) -> dict[Node, Any]:
-        bands = _elements((self.count,), band=numpy.arange(self.count))
-        values = {self.x: _coordinates(shape), self.frequencies: bands}
+        values = {self.x: _coordinates(shape), **self.bands}
         return {node: values[node] for node in _run(self.nodes, values) if _is_array(values[node])}
 
     def _closed(self, end: Node) -> set[Node] | None:
@@ -276,17 +288,29 @@ def _products(wave: Node) -> Iterator[tuple[list[Node], Node]]:
         tensors = [arg for arg in node.all_input_nodes if not arg.meta.get("pure") and arg not in waiting]
         for x, other in permutations(tensors) if ops.op_name(node) == "mul" and len(tensors) == 2 else ():
             vectors = (one for one in _behind(other) if len(fixed_shape(one) or ()) == 1)
-            if frequencies := next(vectors, None):
+            is_scalar = other.op == "get_attr" and fixed_shape(other) == ()
+            if frequencies := other if is_scalar else next(vectors, None):
                 yield _behind(x), frequencies
                 return
         waiting += (arg for arg in tensors if _is_step(arg) and len(waiting) < 16)
 
 
+def _scalars(wave: Node) -> Frequencies:
+    """The frequencies of all waves that are joined with this one."""
+    reads = dict[int, dict[Node, None]]()
+    for piece in (piece for join in wave.users for piece in join.all_input_nodes):
+        for _, one in _products(piece) if ops.op_name(piece) in WAVES else ():
+            reads.setdefault(id(example(one)), {})[one] = None
+    scalars = all(fixed_shape(one) == () for same in reads.values() for one in same)
+    return tuple(map(tuple, reads.values())) if scalars else ()
+
+
 def read_all(nodes: Sequence[Node], place: Mapping[Node, int]) -> Iterator[Bands]:
-    taken, tried = set[Node](), set[tuple[Node, Node]]()
+    taken, tried = set[Node](), set[tuple[Node, Frequencies]]()
     for wave in nodes:
-        for trail, frequencies in _products(wave) if ops.op_name(wave) in WAVES and wave not in taken else ():
-            (count,) = fixed_shape(frequencies) or (0,)
+        for trail, factor in _products(wave) if ops.op_name(wave) in WAVES and wave not in taken else ():
+            frequencies = factor if (shape := fixed_shape(factor)) else _scalars(wave)
+            (count,) = shape or (len(frequencies),)  # type: ignore[arg-type]
             fresh = [x for x in trail if (x, frequencies) not in tried and 0 < count <= MAX_BANDS]
             tried.update((x, frequencies) for x in fresh)
             found = filter(None, (_Candidate(x, frequencies, count, place).best() for x in fresh))

@@ -23,28 +23,30 @@ class Encoding(NamedTuple):
     nodes: set[Node]
 
 
-def read(cat: Node, pieces: Sequence[Node]) -> Encoding | None:
+def read(cats: Sequence[Node], pieces: Sequence[Node]) -> Encoding | None:
+    """The last concatenation holds the others."""
+    cat = cats[-1]
     names = [ops.op_name(piece) if _is_wave(piece) else "x" for piece in pieces]
     if len(names) - names.count("x") < 2:
         return None
     # A piece that is no wave must be the tensor itself.
     trails = [{one: ()} if name == "x" else _trail(one) for name, one in zip(names, pieces, strict=True)]
     x = next((node for node in trails[0] if all(node in trail for trail in trails)), None)
-    if x is None or angle_count(x) > MAX_COORDINATES or not all(_folds(trail[x]) for trail in trails):
+    if x is None or angle_count(x) > MAX_COORDINATES or not all(folds(trail[x]) for trail in trails):
         return None
     taken = [piece.all_input_nodes[0] for piece in dict.fromkeys(pieces) if piece is not x]
     products = {node for trail in trails for node in list(trail)[: len(trail[x])]}
     inner = {*pieces, *products} - {x}
     # A loop that doubles its argument ends with a product that nothing takes.
     inner |= {one for node in products for one in node.users if _product(one) and not one.users and one < cat}
-    if not all(user is cat or user in inner for node in inner for user in node.users):
+    if not all(user in cats or user in inner for node in inner for user in node.users):
         return None
     if any(layer.n_in > MAX_COORDINATES * len(pieces) for layer in filter(None, map(as_dense, cat.users))):
         return None
     shared = any(taken.count(node) > 1 for node in products)
     waves = tuple((name, float(math.prod(trail[x]))) for name, trail in zip(names, trails, strict=True))
     op = Op("encode", waves=waves, spelling=("bare",) * (x in taken) + ("shared",) * shared)
-    return Encoding(op, x, inner | {cat})
+    return Encoding(op, x, inner | {*cats})
 
 
 def is_angle(node: Node) -> bool:
@@ -110,7 +112,7 @@ def _product(node: Node) -> tuple[Node, float] | None:
     return None
 
 
-def _folds(factors: Sequence[float]) -> bool:
+def folds(factors: Sequence[float]) -> bool:
     """PyTorch rounds each product, so one product stands for several only where the others are exact."""
     inexact = sum(not is_power_of_two(factor) for factor in factors)
     return inexact < 2 and all(1 / _RANGE <= abs(one) <= _RANGE for one in (*factors, math.prod(factors)))

@@ -27,11 +27,11 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH
 _MOST_LAYERS, _MOST_UNITS, _WIDEST = 12, 64, 1024
 #: The backend that runs on every GPU.
 _PORTABLE = "triton"
-#: What may be drawn in before a block's first layer. A sum there is too likely to broadcast.
+#: What may be drawn in before a block's first layer. Most sums there are too likely to broadcast.
 _PROLOGUE = (*ROW_NORMS, "batch_norm", "scale", "shift", "concat", "activate")
 _NOT_RANDOM = (ops.SAME_SHAPE - ops.DROPOUTS) | ops.RESHAPES | ops.ARITHMETIC
 _NOT_RANDOM |= {"cat", "getitem", "linear", "t", "T", "transpose", "permute", "renormed", "_weight_norm"}
-_NOT_RANDOM |= ops.ZEROS
+_NOT_RANDOM |= ops.FILLED
 #: Blocks grow without these, so that where one is declined the same block runs without it.
 _AROUND = (*ENCODINGS, *INDEXING, "pool")
 #: These give a new tensor, and no derivative of theirs comes from a rounded result.
@@ -85,11 +85,19 @@ def _may_broadcast(members: frozenset[Unit]) -> bool:
     return any(not (sized if unit.op.kind == "add" else members).issuperset(unit.args) for unit in joins)
 
 
-def _shows_in_place_result(members: frozenset[Unit], outputs: set[Unit | None]) -> bool:
-    """Whether a loss with a pole could tell that an activation's derivative came from its rounded result."""
-    shown = [unit for unit in members if unit in outputs]
+def _shown_by(shown: list[Unit], members: frozenset[Unit]) -> list[Unit]:
+    """These, and all that reach them through no layer."""
     for unit in shown:
         shown += [arg for arg in members if arg in unit.args and arg not in shown and not unit.dense]
+    return shown
+
+
+def _shows_rounded_result(members: frozenset[Unit], outputs: set[Unit | None]) -> bool:
+    """Whether a loss with a pole could tell that an activation's derivative came from its rounded result."""
+    shown = _shown_by([unit for unit in members if unit in outputs], members)
+    cancelling = _shown_by([unit for unit in shown if unit.subtracts], members)
+    if any(unit.op.activation.definition.derivative_from_output for unit in cancelling):
+        return True
     return any(ops.differs_in_place(node) for unit in shown for node in unit.nodes)
 
 
@@ -186,7 +194,7 @@ class _Grower:
         users = map(self.units.holding.get, others)
         hidden = all(one and one.op.kind in _HIDING and not one.in_place for one in users)
         return not others or (
-            hidden and rows.op.kind in _HIDING and ops.op_name(total.sources[0]) in ops.ZEROS
+            hidden and rows.op.kind in _HIDING and ops.op_name(total.sources[0]) in ops.FILLED
         )
 
     def _feeding(self, members: frozenset[Unit], *kinds: str) -> list[Unit]:
@@ -283,7 +291,7 @@ class _Grower:
                 return False
             if self.place[unit.nodes[0]] < start:
                 free = not unit.in_place and not any(node in self.chain_of for node in unit.nodes)
-                if not (prologue and free and unit.op.kind in _PROLOGUE):
+                if not (prologue and free and (unit.op.kind in _PROLOGUE or unit.joins_edges)):
                     return False
             users = {holding.get(user) for node in unit.nodes for user in node.users}
             if not users <= members | {unit} or unit.op.kind == "alias":
@@ -312,11 +320,13 @@ class _Grower:
         ordered = sorted(members, key=lambda unit: self.place[unit.nodes[-1]])
         named = {node: unit for unit in ordered for node in unit.results}  # An op in place takes a name over.
         makers = {node: named.get(node) for node in leaving}
-        if _shows_in_place_result(members, set(makers.values())):
+        if _shows_rounded_result(members, set(makers.values())):
             return None
         found = assemble(ordered, makers)
         if found is None or not found.block.extras or not self.accepts(members, found.block):
             return None
+        if any(not inside.isdisjoint(node.all_input_nodes) for node in found.inputs):
+            return None  # An inlined table is made after one of the block's own values.
         if found.block.mixes_rows and (self._feeding(members, "gather") or self._draining(members)):
             return None  # It could not take those in, and the blocks that can would be lost.
         if not any(_runs(name, found.block) for name in self.backends):

@@ -13,7 +13,7 @@ from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.ops import INDEXING, Op
 from mlpfuse.ir.ops.cycles import MAX_CYCLE
 from mlpfuse.match import formula, ops, stacked, vectors
-from mlpfuse.match.blocks import bands, encodings, indexing, norms, parts, pooling, radial
+from mlpfuse.match.blocks import bands, encodings, indexing, norms, operands, parts, pooling, radial
 from mlpfuse.match.dense import Dense, as_convolution, as_dense, example, fixed_shape, origins
 from mlpfuse.match.readings import Reading, Readings
 
@@ -21,6 +21,8 @@ ALIAS = Op("alias")  # The tensor itself, or a copy.
 GLU = Op("glu")  # One node that amounts to four ops.
 #: Each piece is a matmul of its own, so beyond this many an inner concatenation is better made.
 _MOST_PIECES = 4
+_MOST_WAVES = 256  # Of an encoding that is joined in a loop.
+_JOINS = {"cat": 0, "hstack": 1}  # Each with its axis, if none is given.
 
 
 @dataclass(eq=False)
@@ -34,6 +36,8 @@ class Unit:
     ranks: tuple[int, ...] = ()  # Of the tensors that it takes, where not all will do.
     results: tuple[Node, ...] = ()  # Names for the tensor that it gives.
     members: int = 0  # Of the ensemble whose stacked parameters it takes.
+    subtracts: bool = False  # It is a sum whose second operand is negated, which is exact.
+    joins_edges: bool = False  # It combines only gathered rows, as ``h[source] - h[sink]`` does.
     #: For each source, the unit that made it, or the node itself where none did.
     args: list[Unit | Node] = field(default_factory=list)
 
@@ -67,6 +71,7 @@ class Units:
             return
         unit.args = [self.made_by.get(source, source) for source in unit.sources]
         unit.results = unit.results or unit.nodes[-1:]
+        unit.joins_edges = _joins_edges(unit)
         self.all.append(unit)
         self.holding |= dict.fromkeys(unit.nodes, unit)
         self.made_by |= dict.fromkeys(unit.results, unit)
@@ -94,20 +99,37 @@ class Units:
             return [] if self._skipped(dense.name) or encodings.is_angle(dense.out) else _layer(dense)
         if dense := stacked.as_stacked(node):
             return [] if self._skipped(dense.name) else _layer(dense)
-        if picked := indexing.read(node, self.place):
-            return [Unit(picked.op, picked.sources, picked.nodes, ranks=picked.ranks)]
+        if picked := indexing.read(node, self.place, self._like):
+            nodes = tuple(sorted(picked.nodes, key=self.place.__getitem__))
+            return [Unit(picked.op, picked.sources, nodes, ranks=picked.ranks)]
         if name in ("chunk", "split", "getitem", "glu"):
             return self._parts(node)
         if name in pooling.NAMES and (pool := self._pool(node)):
             return [pool]
-        if name == "cat":
-            return [] if node in self._nested else list(map(self._flattened, _concatenation(node)))
+        if name in _JOINS:
+            joins = [] if node in self._nested else _concatenation(node)
+            return [_flattened(unit, lambda inner, _: inner in self._nested) for unit in joins]
         if found := norms.read(node):
             sorted_nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
             params = tuple((param, False) for param in found.params)
             return [Unit(found.op, (found.x,), sorted_nodes, params, axis=found.axis, ranks=found.ranks)]
         unit = self._activation(node) or _dropout(node) or _arithmetic(node, self._has_stacks)
         return list(filter(None, [unit or _member_affine(node)]))
+
+    def _like(self, x: Node) -> tuple[Node, int, bool] | None:
+        """The weight and width of the layer behind these rows, and whether autocast narrows them."""
+        units = [self.made_by[x]] if x in self.made_by else []
+        for unit in units:
+            if not unit.dense:
+                units += (arg for arg in unit.args if isinstance(arg, Unit) and arg not in units)
+        layer = max(filter(None, (unit.dense for unit in units)), key=lambda one: one.n_out, default=None)
+        if not layer or any(unit.op.kind in ("part", "glu", "concat") for unit in units):
+            return None
+        steps = [unit for unit in units if not unit.dense]
+        mixes = any(unit.params or not all(arg in units for arg in unit.args) for unit in steps)
+        if mixes and layer.n_out == 1:  # It only weighs wider rows.
+            return None
+        return layer.weight, layer.n_out, not (mixes or any(unit.op.gives == "wide" for unit in steps))
 
     def _pool(self, node: Node) -> Unit | None:
         """The convolution before it tells the rank."""
@@ -120,25 +142,18 @@ class Units:
         op, nodes, result = found
         return Unit(op, (x,), tuple(sorted(nodes, key=self.place.__getitem__)), results=(result,))
 
-    def _flattened(self, unit: Unit) -> Unit:
-        sources, nodes = list[Node](), {*unit.nodes}
-        for source in unit.sources:
-            inner = self._flattened(*_concatenation(source)) if source in self._nested else None
-            sources += inner.sources if inner else [source]
-            nodes.update(inner.nodes if inner else ())
-        return replace(unit, sources=tuple(sources), nodes=tuple(sorted(nodes, key=self.place.__getitem__)))
-
     def _encodings(self) -> Iterator[Unit]:
         yield from filter(None, map(self._encoding, self.nodes))
         for op, x, frequencies, inside, ranks in bands.read_all(self.nodes, self.place):
             nodes = tuple(sorted(inside, key=self.place.__getitem__))
-            yield Unit(op, (x,), nodes, ((_as_floats(frequencies), False),), ranks=ranks)
+            yield Unit(op, (x,), nodes, ((_as_vector(frequencies, x, nodes), False),), ranks=ranks)
         for op, x, params, nodes, ranks in filter(None, map(radial.read, self.nodes)):
             yield Unit(op, (x,), nodes, tuple((param, False) for param in params), ranks=ranks)
 
     def _encoding(self, node: Node) -> Unit | None:
-        for joined in _concatenation(node) if ops.op_name(node) == "cat" else ():
-            if all(map(_is_tensor, joined.sources)) and (found := encodings.read(node, joined.sources)):
+        for joined in (_flattened(unit, _is_inner) for unit in _concatenation(node)):
+            pieces = joined.sources
+            if all(map(_is_tensor, pieces)) and (found := encodings.read(joined.nodes, pieces)):
                 nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
                 return Unit(found.op, (found.x,), nodes, axis=joined.axis)
         return None
@@ -189,20 +204,32 @@ def _is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and not node.meta.get("pure")
 
 
+def _joins_edges(unit: Unit) -> bool:
+    if unit.subtracts and all(node.op == "placeholder" and "known" in node.meta for node in unit.sources):
+        return len({str(example(node).shape) for node in unit.sources}) == 1  # A caller has gathered them.
+    return unit.op.kind in ("add", "mul") and all(
+        isinstance(arg, Unit) and (arg.op.kind == "gather" or arg.joins_edges) for arg in unit.args
+    )
+
+
 def _first_use(unit: Unit) -> Node:
     """Of its source, which is made by then. Views of its frequencies may come earlier."""
     return next(node for node in unit.nodes if unit.sources[0] in node.all_input_nodes)
 
 
-def _as_floats(frequencies: Node) -> Node:
-    """PyTorch would convert whole numbers as it multiplies. Only a fused call evaluates the cast."""
-    if (held := origins(frequencies)) and all(example(one).is_floating_point() for one in held):
+def _as_vector(frequencies: bands.Frequencies, x: Node, nodes: Sequence[Node]) -> Node:
+    """In floats, and where the ops take them one by one, on the device of the coordinates."""
+    if not isinstance(frequencies, Node):
+        return operands.inlined(nodes[-1], operands.stacked, frequencies, x)
+    value, held = frequencies.meta.get("example_value"), origins(frequencies)
+    uses = (node for node in nodes if frequencies in node.all_input_nodes and not node.meta.get("pure"))
+    if value is None and all(ops.op_name(use) == "getitem" and type(use.args[1]) is int for use in uses):
+        return operands.inlined(nodes[-1], operands.beside, frequencies, x)
+    if held and all(example(one).is_floating_point() for one in held):
         return frequencies
-    with frequencies.graph.inserting_after(frequencies):
-        cast = frequencies.graph.call_function(ops.as_floats, (frequencies,))
-    cast.meta["inlined"] = True
-    if isinstance(value := frequencies.meta.get("example_value"), Tensor):
-        cast.meta["example_value"] = ops.as_floats(value)
+    cast = operands.inlined(frequencies.next, operands.as_floats, frequencies)
+    if isinstance(value, Tensor):
+        cast.meta["example_value"] = operands.as_floats(value)
     return cast
 
 
@@ -219,9 +246,28 @@ def _layer(dense: Dense) -> list[Unit]:
 
 
 def _concatenation(node: Node) -> list[Unit]:
-    joined, axis = ops.argument(node, 0, "tensors"), node.kwargs.get("axis", ops.argument(node, 1, "dim", 0))
+    if (name := ops.op_name(node)) not in _JOINS:
+        return []
+    joined = ops.argument(node, 0, "tensors")
+    axis = node.kwargs.get("axis", ops.argument(node, 1, "dim", _JOINS[name]))
     plain = isinstance(joined, (tuple, list)) and len(joined) > 1 and "out" not in node.kwargs
     return [Unit(Op("concat"), tuple(joined), (node,), axis=axis)] if plain and type(axis) is int else []
+
+
+def _flattened(unit: Unit, is_inner: Callable[[Node, Unit], bool]) -> Unit:
+    sources, nodes, waiting = list[Node](), {*unit.nodes}, [*unit.sources]
+    while waiting:
+        if is_inner(source := waiting.pop(), unit) and len(sources) + len(waiting) < _MOST_WAVES:
+            waiting += _concatenation(source)[0].sources
+            nodes.add(source)
+        else:
+            sources.insert(0, source)
+    return replace(unit, sources=tuple(sources), nodes=tuple(sorted(nodes)))
+
+
+def _is_inner(node: Node, outer: Unit) -> bool:
+    joins = _concatenation(node) if _is_tensor(node) and len(node.users) == 1 else ()
+    return any(one.axis == outer.axis for one in joins)
 
 
 def _nested_concatenations(nodes: Sequence[Node]) -> set[Node]:
@@ -230,7 +276,7 @@ def _nested_concatenations(nodes: Sequence[Node]) -> set[Node]:
     for node in nodes:
         if ops.is_barrier(node):  # It may change a piece that has been copied already.
             joins.clear()
-        for unit in _concatenation(node) if ops.op_name(node) == "cat" else ():
+        for unit in _concatenation(node):
             if all(map(_is_tensor, unit.sources)):
                 inner = {one for one in unit.sources if one in joins and joins[one].axis == unit.axis}
                 inner = {one for one in inner if len(one.users) == 1}
@@ -254,10 +300,10 @@ def _dropout(node: Node) -> Unit | None:
 
 def _arithmetic(node: Node, has_stacks: bool) -> Unit | None:
     name, args = ops.op_name(node), node.args
-    if name not in ("add", "mul") or node.kwargs or len(args) != 2 or not all(map(_is_tensor, args)):
+    if name not in ("add", "sub", "mul") or node.kwargs or len(args) != 2 or not all(map(_is_tensor, args)):
         return None
     gives = "first" * ops.is_in_place(node)
-    for x, other in (args, args[::-1])[: 2 - ops.is_in_place(node)]:
+    for x, other in (args, args[::-1])[: 2 - ops.is_in_place(node)] if name != "sub" else ():
         vector = vectors.behind(other, node)  # type: ignore[arg-type]
         op = Op("shift", params=("bias",)) if name == "add" else Op("scale", params=("weight",))
         unit = Unit(replace(op, gives=gives), (x,), (node,), axis=-1)  # type: ignore[arg-type]
@@ -267,7 +313,8 @@ def _arithmetic(node: Node, has_stacks: bool) -> Unit | None:
             return replace(unit, params=((vector.node, False),), ranks=vector.ranks)
     if any(fixed_shape(arg) is not None for arg in args):
         return None  # A scalar or a table broadcasts, so every call would decline the whole block.
-    return Unit(Op(name, gives=gives), args, (node,))  # type: ignore[arg-type]
+    op = Op("mul" if name == "mul" else "add", gives=gives)
+    return Unit(op, args, (node,), subtracts=name == "sub")  # type: ignore[arg-type]
 
 
 def _member_affine(node: Node) -> Unit | None:
