@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from mlpfuse import backends, private
-from mlpfuse.backends.autograd import Fused, dense
+from mlpfuse.backends.autograd import Fused, all_dense, dense
 from mlpfuse.backends.device import on_device
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, NODES
@@ -53,6 +53,15 @@ class _ThroughOp(Fused):
         revision = backends.get(request.backend).revision
         self.key = _key(request, revision, self.reads, self._inputs, runner.saves)
         _segments[self.key], self.forward = self, self._forward
+        read = len(self.workload.graph.outputs)
+        saved = read + len(self.reads)
+        #: Where the gradients, and what the runner reads and saved, are among the backward's tensors.
+        self._parts = (
+            slice(read),
+            slice(read, read + len(runner.reads)),
+            slice(saved, saved + len(runner.saves)),
+        )
+        self._backward_name = f"{self.backend} backward"
 
     def copied(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.ops.mlpfuse.copy(tensor) if tensor.dtype is dtype else super().copied(tensor, dtype)
@@ -83,6 +92,21 @@ class _ThroughOp(Fused):
             torch.ops.mlpfuse.run([*(one.contiguous() for one in grads), *read, *saved], self.key, True)
         )
         return [next(found) if needed else None for needed in self.runner.needs]
+
+    def launch_forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        calls[self.backend] += 1
+        graph = self.workload.graph
+        statistics = graph.written and _statistics(graph, tensors[0])
+        for index, at in enumerate(graph.written):
+            tensors.insert(at, statistics[index])
+        outputs, saved = self.runner.forward(tensors)
+        return [*outputs, *statistics, *saved]
+
+    def launch_backward(self, tensors: list[Tensor]) -> list[Tensor]:
+        calls[self._backward_name] += 1
+        grads, read, saved = self._parts
+        found = super().backward(tensors[grads], tensors[read], tensors[saved])
+        return [one for one in found if one is not None]
 
     def can_launch(self, grads: Sequence[Tensor]) -> bool:
         return all(private.has_storage(one) if type(one) is Tensor else one is not None for one in grads)
@@ -117,22 +141,15 @@ def _statistics(graph: Graph, like: Tensor) -> list[Tensor]:
 
 
 def _run(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
-    segment = _segments[key]
-    if not tensors[0].numel():  # The row count may depend on the data.
+    first = tensors[0]
+    if first.is_cuda and first.get_device() != private.current_device():
+        with on_device(first.device):
+            return _run(tensors, key, backward)
+    if not first.numel():  # The row count may depend on the data.
         return [one.zero_() for one in _blank(tensors, key, backward)]
-    calls[f"{segment.backend} backward" if backward else segment.backend] += 1
-    tensors = [dense(tensor) if tensor.numel() else tensor for tensor in tensors]
-    with on_device(tensors[0].device):
-        if not backward:
-            graph = segment.workload.graph
-            for at, blank in zip(graph.written, statistics := _statistics(graph, tensors[0]), strict=True):
-                tensors.insert(at, blank)
-            outputs, saved = segment.runner.forward(tensors)
-            return [*outputs, *statistics, *saved]
-        count = len(segment.workload.graph.outputs)
-        read, saved = tensors[count:][: len(segment.runner.reads)], tensors[count + len(segment.reads) :]
-        found = Fused.backward(segment, tensors[:count], read, saved[: len(segment.runner.saves)])
-        return [one for one in found if one is not None]
+    if not all_dense(tensors):
+        tensors = [dense(tensor) if tensor.numel() else tensor for tensor in tensors]
+    return _segments[key].launch_backward(tensors) if backward else _segments[key].launch_forward(tensors)
 
 
 def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
