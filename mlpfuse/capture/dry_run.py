@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
+from torch.nn.functional import batch_norm
 
 from mlpfuse import private
 from mlpfuse.capture.codegen import Route
@@ -24,8 +25,7 @@ from mlpfuse.runtime.describe import PLAIN_TYPES, Site, is_training
 from mlpfuse.runtime.route import Routes
 from mlpfuse.runtime.runners import Request
 
-#: These run code that may change the model.
-_OPAQUE = (ops.frozen_norm, ops.training_norm, ops.renormed)
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
 _FACTORIES = ("zeros", "ones", "full", "empty", "eye", "arange", "linspace", "rand", "randn", "tensor")
 
 
@@ -70,7 +70,7 @@ class _DryRun:
             return node.args[0] in self._given
         # Any other op that takes no tensor may be one that changes a setting.
         takes = node.all_input_nodes or node in self._given or ops.op_name(node) in _FACTORIES
-        return bool(takes) and node.target not in _OPAQUE
+        return bool(takes) and node.target is not ops.renormed  # That changes the model.
 
 
 def fuses(graph: Graph, routes: Sequence[Route]) -> bool | None:
@@ -128,6 +128,9 @@ def _blank(value: Any) -> Callable[[], Any]:
     if type(value) is torch.nn.Embedding:
         weight = _blank(dict(value.named_parameters()).get("weight"))
         return lambda: lambda ids: weight().index_select(0, ids.flatten()).unflatten(0, ids.shape)
+    if type(value) in _BATCH_NORMS:
+        params = [*map(_blank, value.parameters())]
+        return lambda: lambda x: batch_norm(x, None, None, *(one() for one in params), training=True)
     if not (private.is_plain_fake(value) or (type(value) in PLAIN_TYPES and _is_strided(value))):
         return _unknown
     sizes: Any = ([*map(private.size_hint, one)] for one in (value.shape, value.stride()))

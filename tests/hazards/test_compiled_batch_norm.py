@@ -129,6 +129,14 @@ def test_statistics_that_another_op_reads_are_left_to_pytorch(device, way, name)
     assert not ops.calls
 
 
+def test_where_all_blocks_are_declined_dynamo_tests_no_guards_of_ours(device, monkeypatch):
+    monkeypatch.setattr(compiling.statistics, "refusal", lambda *_: "a test")
+    monkeypatch.setattr("mlpfuse.capture.compiled._names", variants := {})
+    plain = network(device, lambda m, x: m.net(m.net(x)[:, :3].softmax(1)))
+    agree(compiled(plain, "optimize", inductor=False), plain, device)
+    assert not variants and not ops.calls
+
+
 @pytest.mark.gpu
 @both_ways
 def test_cuda_graphs_replay_the_updates(device, way):
