@@ -129,8 +129,8 @@ def _blank(value: Any) -> Callable[[], Any]:
         weight = _blank(dict(value.named_parameters()).get("weight"))
         return lambda: lambda ids: weight().index_select(0, ids.flatten()).unflatten(0, ids.shape)
     if type(value) in _BATCH_NORMS:
-        params = [*map(_blank, value.parameters())]
-        return lambda: lambda x: batch_norm(x, None, None, *(one() for one in params), training=True)
+        own = {name: _blank(param) for name, param in value.named_parameters()}
+        return lambda: lambda x: batch_norm(x, None, None, training=True, **{at: own[at]() for at in own})
     if not (private.is_plain_fake(value) or (type(value) in PLAIN_TYPES and _is_strided(value))):
         return _unknown
     sizes: Any = ([*map(private.size_hint, one)] for one in (value.shape, value.stride()))

@@ -96,7 +96,7 @@ class _ThroughOp(Fused):
     def launch_forward(self, tensors: list[Tensor]) -> list[Tensor]:
         calls[self.backend] += 1
         graph = self.workload.graph
-        statistics = graph.written and _statistics(graph, tensors[0])
+        statistics = _statistics(graph, tensors[0]) if graph.written else []
         for index, at in enumerate(graph.written):
             tensors.insert(at, statistics[index])
         outputs, saved = self.runner.forward(tensors)
