@@ -27,6 +27,7 @@ def field(encode, x, body=lambda m, code: m.net(code), **buffers):
         "f": torch.rand(BANDS) * 9,
         "whole": 2 ** torch.arange(BANDS),
         "w": -torch.rand(BANDS),
+        "column": torch.rand(BANDS, 1),
     } | buffers
     for name, value in buffers.items():
         net.register_buffer(name, value)
@@ -79,6 +80,14 @@ def by_turns(m, x):
     return cat([sin(z), cos(z)], -1)
 
 
+def in_half_turns(m, x):
+    return cat([wave(frequency * math.pi * x) for frequency in m.whole for wave in (sin, cos)], -1)
+
+
+def from_a_column(m, x):
+    return sin(1.7 * m.column[None] * x[:, None] * 3).flatten(1)
+
+
 def listed(m, x):
     return sin(x[..., None] * torch.tensor([1, 2, 4.5], device=x.device)).flatten(-2)
 
@@ -88,7 +97,7 @@ def decaying(m, x):
 
 
 SPELLINGS = [flattened, shifted, made_in_the_call, interleaved, by_coordinate, transposed, by_loop, of_time]
-SPELLINGS += [by_turns, listed, decaying]
+SPELLINGS += [by_turns, listed, decaying, in_half_turns, from_a_column]
 
 
 @pytest.mark.usefixtures("reference")
@@ -114,6 +123,7 @@ def _other_rows(m, x):
         _other_rows,
         lambda m, x: sin(x[..., None] * 3 * m.f * 5).flatten(-2),
         lambda m, x: sin(x * m.f[:3]),
+        lambda m, x: cat([sin(m.f[k] * (k + 1.5) * x) for k in range(BANDS)], -1),
         lambda m, x: sin(x[..., None] * m.f).flatten(-2)[:, :3] + x.sin(),
         lambda m, x: sin(x[..., None] * m.f + m.w).flatten(-2),
         lambda m, x: sin((x[..., None] * m.f + 1) * 2).flatten(-2),
@@ -174,6 +184,15 @@ def test_frequencies_that_are_trained_stay_in_pytorch():
     model, plain = twins(net)
     agree(model, plain, x)
     assert fused(model) == [()]
+
+
+@pytest.mark.usefixtures("reference")
+def test_frequencies_that_are_laid_out_anew_are_declined():
+    model, plain = twins(field(from_a_column, x := torch.randn(5, 3), column=torch.rand(3, 1)))
+    agree(model, plain, x)
+    model.column = model.column.T
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        model(x)
 
 
 class Embedder:

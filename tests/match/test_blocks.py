@@ -446,7 +446,6 @@ def test_fnos_residual_on_a_permuted_input_in_the_kernels(device, order):
     net = Net(lambda m, x, y: F.gelu(m.down(F.gelu(m.up(x))) + m.skip(y)), **layers)
     model, plain = twins(net.to(device))
     given = torch.randn(2, 8, 3, 5, device=device), torch.randn(2, 3, 5, 8, device=device).permute(0, 3, 1, 2)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        agree(model, plain, *given[::order])
-        assert model(*given[::order]).stride() == plain(*given[::order]).stride()
+    agree(model, plain, *given[::order])
+    assert model(*given[::order]).stride() == plain(*given[::order]).stride()
     assert fused_calls(model) == {("up", "down", "skip"): 2}

@@ -7,6 +7,7 @@ each element says what it would be, and the result is compared with each layout 
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import permutations, product
@@ -33,14 +34,14 @@ _WIDTHS = (3, 2, *range(4, MAX_COORDINATES + 1), 1)
 _SHAPES = tuple((*batch, width) for batch, width in product(_BATCHES, _WIDTHS))
 _NAMES = ("x", *WAVES)
 _NONE = -1
-#: What an element is: ``wave(x[row, coordinate] * early * frequencies[band] * late + phase)``.
+#: What an element is: ``wave(x[row, coordinate] * early * (frequencies[band] * unit) * late + phase)``.
 _ELEMENT = numpy.dtype(
     [(name, "i4") for name in ("row", "coordinate", "band", "wave")]
-    + [(name, "f8") for name in ("early", "late", "phase")]
+    + [(name, "f8") for name in ("early", "unit", "late", "phase")]
 )
 
 
-#: A vector, or for each scalar the nodes that read it.
+#: A tensor with one dimension of more than 1, or for each scalar the nodes that read it.
 Frequencies = Node | tuple[tuple[Node, ...], ...]
 
 
@@ -48,6 +49,7 @@ class Bands(NamedTuple):
     op: Op
     x: Node
     frequencies: Frequencies
+    unit: float  # It multiplies them first.
     nodes: set[Node]
     ranks: tuple[int, ...]
 
@@ -63,7 +65,7 @@ def _need(condition: Any) -> None:
 
 def _elements(shape: Sequence[int], **fields: Any) -> numpy.ndarray:
     found = numpy.zeros(shape, _ELEMENT)
-    for name, value in ({"row": _NONE, "band": _NONE, "early": 1, "late": 1} | fields).items():
+    for name, value in ({"row": _NONE, "band": _NONE, "early": 1, "unit": 1, "late": 1} | fields).items():
         found[name] = value
     return found
 
@@ -87,16 +89,18 @@ def _changed(a: numpy.ndarray, field: str, value: Any) -> numpy.ndarray:
 
 
 def _mul(a: Any, b: Any) -> numpy.ndarray:
-    a, b = (b, a) if not _is_array(a) or (a["row"] == _NONE).all() else (a, b)
+    a, b = (b, a) if not _is_array(a) or (_is_array(b) and (a["row"] == _NONE).all()) else (a, b)
     if not _is_array(b):
-        field, factor, a = "early" if (a["band"] == _NONE).all() else "late", _number(b), a.copy()
+        field = "unit" if (a["row"] == _NONE).all() else "early" if (a["band"] == _NONE).all() else "late"
+        factor, a = _number(b), a.copy()
         before, *others = numpy.unique(a[field])
         _need(not others and (before == 1 or folds((before, factor))))
-        a[field] = 1
-        return _changed(a, field, before * factor)
+        _need((a["wave"] == 0) & (a["phase"] == 0) & ((a["row"] == _NONE) == (field == "unit")))
+        a[field] = before * factor
+        return a
     a, b = numpy.broadcast_arrays(a, b)
     _need(b["row"] == _NONE)
-    return _changed(a, "band", b["band"])
+    return _changed(_changed(a, "band", b["band"]), "unit", b["unit"])
 
 
 def _add(a: Any, b: Any) -> numpy.ndarray:
@@ -189,7 +193,7 @@ def _has_shape(found: numpy.ndarray | None, op: Op, shape: Shape) -> bool:
     return found is not None and found.shape == (*shape[:-1], shape[-1] * copies(op))
 
 
-def _is_result(found: Any, op: Op, shape: Shape) -> bool:
+def _is_result(found: Any, op: Op, unit: float, shape: Shape) -> bool:
     """Whether the op gives just that, for coordinates of this shape."""
     if op.definition.flaw(op, shape) or not _has_shape(found, op, shape):
         return False
@@ -197,27 +201,29 @@ def _is_result(found: Any, op: Op, shape: Shape) -> bool:
     names, phases = zip(*op.waves, strict=True)
     expected = _coordinates(shape)[..., coordinates]
     expected["wave"] = numpy.array([*map(_NAMES.index, names)])[waves]
-    fields = {"band": bands, "phase": numpy.array(phases)[waves]}
+    fields = {"band": bands, "unit": unit, "phase": numpy.array(phases)[waves]}
     fields["early" if EARLY in op.spelling else "late"] = op.activation.gain
     for field, value in fields.items():
         expected[field] = numpy.where(expected["wave"] > 0, value, expected[field])
     return numpy.array_equal(found, expected)
 
 
-def _op_of(results: Mapping[Shape, numpy.ndarray]) -> Op | None:
+def _op_of(results: Mapping[Shape, numpy.ndarray]) -> tuple[Op, float] | None:
+    """With the unit of its frequencies."""
     for shape, found in results.items():
         if found.shape[:-1] == shape[:-1] and (row := found[(0,) * (found.ndim - 1)])["wave"].any():
             layouts = _layouts(row, max(1, int(row["band"].max()) + 1))
-            if op := next((op for op in layouts if _is_result(found, op, shape)), None):
-                return op
+            unit = float(row[row["wave"] > 0][0]["unit"])
+            if op := next((op for op in layouts if _is_result(found, op, unit, shape)), None):
+                return op, unit
     return None
 
 
-def _ranks(op: Op, results: Mapping[Shape, numpy.ndarray]) -> tuple[int, ...]:
+def _ranks(op: Op, unit: float, results: Mapping[Shape, numpy.ndarray]) -> tuple[int, ...]:
     """Those at which the op is right for any batch, at each width that a call would take it for."""
     fitting = {(len(shape), shape[-1]) for shape, found in results.items() if _has_shape(found, op, shape)}
     tried = (shape for shape in _SHAPES if (len(shape), shape[-1]) in fitting)
-    wrong = {len(shape) for shape in tried if not _is_result(results.get(shape), op, shape)}
+    wrong = {len(shape) for shape in tried if not _is_result(results.get(shape), op, unit, shape)}
     return tuple(sorted({rank for rank, _ in fitting} - wrong))
 
 
@@ -227,7 +233,8 @@ class _Candidate:
     def __init__(self, x: Node, frequencies: Frequencies, count: int, place: Mapping[Node, int]) -> None:
         self.x, self.frequencies, self.count = x, frequencies, count
         if isinstance(frequencies, Node):
-            self.bands = {frequencies: _elements((count,), band=numpy.arange(count))}
+            shape = fixed_shape(frequencies) or ()
+            self.bands = {frequencies: _elements(shape, band=numpy.arange(count).reshape(shape))}
         else:
             self.bands = {one: _elements((), band=at) for at, same in enumerate(frequencies) for one in same}
         found = {x, *self.bands}
@@ -264,10 +271,10 @@ class _Candidate:
         runs = {shape: self._values(shape) for shape in _SHAPES}
         for end in reversed(self.nodes):
             results = {shape: values[end] for shape, values in runs.items() if end in values}
-            if not (op := _op_of(results)) or op.width != self.count:
+            if not (found := _op_of(results)) or found[0].width != self.count:
                 continue
-            if (nodes := self._closed(end)) and (ranks := _ranks(op, results)):
-                return Bands(op, self.x, self.frequencies, nodes, ranks)
+            if (nodes := self._closed(end)) and (ranks := _ranks(*found, results)):
+                return Bands(found[0], self.x, self.frequencies, found[1], nodes, ranks)
         return None
 
 
@@ -282,14 +289,17 @@ def _behind(node: Node) -> list[Node]:
     return trail
 
 
+def _may_be_frequencies(node: Node) -> bool:
+    shape = fixed_shape(node)
+    return "known" in node.meta if shape == () else shape is not None and math.prod(shape) in shape
+
+
 def _products(wave: Node) -> Iterator[tuple[list[Node], Node]]:
     """Where its argument stems from a product with frequencies: what may be the coordinates, and those."""
     for node in (waiting := [wave]):
         tensors = [arg for arg in node.all_input_nodes if not arg.meta.get("pure") and arg not in waiting]
         for x, other in permutations(tensors) if ops.op_name(node) == "mul" and len(tensors) == 2 else ():
-            vectors = (one for one in _behind(other) if len(fixed_shape(one) or ()) == 1)
-            is_scalar = other.op == "get_attr" and fixed_shape(other) == ()
-            if frequencies := other if is_scalar else next(vectors, None):
+            if frequencies := next(filter(_may_be_frequencies, _behind(other)), None):
                 yield _behind(x), frequencies
                 return
         waiting += (arg for arg in tensors if _is_step(arg) and len(waiting) < 16)
@@ -310,7 +320,7 @@ def read_all(nodes: Sequence[Node], place: Mapping[Node, int]) -> Iterator[Bands
     for wave in nodes:
         for trail, factor in _products(wave) if ops.op_name(wave) in WAVES and wave not in taken else ():
             frequencies = factor if (shape := fixed_shape(factor)) else _scalars(wave)
-            (count,) = shape or (len(frequencies),)  # type: ignore[arg-type]
+            count = math.prod(shape) if shape else len(frequencies)  # type: ignore[arg-type]
             fresh = [x for x in trail if (x, frequencies) not in tried and 0 < count <= MAX_BANDS]
             tried.update((x, frequencies) for x in fresh)
             found = filter(None, (_Candidate(x, frequencies, count, place).best() for x in fresh))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from mlpfuse import private
 from mlpfuse.runtime.route import is_capturing
@@ -21,6 +22,8 @@ def inlined(before: Node, target: Callable[..., Any], *args: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)
     node.meta["inlined"] = True
+    if all("example_value" in arg.meta for arg in node.all_input_nodes):  # The graph is Dynamo's.
+        node.meta["example_value"] = target(*map_arg(args, lambda arg: arg.meta["example_value"]))
     return node
 
 
@@ -44,13 +47,18 @@ def beside(vector: Tensor, x: Tensor) -> Tensor:
     return _UPLOADED.get(key, vector)
 
 
-def stacked(reads: Sequence[Sequence[Tensor]], x: Tensor) -> Tensor:
+def stacked(reads: Sequence[Sequence[Tensor]]) -> Tensor:
     """A vector of scalars, each of which was read several times. Empty, and so declined, if they differ."""
     scalars = [same[0] for same in reads]
     kinds = [(one.dim(), one.device) == (0, scalars[0].device) for one in scalars]
     if not all(kinds) or any(one is not same[0] for same in reads for one in same):
-        return x.new_empty(0)
-    return beside(torch.stack(scalars), x)
+        return torch.empty(0)
+    return torch.stack(scalars)
+
+
+def flattened(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Empty, and so declined, if it would now broadcast otherwise."""
+    return tensor.flatten() if tensor.shape == shape else torch.empty(0)
 
 
 def like_result(weight: Tensor, width: int, autocasts: bool) -> Tensor:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from mlpfuse.ir.activations import IDENTITY
@@ -61,7 +62,7 @@ class Units:
         self._nested = _nested_concatenations([node for node in self.nodes if node not in taken])
         for node in self.nodes:
             if node.op.startswith("call") and node not in self.holding and not node.meta.get("pure"):
-                for unit in [encoded[node]] if node in encoded else self._read(node):
+                for unit in [encoded[node]] if node in encoded else [] if node in taken else self._read(node):
                     self._add(unit)
 
     def _add(self, unit: Unit) -> None:
@@ -144,9 +145,9 @@ class Units:
 
     def _encodings(self) -> Iterator[Unit]:
         yield from filter(None, map(self._encoding, self.nodes))
-        for op, x, frequencies, inside, ranks in bands.read_all(self.nodes, self.place):
-            nodes = tuple(sorted(inside, key=self.place.__getitem__))
-            yield Unit(op, (x,), nodes, ((_as_vector(frequencies, x, nodes), False),), ranks=ranks)
+        for found in bands.read_all(self.nodes, self.place):
+            nodes = tuple(sorted(found.nodes, key=self.place.__getitem__))
+            yield Unit(found.op, (found.x,), nodes, ((_as_vector(found, nodes), False),), ranks=found.ranks)
         for op, x, params, nodes, ranks in filter(None, map(radial.read, self.nodes)):
             yield Unit(op, (x,), nodes, tuple((param, False) for param in params), ranks=ranks)
 
@@ -217,20 +218,21 @@ def _first_use(unit: Unit) -> Node:
     return next(node for node in unit.nodes if unit.sources[0] in node.all_input_nodes)
 
 
-def _as_vector(frequencies: bands.Frequencies, x: Node, nodes: Sequence[Node]) -> Node:
+def _as_vector(found: bands.Bands, nodes: Sequence[Node]) -> Node:
     """In floats, and where the ops take them one by one, on the device of the coordinates."""
-    if not isinstance(frequencies, Node):
-        return operands.inlined(nodes[-1], operands.stacked, frequencies, x)
-    value, held = frequencies.meta.get("example_value"), origins(frequencies)
-    uses = (node for node in nodes if frequencies in node.all_input_nodes and not node.meta.get("pure"))
-    if value is None and all(ops.op_name(use) == "getitem" and type(use.args[1]) is int for use in uses):
-        return operands.inlined(nodes[-1], operands.beside, frequencies, x)
-    if held and all(example(one).is_floating_point() for one in held):
-        return frequencies
-    cast = operands.inlined(frequencies.next, operands.as_floats, frequencies)
-    if isinstance(value, Tensor):
-        cast.meta["example_value"] = operands.as_floats(value)
-    return cast
+    given, then = found.frequencies, partial(operands.inlined, nodes[-1])
+    vector = given if isinstance(given, Node) else then(operands.stacked, given)
+    if len(shape := fixed_shape(vector) or ()) > 1:
+        vector = then(operands.flattened, vector, shape)
+    if found.unit != 1:
+        vector = then(operator.mul, vector, found.unit)
+    uses = (node for node in nodes if given in node.all_input_nodes and not node.meta.get("pure"))
+    picked = all(ops.op_name(use) == "getitem" and type(use.args[1]) is int for use in uses)
+    if picked and len(shape) < 2 and "example_value" not in vector.meta:
+        return then(operands.beside, vector, found.x)
+    held = origins(vector)
+    floats = held and all(example(one).is_floating_point() for one in held)
+    return vector if floats else then(operands.as_floats, vector)
 
 
 def _layer(dense: Dense) -> list[Unit]:
