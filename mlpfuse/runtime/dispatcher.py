@@ -242,8 +242,9 @@ class Dispatcher(Site):
         return outputs if first is self.graph.channels_first else [*map(_channels_first, outputs)]
 
     def routes_of(self, tensors: Sequence[Tensor]) -> Routes | str:
-        """Those of a chain on a dense input, or why it has none."""
-        return self._routes_for((_dense_form(tensors[0]), mode_of(tensors[0])), tensors, tensors[1:])
+        """Those of a graph on dense inputs that fit it, or why it has none."""
+        form = _dense_form(tensors[0]) if self._plain else self._arranged(tensors)[1]
+        return self._routes_for((form, mode_of(tensors[0])), tensors, tensors[self._count :])
 
     def _routes_for(
         self, call: tuple[Any, ...], tensors: Sequence[Tensor], params: Sequence[Tensor]

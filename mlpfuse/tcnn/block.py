@@ -8,12 +8,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from mlpfuse.backends.autograd import dense
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import CONSTANT, CUBE_ENCODINGS, Op
 from mlpfuse.options import Options
 from mlpfuse.runtime.describe import NAMES
 from mlpfuse.runtime.dispatcher import Dispatcher
 from mlpfuse.tcnn.encodings import Encoder, Piece
+from mlpfuse.tcnn.loss_scale import LossScale
+from mlpfuse.tcnn.matrices import Matrices
+from mlpfuse.tcnn.shortcut import Shortcut, autocast_for, kind_of
 
 #: A block reads all levels at once, so larger tables leave L2, and checking them would take gigabytes.
 MAX_TABLE_FLOATS = 2**24
@@ -24,16 +28,12 @@ MAX_CORNERS = 256
 def graph_of(pieces: Sequence[Piece], layers: Graph, dtype: str, *, constant: bool) -> Graph:
     """It takes each piece's coordinates, and then each grid's entries. Grids give ``dtype``."""
     ops = [Op("input", width=piece.n_in, spelling=CONSTANT * constant) for piece in pieces]
-    grids = {at: op.grid for at, (op, *_) in enumerate(pieces) if op and op.grid}
-    ops += (Op("input", width=one.features, number=one.entries, holds="entries") for one in grids.values())
-    ends = []
+    codes = []
     for at, (op, *_) in enumerate(pieces):
-        if op and op.grid:
-            ops.append(replace(op, args=(at, len(pieces) + [*grids].index(at)), gives=dtype))
-        elif op:
-            ops.append(replace(op, args=(at,)))
-        ends.append(len(ops) - 1 if op else at)
-    ops += [Op("concat", tuple(ends))] * (len(ends) > 1)
+        codes.append(replace(op, args=(at, len(ops)), gives=dtype) if op.grid else replace(op, args=(at,)))
+        if op.grid:
+            ops.append(Op("input", width=op.grid.features, number=op.grid.entries, holds="entries"))
+    ops += [*codes, *[Op("concat", tuple(range(len(ops), len(ops) + len(codes))))] * (len(codes) > 1)]
     ops += [replace(op, args=(at,)) for at, op in enumerate(layers.ops[1:], len(ops) - 1)]
     return Graph(tuple(ops), (len(ops) - 1,))
 
@@ -41,14 +41,15 @@ def graph_of(pieces: Sequence[Piece], layers: Graph, dtype: str, *, constant: bo
 class Block:
     """Gradients by the coordinates cost much, so calls that need them have a graph of their own to time."""
 
-    def __init__(self, pieces: Sequence[Piece], graphs: Sequence[Graph]) -> None:
-        self.dispatchers = tuple(Dispatcher(graph, Options()) for graph in graphs)
-        self._columns = [(piece.first, piece.n_in) for piece in pieces]
-        self._shapes = [(op.grid.entries, op.grid.features) for op, *_ in pieces if op and op.grid]
+    def __init__(self, pieces: Sequence[Piece], graphs: Sequence[Graph], matrices: Matrices) -> None:
+        self.dispatchers = [Dispatcher(graph, Options()) for graph in graphs]
+        self.shortcuts = [Shortcut(dispatcher, matrices) for dispatcher in self.dispatchers]
+        self._matrices, self._columns = matrices, [(piece.first, piece.n_in) for piece in pieces]
+        self._shapes = [(op.grid.entries, op.grid.features) for op, *_ in pieces if op.grid]
         self._sizes = [entries * features for entries, features in self._shapes]
 
     @classmethod
-    def of(cls, encoder: Encoder, layers: Graph, dtype: torch.dtype) -> Block | None:
+    def of(cls, encoder: Encoder, layers: Graph, matrices: Matrices, dtype: torch.dtype) -> Block | None:
         """None where the IR has no such block, or it is not worth compiling."""
         if not (pieces := encoder.pieces()) or dtype not in NAMES or encoder.n_params > MAX_TABLE_FLOATS:
             return None
@@ -56,10 +57,33 @@ class Block:
         corners = sum(len(op.grid.levels) << op.grid.dimensions for op in graphs[0].ops if op.grid)
         if graphs[0].flaw() or not graphs[0].where(*CUBE_ENCODINGS) or corners > MAX_CORNERS:
             return None
-        return cls(pieces, graphs)
+        return cls(pieces, graphs, matrices)
 
-    def __call__(self, x: Tensor, tables: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    def __call__(
+        self, x: Tensor, tables: Tensor, vector: Tensor, dtype: torch.dtype, scale: LossScale
+    ) -> Tensor | None:
+        """None where it is declined. The gradients of ``x`` and of the tables are left scaled."""
+        which = 1 if x.requires_grad and torch.is_grad_enabled() else 0
+        shortcut, kind = self.shortcuts[which], kind_of(x, vector, dtype, any_strides=True)
+        if kind and shortcut.declines(kind, x):
+            return None
         inputs = [x if count == x.shape[-1] else x.narrow(-1, first, count) for first, count in self._columns]
         shares = tables.split(self._sizes) if len(self._sizes) > 1 else (tables,)
         inputs += [share.view(shape) for share, shape in zip(shares, self._shapes, strict=False)]
-        return self.dispatchers[1 if x.requires_grad and torch.is_grad_enabled() else 0](*inputs, *params)
+        if kind and (y := shortcut(kind, inputs := [*map(dense, inputs)], vector, scale)) is not None:
+            return y if y.dtype is dtype else y.to(dtype)
+        tensors = (*inputs, *self._matrices.weights(scale.at_input(vector)))
+        with autocast_for(x, dtype):
+            outputs = self.dispatchers[which](*tensors)
+            if kind:
+                shortcut.routes[kind] = self.dispatchers[which].routes_of(tensors)
+        return None if outputs is None else scale.at_output(outputs[0].to(dtype))
+
+    def __str__(self) -> str:
+        """The latest decisions, to follow that for the layers alone."""
+        words = ""
+        for use, dispatcher in zip(("", " and gradients by the input"), self.dispatchers, strict=True):
+            if last := dispatcher.last:
+                outcome = f"last on {last.backend}" if last.spans else "declined"
+                words += f"; with the encoding{use}, {outcome}: {last.reason}"
+        return words

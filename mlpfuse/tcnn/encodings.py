@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlpfuse.ir.activations import IDENTITY, Activation
+from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.ops import Op
 from mlpfuse.ir.ops.harmonics import harmonics
 from mlpfuse.ir.ops.periodic import frequency, one_blob, triangle_wave
 
 
 class Piece(NamedTuple):
-    """The columns that an op makes of some coordinates. With no op they are those themselves."""
+    """The columns that an op makes of some coordinates."""
 
-    op: Op | None
+    op: Op
     first: int
     n_in: int
 
@@ -72,7 +72,7 @@ class Identity(Encoder):
 
     def pieces(self) -> list[Piece] | None:
         affine = Activation(gain=self.scale, shift=self.offset)
-        return [Piece(None if affine == IDENTITY else Op("activate", activation=affine), 0, self.n_in)]
+        return [Piece(Op("activate", activation=affine), 0, self.n_in)]
 
 
 @dataclass(frozen=True)

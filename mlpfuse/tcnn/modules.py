@@ -110,7 +110,7 @@ class _WithNetwork(Module):
     def _build(self, n_output_dims: int, encoder: Encoder, network_config: Mapping[str, Any]) -> None:
         self.n_output_dims = _dimensions("n_output_dims", n_output_dims)
         self.network_config, self._encoder = network_config, encoder
-        layers = Layers(Config("network_config", network_config), encoder, self.n_output_dims)
+        layers = Layers(Config("network_config", network_config), encoder, self.n_output_dims, self.dtype)
         self._initialise([*layers.matrices.sizes, encoder.n_params], [*layers.bounds(), _TABLE_BOUND])
         self._matrix_params, self._table_params = sum(layers.matrices.sizes), encoder.n_params
         self.layers = layers
@@ -119,8 +119,10 @@ class _WithNetwork(Module):
         x, params = self._operands(x)
         scale = LossScale(self.loss_scale)
         vector, table = scale.split(params, self._matrix_params) if self._table_params else (params, params)
-        code = self._encoder.for_dtype(scale.at_input(x), table, self.dtype)
-        return guarded(self.layers.forward(code, vector, self.dtype, scale), x, params)
+        layers, points = self.layers, scale.at_input(x)
+        if not layers.block or (y := layers.block(points, table, vector, self.dtype, scale)) is None:
+            y = layers.forward(self._encoder.for_dtype(points, table, self.dtype), vector, self.dtype, scale)
+        return guarded(y, x, params)
 
 
 class Network(_WithNetwork):

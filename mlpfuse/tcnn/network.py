@@ -17,11 +17,12 @@ from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.graph import Graph
 from mlpfuse.options import Options
 from mlpfuse.runtime.dispatcher import Dispatcher
+from mlpfuse.tcnn.block import Block
 from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
 from mlpfuse.tcnn.loss_scale import LossScale
 from mlpfuse.tcnn.matrices import Matrices
-from mlpfuse.tcnn.shortcut import Shortcut, kind_of
+from mlpfuse.tcnn.shortcut import Shortcut, autocast_for, kind_of
 
 MAX_WIDTH, MAX_HIDDEN_LAYERS = 2**16, 1024
 
@@ -47,7 +48,7 @@ def _squareplus(z: Tensor) -> Tensor:
 class Layers(nn.Module):
     """It is given the vector of its matrices at each call, since that is part of its parent's parameter."""
 
-    def __init__(self, config: Config, encoder: Encoder, n_out: int) -> None:
+    def __init__(self, config: Config, encoder: Encoder, n_out: int, dtype: torch.dtype) -> None:
         super().__init__()
         config.name("otype", "MLP", ["FullyFusedMLP", "CutlassMLP", "MegakernelMLP", "MLP"])
         self.hidden = config.name("activation", "ReLU", ACTIVATIONS)
@@ -63,6 +64,7 @@ class Layers(nn.Module):
             None if None in self.activations or disabled() else Dispatcher(self._graph(), Options())
         )
         self._shortcut = self.dispatcher and Shortcut(self.dispatcher, self.matrices)
+        self.block = self.dispatcher and Block.of(encoder, self.dispatcher.graph, self.matrices, dtype)
 
     def _graph(self) -> Graph:
         steps = enumerate(zip(pairwise(self.widths), filter(None, self.activations), strict=True))
@@ -79,12 +81,10 @@ class Layers(nn.Module):
     def forward(self, x: Tensor, vector: Tensor, dtype: torch.dtype, scale: LossScale) -> Tensor:
         """The gradient of ``x`` is left scaled."""
         kind = kind_of(x, vector, dtype)
-        if kind and self._shortcut and (y := self._shortcut(kind, x, vector, scale)) is not None:
+        if kind and self._shortcut and (y := self._shortcut(kind, (x,), vector, scale)) is not None:
             return y if y.dtype is dtype else y.to(dtype)
-        half, params = dtype.itemsize == 2, self.matrices.weights(scale.at_input(vector))
-        # Under autocast the kernels round the operands themselves, and leave weight gradients in fp32.
-        where = "cpu" if x.is_meta else x.device.type
-        with torch.autocast(where, dtype if half else None, enabled=half, cache_enabled=False):
+        params = self.matrices.weights(scale.at_input(vector))
+        with autocast_for(x, dtype):
             outputs = None if self.dispatcher is None else self.dispatcher(x, *params)
             y = self._in_torch(x, params) if outputs is None else outputs[0]
             if kind and outputs and self._shortcut and self.dispatcher:
@@ -94,6 +94,8 @@ class Layers(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """The shortcut's views would hold on to the parameters that are being moved."""
         self._shortcut = copy.copy(self._shortcut)
+        if self.block:
+            self.block.shortcuts = [*map(copy.copy, self.block.shortcuts)]
         return super()._apply(*args, **kwargs)
 
     def _in_torch(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
@@ -106,4 +108,4 @@ class Layers(nn.Module):
     def extra_repr(self) -> str:
         latest = self.dispatcher and self.dispatcher.last
         ran = f", last on {latest.backend}: {latest.reason}" if latest else ""
-        return f"{'-'.join(map(str, self.widths))}, {self.hidden}, {self.last}{ran}"
+        return f"{'-'.join(map(str, self.widths))}, {self.hidden}, {self.last}{ran}{self.block or ''}"

@@ -20,11 +20,13 @@ from mlpfuse.tcnn.loss_scale import LossScale
 from mlpfuse.tcnn.matrices import Matrices
 
 
-def kind_of(x: Tensor, vector: Tensor, dtype: torch.dtype) -> Hashable:
+def kind_of(x: Tensor, vector: Tensor, dtype: torch.dtype, *, any_strides: bool = False) -> Hashable:
     """All that a call's routes depend on. None where it needs the dispatcher's closer look."""
     if torch.compiler.is_compiling() or private.interception() or private.hooks_on_saved_tensors():
         return None
-    if not (private.has_storage(x) and private.has_storage(vector) and all_dense((x, vector))):
+    if not (private.has_storage(x) and private.has_storage(vector)):
+        return None
+    if not all_dense((vector,) if any_strides else (x, vector)):
         return None
     if x.is_cuda and x.get_device() != private.current_device():
         return None
@@ -33,25 +35,46 @@ def kind_of(x: Tensor, vector: Tensor, dtype: torch.dtype) -> Hashable:
     return x.get_device(), x.dtype, x.requires_grad, vector.requires_grad, dtype, modes, rounds
 
 
+def autocast_for(x: Tensor, dtype: torch.dtype) -> torch.autocast:
+    """Under it the kernels round the operands themselves, and leave weight gradients in fp32."""
+    where, half = "cpu" if x.is_meta else x.device.type, dtype.itemsize == 2
+    return torch.autocast(where, dtype if half else None, enabled=half, cache_enabled=False)
+
+
 class Shortcut:
     def __init__(self, dispatcher: Dispatcher, matrices: Matrices) -> None:
         self._dispatcher, self.matrices = dispatcher, matrices
         self.routes: dict[Hashable, Routes | str] = {}  # By ``kind_of``.
+        self._inputs = tuple(range(dispatcher.graph.input_count))
         self._views: Sequence[Tensor] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._dispatcher, self.matrices)
 
-    def __call__(self, kind: Hashable, x: Tensor, vector: Tensor, scale: LossScale) -> Tensor | None:
+    def declines(self, kind: Hashable, x: Tensor) -> bool:
+        """Whether the dispatcher is known to."""
         routes = self.routes.get(kind)
         route = routes.settled(x.numel() // x.shape[-1]) if isinstance(routes, Routes) else None
-        if not (route and isinstance(fused := route.run, Fused) and fused.reads == (0,)):
+        if route and not route.run:
+            self._dispatcher.last = route.decision
+            return True
+        return isinstance(routes, str)
+
+    def __call__(
+        self, kind: Hashable, inputs: Sequence[Tensor], vector: Tensor, scale: LossScale
+    ) -> Tensor | None:
+        """The inputs are dense."""
+        routes, x = self.routes.get(kind), inputs[0]
+        route = routes.settled(x.numel() // x.shape[-1]) if isinstance(routes, Routes) else None
+        if not (route and isinstance(fused := route.run, Fused)):
+            return None
+        if fused.workload.training and fused.reads != self._inputs:
             return None
         self._dispatcher.last = route.decision
         self._dispatcher.calls[route.backend] += 1
         if not fused.workload.training:
-            return fused.forward((x, *self.weights(vector)))[0][0]
-        return _apply((self, fused, scale), *fused.for_saving(x, vector))
+            return fused.forward((*inputs, *self.weights(vector)))[0][0]
+        return _apply((self, fused, scale), *fused.for_saving(*inputs, vector))
 
     def weights(self, vector: Tensor) -> Sequence[Tensor]:
         """Views are kept while they are of this memory, so they never hold stale values."""
@@ -63,33 +86,36 @@ class Shortcut:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Shortcut, Fused, LossScale], x: Tensor, vector: Tensor) -> Tensor:
-        shortcut, fused, _ = call
-        (y,), saved = fused.forward((x, *shortcut.weights(vector)))
+    def forward(ctx: Any, call: tuple[Shortcut, Fused, LossScale], *tensors: Tensor) -> Tensor:
+        (shortcut, fused, _), (*inputs, vector) = call, tensors
+        (y,), saved = fused.forward((*inputs, *shortcut.weights(vector)))
         ctx.state = *call, vector
         # The last two only so that a change in place raises as it does on the long way.
-        ctx.save_for_backward(x, *saved, *[y] * fused.keeps_output, *[vector] * (len(fused.kept) > 1))
+        ctx.save_for_backward(
+            *inputs, *saved, *[y] * fused.keeps_output, *[vector] * (len(fused.kept) > len(inputs))
+        )
         ctx.set_materialize_grads(False)
         return y
 
     @staticmethod
     @private.hidden_from_dynamo  # Compiled autograd would trace the launches.
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x, *saved), (shortcut, fused, scale, vector), (grad,) = ctx.saved_tensors, ctx.state, grads
+        held, (shortcut, fused, scale, vector), (grad,) = ctx.saved_tensors, ctx.state, grads
+        count = len(fused.reads)
         if grad is None:
-            return None, None, None
-        saved, factor = saved[: len(fused.runner.saves)], scale.in_backward()
+            return (None,) * (count + 2)
+        inputs, saved, factor = held[:count], [*held[count:][: len(fused.runner.saves)]], scale.in_backward()
         grads = (grad if factor == 1 else grad * factor,)
         if not torch.is_grad_enabled() and fused.can_launch(grads):
-            x_grad, *found = fused.backward(grads, (x,), saved)
+            found = fused.backward(grads, inputs, saved)
         else:
-            with thawed([vector] * ctx.needs_input_grad[2]), torch.enable_grad():
+            with thawed([vector] * ctx.needs_input_grad[-1]), torch.enable_grad():
                 weights = shortcut.matrices.weights(vector)
-            x_grad, *found = fused.through_torch(grads, (x, *weights), saved)
-        if found[0] is None:
-            return None, x_grad, None
-        whole = shortcut.matrices.vjp(cast(list[Tensor], found))
-        return None, x_grad, whole if factor == 1 else whole.div_(factor)
+            found = fused.through_torch(grads, (*inputs, *weights), saved)
+        if found[count] is None:
+            return None, *found[:count], None
+        whole = shortcut.matrices.vjp(cast(list[Tensor], found[count:]))
+        return None, *found[:count], whole if factor == 1 else whole.div_(factor)
 
 
 #: Without the wrapper in Python, whose work ``kind_of`` has done.

@@ -12,6 +12,7 @@ from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import Layout, Workload
 from tests.backends import test_blocks
 from tests.chains import gradients, output
+from tests.tcnn.test_block import NETWORK, forced
 
 CASES = [
     ([3, 33, 5], "fp16", "resident+recompute", Layout()),
@@ -47,14 +48,28 @@ GRIDS = [
     (3, {"otype": "HashGrid", "n_levels": 6, "log2_hashmap_size": 9, "interpolation": "Smoothstep"}),
     (2, {"otype": "DenseGrid", "n_levels": 3, "n_features_per_level": 8}),
 ]
+FUSED_GRIDS = GRIDS * bool(HOPPER_CASES)
 
 
-def is_finite_beside_wild_coordinates(n_in, config):
-    module, x = tcnn.Encoding(n_in, config), torch.rand(777, n_in, device="cuda")
+def wild(n_in):
+    x = torch.rand(777, n_in, device="cuda")
     x[:6, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, -3e9, -0.7])
+    return x
+
+
+def is_finite_beside_wild_coordinates(module):
+    x = wild(module.n_input_dims)
     (slope,) = torch.autograd.grad((y := module(x.requires_grad_())).sum(), x, create_graph=True)
     (y.sum() + slope.sum()).backward()
     return bool(y[6:].isfinite().all() and x.grad[6:].isfinite().all())
+
+
+def is_finite_when_fused(n_in, config):
+    """A step of the first order, and enough of the second for those to be fused as well."""
+    model = forced(tcnn.NetworkWithInputEncoding(n_in, 2, config, NETWORK))
+    model(wild(n_in).requires_grad_()).sum().backward()
+    finite = [is_finite_beside_wild_coordinates(model) for _ in range(4)]
+    return all(finite) and "order 2" in str(model)
 
 
 def launch_all():
@@ -83,7 +98,8 @@ def launch_all():
         runner = triton.prepare(workload, device, config)
         results = test_blocks.step(runner, test_blocks.sample(workload, device, *leading))
         launched += all(one.isfinite().all() for one in results)
-    return launched + sum(is_finite_beside_wild_coordinates(*grid) for grid in GRIDS)
+    launched += sum(is_finite_beside_wild_coordinates(tcnn.Encoding(*grid)) for grid in GRIDS)
+    return launched + sum(is_finite_when_fused(*grid) for grid in FUSED_GRIDS)
 
 
 if __name__ == "__main__":

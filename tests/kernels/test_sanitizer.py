@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.odd_shapes import BLOCKS, CASES, GRIDS, HOPPER_CASES
+from tests.kernels.odd_shapes import BLOCKS, CASES, FUSED_GRIDS, GRIDS, HOPPER_CASES
 
 
 @pytest.mark.gpu
@@ -33,4 +33,6 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-1000:]
-    assert f"finite results: {2 * len(CASES + HOPPER_CASES) + len(BLOCKS + GRIDS)}" in done.stdout
+    assert (
+        f"finite results: {2 * len(CASES + HOPPER_CASES) + len(BLOCKS + GRIDS + FUSED_GRIDS)}" in done.stdout
+    )

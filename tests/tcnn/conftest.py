@@ -1,7 +1,9 @@
 import numpy
 import pytest
 
+from mlpfuse.tcnn import shortcut
 from mlpfuse.tcnn.lookup import autograd, launch
+from tests.kernels.emulator import cuda_kernels  # noqa: F401
 from tests.shortcuts import interpreting
 
 
@@ -19,3 +21,29 @@ def _grid_kernel(monkeypatch):
         monkeypatch.setattr(InterpreterBuilder, "create_fma", fused)
         monkeypatch.setattr(autograd, "serves", lambda device: device.type == "cpu")
     monkeypatch.setattr(launch, "warn_once", lambda topic, message: pytest.fail(message))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The order and the factor of each launch, but for those of the kernels' own checks."""
+    seen, call = [], launch.Kernel.__call__
+
+    def spied(self, x, factors):
+        seen.extend([(self._order, self._by)] * (len(x) != launch._CHECKED_ROWS))
+        return call(self, x, factors)
+
+    monkeypatch.setattr(launch.Kernel, "__call__", spied)
+    return seen
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """Whether each call with a kind took the shortcut."""
+    found, real = [], shortcut.Shortcut.__call__
+
+    def spy(*args):
+        found.append((y := real(*args)) is not None)
+        return y
+
+    monkeypatch.setattr(shortcut.Shortcut, "__call__", spy)
+    return found

@@ -17,19 +17,6 @@ ROWS = 10_001 if ON_GPU else 70
 SMOOTH = GRID | {"n_levels": 2, "interpolation": "Smoothstep"}
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The order and the factor of each launch, but for those of the kernels' own checks."""
-    seen, call = [], launch.Kernel.__call__
-
-    def spied(self, x, factors):
-        seen.extend([(self._order, self._by)] * (len(x) != launch._CHECKED_ROWS))
-        return call(self, x, factors)
-
-    monkeypatch.setattr(launch.Kernel, "__call__", spied)
-    return seen
-
-
 def points(module, device, rows=ROWS):
     """Clear of the cells' borders, where a derivative jumps."""
     x = 1.2 * torch.rand(rows, module.n_input_dims, device=device) - 0.1

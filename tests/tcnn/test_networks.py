@@ -52,6 +52,7 @@ def field(dtype=None):
 
 def forced(model):
     model.layers.dispatcher.options = Options(backends=("triton",), force=True)
+    model.layers.block = None
     return model
 
 

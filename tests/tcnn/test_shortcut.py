@@ -8,22 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mlpfuse import tcnn
-from mlpfuse.tcnn import shortcut
 from tests.chains import error
 from tests.tcnn.test_networks import NETWORK, PADDED, calls, field, forced, step
-
-
-@pytest.fixture
-def taken(monkeypatch):
-    """Whether each call with a kind took the shortcut."""
-    found, real = [], shortcut.Shortcut.__call__
-
-    def spy(*args):
-        found.append((y := real(*args)) is not None)
-        return y
-
-    monkeypatch.setattr(shortcut.Shortcut, "__call__", spy)
-    return found
 
 
 def network(dtype=None):
