@@ -63,6 +63,11 @@ class Table:
     def size(self) -> int:
         return self.entries * self.features
 
+    @property
+    def copies(self) -> int:
+        """Of its gradient, which kernels add to in turn. One running sum in a small table loses digits."""
+        return 16 if self.size <= 2**16 else 1
+
 
 @functools.cache
 def partials(dimensions: int, degree: int, order: int) -> tuple[Partial, ...]:

@@ -117,7 +117,8 @@ class OneBlob(Encoder):
         return one_blob(x, self.bins)
 
     def pieces(self) -> list[Piece] | None:
-        return [Piece(Op("one_blob", number=self.bins), 0, self.n_in)]
+        """One bin is constant, and no check can judge the rounding that stands for its derivative."""
+        return [Piece(Op("one_blob", number=self.bins), 0, self.n_in)] if self.bins > 1 else None
 
 
 @dataclass(frozen=True)

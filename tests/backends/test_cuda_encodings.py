@@ -85,6 +85,12 @@ def test_a_second_derivative_by_coordinates_tables_and_weights(device, config, n
     derivative_check.verify(function, function.compile())
 
 
+def test_a_table_too_large_for_copies_of_its_gradient(device):
+    workload = trained(field({"otype": "HashGrid", "n_levels": 3, "log2_hashmap_size": 14}, constant=True))
+    assert [op.grid.copies for op in workload.graph.ops if op.grid] == [1]
+    meets_the_contract(workload, device)
+
+
 def test_rows_in_pieces_and_rows_that_are_computed_again_are_added_once(device):
     runner = prepare(GRID, device)
     with runner.crowded():

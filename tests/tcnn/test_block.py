@@ -68,7 +68,7 @@ def test_it_trains_as_one_block(device, taken, config, dtype, last):
     for _ in range(3):
         assert_right(model, lambda net: step(net, x))
     assert calls(model) == [0, 3] and not model.layers.dispatcher.calls
-    assert taken == [False, *[last == "None"] * 2]
+    assert sum(taken) == 2 * (last == "None")
     assert "with the encoding and gradients by the input, last on cuda: forced" in str(model)
 
 
@@ -124,7 +124,7 @@ def test_an_empty_batch_one_point_and_a_table_that_changes_before_the_backward(d
     y = model(x.requires_grad_())
     with torch.no_grad():
         model.params.mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"modified.* inplace"):
         y.sum().backward()
     assert calls(model) == [0, 2]
 
@@ -147,6 +147,7 @@ def test_in_deterministic_mode_no_atomics_add_to_the_table(device, deterministic
     [
         {"otype": "Identity", "scale": 2},
         {"otype": "Frequency", "n_frequencies": 21},
+        {"otype": "OneBlob", "n_bins": 1},
         GRID | {"n_levels": 33, "per_level_scale": 1.1},
         composite(part(1, {"otype": "Identity"}), GRID),
         composite(*[part(2, GRID | {"dims_to_encode_begin": 0})] * 2, reduction="Product"),

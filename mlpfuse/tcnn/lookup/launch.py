@@ -39,8 +39,6 @@ if TYPE_CHECKING:
 _LANES = 128
 #: A program takes levels until it has this many features, or their entries fill this share of L2.
 _MOST_FEATURES, _L2_SHARE = 8, 1 / 3
-#: An entry of a table this small takes so many terms that one running sum would lose digits.
-_SMALL_TABLE, _COPIES = 2**16, 16
 _CHECKED_ROWS, _CHECKED_ENTRIES = 77, 509
 
 
@@ -73,7 +71,7 @@ def build(table: Table, order: int, by: int, dtype: torch.dtype, l2_bytes: int) 
     group, sides = math.gcd(len(table.levels), 1 << most.bit_length() - 1), 1 + bool(table.degree)
     name, dimensions = ("entries", "features", "coefficients")[by], table.dimensions
     shape = dimensions, table.degree, table.features, table.width, group, sides, sides ** (dimensions - 1)
-    copies = (_COPIES, table.size) if by == ENTRIES and table.size <= _SMALL_TABLE else (1, 0)
+    copies = (table.copies, table.size) if by == ENTRIES and table.copies > 1 else (1, 0)
     program = Program(
         name, order, partials(dimensions, table.degree, order), *shape, _LANES // sides, *copies
     )

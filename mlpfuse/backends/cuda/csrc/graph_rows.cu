@@ -153,7 +153,8 @@ template <bool CAREFUL> struct Tile {
     }
     template <int AT, class Values, class Grid, int PARTIAL>
     INLINE void scatter(const Values& slice, const Points<Grid, PARTIAL>& points, int column, int valid) {
-        if (takes_turn_to_add()) points.spread(slice, (float*)call.tensors[AT], real, column, valid);
+        float* copy = (float*)call.tensors[AT] + index % Grid::COPIES * Grid::SIZE;
+        if (takes_turn_to_add()) points.spread(slice, copy, real, column, valid);
     }
 
     template <int AT> INLINE void expect(int later) const {

@@ -37,6 +37,11 @@ def start(table: Table, width: int, dtype: torch.dtype, given: Given, like: Tens
     """All of it but what the kernels add. That is summed in fp32 whatever its dtype."""
     if table.access == "planes":
         return like.new_empty((len(like), width, *like.shape[1:-1]), dtype=dtype)
+    if table.copies > 1:
+        copies = like.new_zeros(table.copies, *given[table.like].shape, dtype=torch.float32)
+        for at in table.tensors:
+            copies[0] += given[at]
+        return copies
     if not table.tensors:
         return given[table.like].new_zeros(given[table.like].shape, dtype=torch.float32)
     first, *others = map(given.__getitem__, table.tensors)
@@ -44,3 +49,7 @@ def start(table: Table, width: int, dtype: torch.dtype, given: Given, like: Tens
     for other in others:
         total += other
     return total
+
+
+def finish(table: Table, total: Tensor, dtype: torch.dtype) -> Tensor:
+    return (total.sum(0) if table.copies > 1 else total).to(dtype)

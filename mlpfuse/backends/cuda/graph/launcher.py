@@ -160,7 +160,8 @@ class Launcher:
             self._reduce.launch(self._stage.reduce_blocks, *totals, members=self._members)
         outputs += summed
         if self.is_indexed:
-            outputs += (one.to(dtype) for (*_, dtype), one in zip(self._tables, tables, strict=True))
+            pairs = zip(self._tables, tables, strict=True)
+            outputs += (indexing.finish(table, one, dtype) for (table, _, dtype), one in pairs)
         return [*map(outputs.__getitem__, self._order)] if self._order else outputs
 
 

@@ -226,7 +226,8 @@ class Lowering:
         if x.kind != "tensor" or {x.bits, self.tensor_bits[entries]} != {32}:
             raise Unsupported("a grid takes its coordinates and its entries from tensors in fp32")
         partial = sum(count << 4 * axis for axis, count in enumerate(op.partial))
-        return Pick(x.tensor, entries, False, f"points, {self.tables.grid(table_of(op))}, {partial:#x}")
+        access = f"points, {self.tables.grid(table_of(op))}, {partial:#x}"
+        return Pick(x.tensor, entries, False, access, table_of(op).copies)
 
     def _by_member(self, x: Lowered, members: int) -> Term:
         """A product with each row's one-hot member, whose zeros would spread a NaN to all the others."""

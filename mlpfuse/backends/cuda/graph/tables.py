@@ -62,6 +62,7 @@ def _level(level: Level) -> str:
 
 def _grid(name: str, table: Table) -> str:
     sizes = f"DIMENSIONS = {table.dimensions}, FEATURES = {table.features}, LEVELS = {len(table.levels)}"
+    sizes += f", SIZE = {table.size}, COPIES = {table.copies}"
     return (
         f"TABLE Level {name}_LEVELS[] = {{{', '.join(map(_level, table.levels))}}};\n"
         f"struct {name} {{\n    static constexpr int {sizes}, DEGREE = {table.degree};\n"

@@ -25,6 +25,7 @@ class Pick(NamedTuple):
     #: How the kernel finds a row's place: by those indices, within "planes", or around "points" of a grid,
     #: whose coordinates stand for the indices. Further template arguments may follow, each after a comma.
     access: str = "picks"
+    copies: int = 1  # Of the table that is added to.
 
 
 IN_PLANES = Pick(-1, -1, False, "planes")
@@ -74,6 +75,10 @@ class Table:
     @property
     def access(self) -> str:
         return self.scattered[0][1].access if self.scattered else "picks"
+
+    @property
+    def copies(self) -> int:
+        return self.scattered[0][1].copies if self.scattered else 1
 
 
 #: What a primitive gives: a value by row, a table, part of a parameter, or the terms of its gradient.
