@@ -90,10 +90,9 @@ class _Function(torch.autograd.Function):
         (shortcut, fused, _), (*inputs, vector) = call, tensors
         (y,), saved = fused.forward((*inputs, *shortcut.weights(vector)))
         ctx.state = *call, vector
-        # The last two only so that a change in place raises as it does on the long way.
-        ctx.save_for_backward(
-            *inputs, *saved, *[y] * fused.keeps_output, *[vector] * (len(fused.kept) > len(inputs))
-        )
+        # Only so that a change in place raises as it does on the long way.
+        checked = *[y] * fused.keeps_output, *[vector] * (len(fused.kept) > len(inputs))
+        ctx.save_for_backward(*inputs, *saved, *checked)
         ctx.set_materialize_grads(False)
         return y
 
