@@ -16,10 +16,14 @@ struct Wave {
     // The t within [-1/2, 1/2] for which sin(pi t) is the sine or the cosine.
     INLINE float phase(float angle) const {
         const float turns = half_turns(angle), away = fabsf(turns);
-        return kind == COSINE ? 0.5f - away : away > 0.5f ? copysignf(1, turns) - turns : turns;
+        float of_cosine = 0.5f - away, of_sine = away > 0.5f ? copysignf(1, turns) - turns : turns;
+        pin(of_cosine), pin(of_sine);  // Lanes differ in their kinds, so a branch would cost more than both sides.
+        return kind == COSINE ? of_cosine : of_sine;
     }
     INLINE float value(float x, float sine) const {
-        return kind < IDENTITY ? size * sine : kind == IDENTITY ? x : size;
+        float wave = size * sine, other = kind == IDENTITY ? x : size;
+        pin(wave), pin(other);
+        return kind < IDENTITY ? wave : other;
     }
 };
 
