@@ -13,7 +13,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from tests import shortcuts
+from tests.chains import error
 from tests.hazards.twins import N_IN, ROWS, Net, Twins, fuse, gradients, infer, sequential
+from tests.tcnn import test_networks
+from tests.tcnn.test_block import calls, field, forced
 
 
 def shard(model, mesh, each_linear=False):
@@ -31,6 +34,21 @@ def train(model, x):
         optimizer.step()
     grads = [grad.full_tensor() if isinstance(grad, DTensor) else grad for grad in gradients(model).values()]
     return infer(model, x), grads, list(model.state_dict())
+
+
+def check_tcnn(rank, size, device):
+    """Each rank has a share of the rows, and their mean gradient is that of all."""
+    model, x = field(), torch.rand(size, 8, 3, generator=torch.Generator().manual_seed(0)).to(device)
+    plain = copy.deepcopy(model)
+    plain.layers.block = plain.layers.dispatcher = None
+    (expected,) = torch.autograd.grad(plain(x).square().mean(), plain.params)
+    in_block = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    wrapped = DistributedDataParallel(forced(model) if in_block else test_networks.forced(model))
+    for _ in range(2):
+        model.zero_grad()
+        wrapped(x[rank]).square().mean().backward()
+        assert error(model.params.grad, expected) < 1e-5
+    assert (calls(model)[0] if in_block else test_networks.calls(model)) == 2
 
 
 def main(rank, size, store, device):
@@ -54,6 +72,7 @@ def main(rank, size, store, device):
         print(name, "before optimize", flush=True)
         twins.plain, twins.model = wrap(copy.deepcopy(spare)), fuse(wrap(spare))
         twins.agree(train, x, fused=fused)
+    check_tcnn(rank, size, device)
     dist.destroy_process_group()
     print("done")
 

@@ -6,11 +6,14 @@ import torch
 
 from mlpfuse import backends, tcnn
 from mlpfuse.autotune.block_shapes import encoder_layer, normalised, radiance
+from mlpfuse.backends import check
 from mlpfuse.backends.check import sample
 from mlpfuse.backends.device import gpu_of
 from mlpfuse.ir.chain import Chain
+from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.workload import Layout, Workload
 from tests.backends import test_blocks
+from tests.blocks import edge_update, points
 from tests.chains import gradients, output
 from tests.tcnn.test_block import NETWORK, forced
 
@@ -41,7 +44,14 @@ BLOCKS = [
         "block",
     ),
 ]
-
+HOPPER_BLOCKS = [
+    (edge_update(10, 24, summed=True), "bf16", "graph"),
+    (edge_update(10, 24), "fp32", "projected"),
+    (points([3, 70, 21]), "fp32", "graph"),
+    (points([5, 21], "amax"), "tf32", "graph"),
+    (replace(Graph.of(Chain.of([7, 133, 3], "silu")), members=3), "tf32", "graph"),
+    (encoder_layer(21, 70, rate=0.25), "fp16-autocast", "graph"),
+] * bool(HOPPER_CASES)
 
 #: Dimensions and configs.
 GRIDS = [
@@ -98,6 +108,10 @@ def launch_all():
         runner = triton.prepare(workload, device, config)
         results = test_blocks.step(runner, test_blocks.sample(workload, device, *leading))
         launched += all(one.isfinite().all() for one in results)
+    for block, mode, config in HOPPER_BLOCKS:
+        cuda, workload = backends.get("cuda"), Workload.of(block, mode, training=True)
+        check.verify(cuda, cuda.prepare(workload, device, config), device)
+        launched += 1
     launched += sum(is_finite_beside_wild_coordinates(tcnn.Encoding(*grid)) for grid in GRIDS)
     return launched + sum(is_finite_when_fused(*grid) for grid in FUSED_GRIDS)
 

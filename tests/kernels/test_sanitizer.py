@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.odd_shapes import BLOCKS, CASES, FUSED_GRIDS, GRIDS, HOPPER_CASES
+from tests.kernels.odd_shapes import BLOCKS, CASES, FUSED_GRIDS, GRIDS, HOPPER_BLOCKS, HOPPER_CASES
 
 
 @pytest.mark.gpu
@@ -33,6 +33,5 @@ def test_no_bad_access_or_race_on_odd_shapes(tool):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-1000:]
-    assert (
-        f"finite results: {2 * len(CASES + HOPPER_CASES) + len(BLOCKS + GRIDS + FUSED_GRIDS)}" in done.stdout
-    )
+    once = BLOCKS + HOPPER_BLOCKS + GRIDS + FUSED_GRIDS
+    assert f"finite results: {2 * len(CASES + HOPPER_CASES) + len(once)}" in done.stdout
