@@ -57,9 +57,6 @@ class Lowering:
                 pick = IN_PLANES if op.spelling == PLANES else None
                 found.append(self._value("tensor", shape[-1], tensor=at, pick=pick))
                 self.row(found[-1]).bits = self.tensor_bits[at]
-                if self.saves and self.tensor_bits[at] == 8:  # A backward reads a mask as bits.
-                    found[-1] = flags = self._map("{0} != 0", found[-1])
-                    flags.bits, flags.worth_saving = 1, True
             else:
                 found.append(Table(at, (at,)) if NODES in shape else Window(at, shape, (0,) * len(shape)))
         return found
