@@ -97,7 +97,7 @@ class Fused:
     def for_saving(self, *given: Tensor) -> list[Tensor]:
         tensors = list(given)
         for at, dtype, copies in self._inputs:
-            if at in self._bases:
+            if at in self._bases and not tensors[at].is_inference():  # No alias of one can be saved.
                 tensors[at] = private.untracked_view(tensors[at], tensors[at].shape)
             elif copies or tensors[at].dtype is not dtype:
                 tensors[at] = self.copied(tensors[at], dtype)

@@ -164,3 +164,12 @@ def test_the_table_that_is_added_to_is_not_copied_and_may_change(device, monkeyp
 
     expected = gradients(lambda tensors: reference.run(CONVOLUTION, tensors))
     assert all(error(*pair) < 2e-6 for pair in zip(gradients(fused), expected, strict=True))
+
+
+def test_the_table_that_is_added_to_may_stem_from_inference_mode(device):
+    graph, tensors = CONVOLUTION.graph, check.sample(CONVOLUTION, 40, device)
+    with torch.inference_mode():
+        tensors[graph.ops[-1].args[0]] = tensors[graph.ops[-1].args[0]].clone()
+    weight = tensors[graph.first_weight].requires_grad_()
+    outputs = Fused(prepare(CONVOLUTION, device))(tensors), reference.run(CONVOLUTION, tensors)
+    assert error(*(torch.autograd.grad(y, weight, cotangent(y))[0] for (y,) in outputs)) < 2e-6
