@@ -35,9 +35,10 @@ _freed: dict[torch.device, tuple[int, int]] = {}
 def freed_before(saved: Sequence[Tensor]) -> int:
     """The bytes that this backward pass has freed so far, which it can fill again within its peak.
 
-    ``saved`` are counted for the next to ask.
+    ``saved`` are counted for the next to ask. Deterministic mode gets none: the room sets the order of sums,
+    and retained graphs, checkpoints and other threads would change it.
     """
-    if not (isinstance(saved, Spent) and saved.for_good):
+    if not (isinstance(saved, Spent) and saved.for_good) or torch.are_deterministic_algorithms_enabled():
         return 0
     device, now = saved[0].device, backward_id()
     latest, before = _freed.get(device, (now, 0))

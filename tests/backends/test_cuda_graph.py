@@ -264,8 +264,10 @@ def test_it_saves_less_where_it_would_peak_above_pytorch(device, widths, mode, s
     meets_the_contract(workload, device)
 
 
-@pytest.mark.parametrize("how", ["plain", "retained", "checkpoint"])
-def test_a_backward_may_fill_what_those_before_it_have_freed(device, monkeypatch, how):
+@pytest.mark.parametrize("how", ["plain", "retained", "checkpoint", "deterministic"])
+def test_a_backward_may_fill_what_those_before_it_have_freed(device, monkeypatch, request, how):
+    if how == "deterministic":
+        request.getfixturevalue(how)
     workload = trained(Chain.of([20, 40, 20], "tanh"))
     fused, spare, real = Fused(prepare(workload, device)), [], Launcher.__call__
     tensors = [one.requires_grad_() for one in check.sample(workload, ROWS, device)]
