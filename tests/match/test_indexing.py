@@ -180,6 +180,17 @@ def test_a_table_made_after_rows_of_another_rank_or_dtype_is_left_to_pytorch():
 
 
 @pytest.mark.usefixtures("reference")
+def test_a_table_may_be_filled_with_what_only_the_dtype_of_its_rows_can_hold():
+    def body(m, h, i):
+        x = m.net(rows := h[i]) + rows
+        return x.new_full((9, x.size(1)), -1e6).index_add_(0, i, x)
+
+    model, plain, h, i, _ = graph(body)
+    with torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(model.half()(h, i), plain.half()(h, i), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("reference")
 @torch.no_grad()
 def test_a_table_made_after_another_value_of_the_block():
     def body(m, h, i):

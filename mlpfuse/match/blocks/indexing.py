@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from mlpfuse.ir.ops import Op
@@ -86,6 +87,8 @@ def _table_without(table: Any, x: Any, like: Like) -> tuple[Node, tuple[Node, ..
         return None
     if ops.op_name(table) not in ("zeros", "new_zeros", "full", "new_full") or not isinstance(x, Node):
         return None
+    if not _fits_every_float(table):  # Its dtype is a guess, and a wrong one must not raise.
+        return None
     own, reads = [table], _reads_of(x)
     for node in own:
         own += (arg for arg in node.all_input_nodes if arg not in own and arg in reads)
@@ -104,6 +107,12 @@ def _table_without(table: Any, x: Any, like: Like) -> tuple[Node, tuple[Node, ..
             copies[node] = table.graph.node_copy(node, lambda arg: copies.get(arg, arg))
         copies[node].meta |= {"inlined": True, "reworded": False}
     return copies[table], tuple(own)
+
+
+def _fits_every_float(table: Node) -> bool:
+    place = {"full": 1, "new_full": 2}.get(ops.op_name(table))
+    fill = ops.argument(table, place, "fill_value") if place else 0
+    return type(fill) in (int, float) and abs(fill) <= torch.finfo(torch.float16).max
 
 
 def _reads_of(x: Node) -> set[Node]:
