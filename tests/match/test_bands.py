@@ -195,6 +195,16 @@ def test_frequencies_that_are_laid_out_anew_are_declined():
         model(x)
 
 
+@pytest.mark.usefixtures("reference")
+def test_two_encodings_by_one_scalar_that_each_reads_for_itself():
+    def encode(m, x):
+        return cat([sin(x.exp() * m.rate), cos(x.tanh() * m.rate)], -1)
+
+    model, plain = twins(field(encode, x := torch.randn(5, 3), rate=torch.tensor(2.5)))
+    agree(model, plain, x)
+    assert "encoding" in fused(model)[0]
+
+
 class Embedder:
     """As in nerf-pytorch. Each frequency is a view of one element."""
 
@@ -226,7 +236,8 @@ def _set(embedder, value, *places):
     [
         (lambda e: e.bands.mul_(1.5), True),
         (lambda e: setattr(e.parts[1].__defaults__[0], "data", torch.tensor(7.0)), True),
-        (lambda e: _set(e, torch.tensor(5), 3, 4), True),
+        (lambda e: _set(e, torch.tensor(5), *range(1, len(e.parts))), True),
+        (lambda e: _set(e, torch.tensor(5.3).half(), 3, 4), False),
         (lambda e: _set(e, torch.tensor(5.0), 4), False),
         (lambda e: _set(e, torch.rand(3), 3, 4), False),
         (lambda e: _set(e, torch.tensor(5.0, requires_grad=True), 3, 4), False),

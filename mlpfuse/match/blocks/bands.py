@@ -274,8 +274,14 @@ class _Candidate:
             if not (found := _op_of(results)) or found[0].width != self.count:
                 continue
             if (nodes := self._closed(end)) and (ranks := _ranks(*found, results)):
-                return Bands(found[0], self.x, self.frequencies, found[1], nodes, ranks)
+                return Bands(found[0], self.x, self._read_by(nodes), found[1], nodes, ranks)
         return None
+
+    def _read_by(self, nodes: set[Node]) -> Frequencies:
+        """Other reads of the scalars may come only after the encoding."""
+        if isinstance(self.frequencies, Node):
+            return self.frequencies
+        return tuple(tuple(one for one in same if nodes & {*one.users}) for same in self.frequencies)
 
 
 def _behind(node: Node) -> list[Node]:

@@ -50,7 +50,8 @@ def beside(vector: Tensor, x: Tensor) -> Tensor:
 def stacked(reads: Sequence[Sequence[Tensor]]) -> Tensor:
     """A vector of scalars, each of which was read several times. Empty, and so declined, if they differ."""
     scalars = [same[0] for same in reads]
-    kinds = [(one.dim(), one.device) == (0, scalars[0].device) for one in scalars]
+    kind = 0, scalars[0].device, scalars[0].dtype  # A product with a number is rounded in each one's dtype.
+    kinds = [(one.dim(), one.device, one.dtype) == kind for one in scalars]
     if not all(kinds) or any(one is not same[0] for same in reads for one in same):
         return torch.empty(0)
     return torch.stack(scalars)
