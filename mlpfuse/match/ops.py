@@ -41,6 +41,7 @@ RESHAPES = _words("view reshape flatten unflatten squeeze unsqueeze")
 SHAPE_READS = _words("shape size dim ndim ndimension numel len")
 NORMS = _words("layer_norm rms_norm batch_norm frozen_norm training_norm group_norm instance_norm normalize")
 CONVOLUTIONS = _words("conv1d conv2d conv3d")
+JOINS = {"cat": 0, "hstack": 1}  # Each with its axis, if none is given.
 CASTS = _words("to float half bfloat16 double type_as")
 FILLED = _words("zeros zeros_like new_zeros full full_like new_full")
 ARITHMETIC = _words("add sub mul div pow")

@@ -27,6 +27,7 @@ SPELLINGS = {
     "scaled basis": lambda m, x: waves(x @ (TURN * m.basis.to(x.device))),
     "scaled twice": lambda m, x: cat([cos(TURN * (p := x @ m.basis)), sin(TURN * p)], dim=1),
     "projected twice": lambda m, x: cat([sin(x @ m.basis), cos(x @ m.basis)], -1),
+    "hstack": lambda m, x: torch.hstack([sin(angles := TURN * (x @ m.basis)), cos(angles)]),
     "normalised": lambda m, x: waves(x @ m.basis) / math.sqrt(ANGLES),
     "scaled in place": lambda m, x: waves((x @ m.basis).mul_(TURN)),
     "divided": lambda m, x: waves(x @ m.basis / 0.3),

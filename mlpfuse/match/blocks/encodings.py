@@ -53,7 +53,7 @@ def is_angle(node: Node) -> bool:
     """Whether a sine or cosine of it is concatenated with another, as Fourier features are."""
     waves = (user for one in _with_multiples(node) for user in one.users if _is_wave(user))
     users = (user for wave in waves for one in _with_multiples(wave) for user in one.users)
-    joined = (user.all_input_nodes for user in users if ops.op_name(user) == "cat")
+    joined = (user.all_input_nodes for user in users if ops.op_name(user) in ops.JOINS)
     return any(sum(_is_wave(_unscaled(piece)) for piece in pieces) > 1 for pieces in joined)
 
 

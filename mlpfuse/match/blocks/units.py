@@ -23,7 +23,6 @@ GLU = Op("glu")  # One node that amounts to four ops.
 #: Each piece is a matmul of its own, so beyond this many an inner concatenation is better made.
 _MOST_PIECES = 4
 _MOST_WAVES = 256  # Of an encoding that is joined in a loop.
-_JOINS = {"cat": 0, "hstack": 1}  # Each with its axis, if none is given.
 
 
 @dataclass(eq=False)
@@ -107,7 +106,7 @@ class Units:
             return self._parts(node)
         if name in pooling.NAMES and (pool := self._pool(node)):
             return [pool]
-        if name in _JOINS:
+        if name in ops.JOINS:
             joins = [] if node in self._nested else _concatenation(node)
             return [_flattened(unit, lambda inner, _: inner in self._nested) for unit in joins]
         if found := norms.read(node):
@@ -248,10 +247,10 @@ def _layer(dense: Dense) -> list[Unit]:
 
 
 def _concatenation(node: Node) -> list[Unit]:
-    if (name := ops.op_name(node)) not in _JOINS:
+    if (name := ops.op_name(node)) not in ops.JOINS:
         return []
     joined = ops.argument(node, 0, "tensors")
-    axis = node.kwargs.get("axis", ops.argument(node, 1, "dim", _JOINS[name]))
+    axis = node.kwargs.get("axis", ops.argument(node, 1, "dim", ops.JOINS[name]))
     plain = isinstance(joined, (tuple, list)) and len(joined) > 1 and "out" not in node.kwargs
     return [Unit(Op("concat"), tuple(joined), (node,), axis=axis)] if plain and type(axis) is int else []
 
