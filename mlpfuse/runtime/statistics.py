@@ -20,5 +20,5 @@ def refusal(graph: Graph, tensors: Sequence[Tensor]) -> str | None:
 
 
 def update(running: Any, batch: Any, share: Any) -> None:
-    """For a compiler to trace. The version stays, as in PyTorch, which saves them for a backward."""
+    """For a compiler to trace. Through ``data``, since a backward may have saved them."""
     running.data.copy_(batch * share + running.float() * (1 - share))
