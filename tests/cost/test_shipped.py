@@ -16,10 +16,6 @@ from mlpfuse.ir.workload import MODES, Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, FUSED_BACKENDS, Options
 
 SCHEDULES = {"block-resident", "block-recompute"}
-#: The configs that a table is older than.
-UNPROFILED = {"h100": set(), "h200": {*SCHEDULES, "layered", "graph"}}
-#: And how many of the grid's last workloads.
-UNPROFILED_WORKLOADS = {"h100": 0, "h200": 21}
 
 pytestmark = pytest.mark.parametrize(
     "path", sorted(store.shipped_folder().glob("*.json")), ids=lambda p: p.stem
@@ -41,9 +37,7 @@ def test_it_prices_every_mode(path):
                 planner.decide(Workload.of(Chain.of(widths), mode, training=training), 4096)
                 for widths in ((10, 40, 40, 40, 2), (768, 3072, 768))
             )
-            served = "16" in mode or "graph" not in UNPROFILED[path.stem]
-            assert small.backend in (BUILT_IN_BACKENDS if served else ["triton"]), small.reason
-            assert small.speedup > 1, small.reason
+            assert small.backend in BUILT_IN_BACKENDS and small.speedup > 1, small.reason
             assert wide.backend == "torch" and wide.torch_us and "too wide" in wide.reason
 
 
@@ -58,14 +52,7 @@ def test_each_of_our_backends_is_chosen_somewhere(path):
 def test_it_holds_the_whole_grid(path):
     table = store.resolve(str(path))
     wanted = grid.candidates(table.gpu, {name: backends.get(name) for name in FUSED_BACKENDS})
-    held = {*table.series, *table.failures}
-    absent = {way.workload for way in wanted} - {way.workload for way in held}
-    profiled = {
-        way for way in wanted if way.config not in UNPROFILED[path.stem] and way.workload not in absent
-    }
-    refused = {way for way in held - profiled if backends.get(way.backend).refusal(way.workload, table.gpu)}
-    assert profiled == held - refused and len(table.failures) < 5
-    assert len(absent) == UNPROFILED_WORKLOADS[path.stem] and len(refused) <= 2
+    assert {*wanted} == {*table.series, *table.failures} and len(table.failures) < 5
 
 
 def test_a_config_that_it_lacks_is_chosen_once_it_is_timed(path):
@@ -88,8 +75,7 @@ def test_it_prices_every_way_to_run_a_random_chain(path):
     planner = planner_for(path.stem, Options(backends=BUILT_IN_BACKENDS))
     for case in regret.draw_cases(300, 0, planner.estimator.table):
         ways = planner.space(case.workload).candidates(0, len(case.workload.chain.layers))
-        profiled = [way for way in ways if way.config not in UNPROFILED[path.stem]]
-        assert all(planner.estimator.estimates(profiled)), case.workload
+        assert all(planner.estimator.estimates(ways)), case.workload
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -107,5 +93,4 @@ def test_it_prices_blocks(path):
     planner = planner_for(path.stem, Options())
     for training in (False, True):
         decision = planner.decide(Workload.of(message(40, 72), "bf16-autocast", training=training), 2**18)
-        fastest = "triton" if "graph" in UNPROFILED[path.stem] else "cuda"
-        assert decision.backend == fastest and decision.speedup > 1.5, decision.reason
+        assert decision.backend == "cuda" and decision.speedup > 1.5, decision.reason
