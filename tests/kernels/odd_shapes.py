@@ -1,5 +1,6 @@
 """Launches every kernel on odd shapes. Run as a program, under compute-sanitizer."""
 
+import sys
 from dataclasses import replace
 
 import torch
@@ -74,15 +75,15 @@ def is_finite_beside_wild_coordinates(module):
     return bool(y[6:].isfinite().all() and x.grad[6:].isfinite().all())
 
 
-def is_finite_when_fused(n_in, config):
+def is_finite_when_fused(n_in, config, dtype):
     """A step of the first order, and enough of the second for those to be fused as well."""
-    model = forced(tcnn.NetworkWithInputEncoding(n_in, 2, config, NETWORK))
+    model = forced(tcnn.NetworkWithInputEncoding(n_in, 2, config, NETWORK, dtype=dtype))
     model(wild(n_in).requires_grad_()).sum().backward()
     finite = [is_finite_beside_wild_coordinates(model) for _ in range(4)]
     return all(finite) and "order 2" in str(model)
 
 
-def launch_all():
+def launch_all(grid_dtype):
     device, triton, launched = torch.device("cuda"), backends.get("triton"), 0
     for widths, mode, config, layout in CASES:
         workload = Workload.of(Chain.of(widths, "silu"), mode, training="+" in config or config == "layered")
@@ -113,8 +114,8 @@ def launch_all():
         check.verify(cuda, cuda.prepare(workload, device, config), device)
         launched += 1
     launched += sum(is_finite_beside_wild_coordinates(tcnn.Encoding(*grid)) for grid in GRIDS)
-    return launched + sum(is_finite_when_fused(*grid) for grid in FUSED_GRIDS)
+    return launched + sum(is_finite_when_fused(*grid, grid_dtype) for grid in FUSED_GRIDS)
 
 
 if __name__ == "__main__":
-    print(f"finite results: {launch_all()}")
+    print(f"finite results: {launch_all(getattr(torch, sys.argv[1]))}")
