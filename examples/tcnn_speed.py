@@ -21,6 +21,7 @@ from mlpfuse import tcnn
 
 GRID = {"otype": "HashGrid", "n_levels": 16, "n_features_per_level": 2, "per_level_scale": 1.5}
 GRID["log2_hashmap_size"] = 19 if GPU else 8
+HARMONICS = {"otype": "SphericalHarmonics", "degree": 4}
 
 
 def network(width, depth):
@@ -31,6 +32,7 @@ CASES = {
     "64 wide": lambda package: package.Network(32, 16, network(64, 3)),
     "128 wide": lambda package: package.Network(32, 16, network(128, 3)),
     "hash grid": lambda package: package.NetworkWithInputEncoding(3, 4, GRID, network(64, 2)),
+    "harmonics": lambda package: package.NetworkWithInputEncoding(3, 4, HARMONICS, network(64, 2)),
 }
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mlpfuse.capture.state import disabled
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.ops import Op
 from mlpfuse.ir.ops.harmonics import harmonics
 from mlpfuse.ir.ops.periodic import frequency, one_blob, triangle_wave
+from mlpfuse.tcnn import alone
 
 
 class Piece(NamedTuple):
@@ -76,14 +80,32 @@ class Identity(Encoder):
 
 
 @dataclass(frozen=True)
-class Frequency(Encoder):
+class Basis(Encoder, ABC):
+    """One op of the IR, with no parameters."""
+
+    fused: bool = field(default_factory=lambda: not disabled(), kw_only=True)  # A kernel may compute it.
+
+    @abstractmethod
+    def in_torch(self, x: Tensor) -> Tensor: ...
+
+    @cached_property
+    def _ops(self) -> list[Op]:
+        return [replace(piece.op, args=(0,)) for piece in self.pieces() or ()]
+
+    def __call__(self, x: Tensor, params: Tensor) -> Tensor:
+        y = alone.encode(self._ops[0], x) if self.fused and alone.runs_on(x) and self._ops else None
+        return self.in_torch(x) if y is None else y
+
+
+@dataclass(frozen=True)
+class Frequency(Basis):
     octaves: int
 
     @property
     def width(self) -> int:
         return 2 * self.n_in * self.octaves
 
-    def __call__(self, x: Tensor, params: Tensor) -> Tensor:
+    def in_torch(self, x: Tensor) -> Tensor:
         return frequency(x, self.octaves)
 
     def pieces(self) -> list[Piece] | None:
@@ -91,14 +113,14 @@ class Frequency(Encoder):
 
 
 @dataclass(frozen=True)
-class TriangleWave(Encoder):
+class TriangleWave(Basis):
     octaves: int
 
     @property
     def width(self) -> int:
         return self.n_in * self.octaves
 
-    def __call__(self, x: Tensor, params: Tensor) -> Tensor:
+    def in_torch(self, x: Tensor) -> Tensor:
         return triangle_wave(x, self.octaves)
 
     def pieces(self) -> list[Piece] | None:
@@ -106,14 +128,14 @@ class TriangleWave(Encoder):
 
 
 @dataclass(frozen=True)
-class OneBlob(Encoder):
+class OneBlob(Basis):
     bins: int
 
     @property
     def width(self) -> int:
         return self.n_in * self.bins
 
-    def __call__(self, x: Tensor, params: Tensor) -> Tensor:
+    def in_torch(self, x: Tensor) -> Tensor:
         return one_blob(x, self.bins)
 
     def pieces(self) -> list[Piece] | None:
@@ -122,7 +144,7 @@ class OneBlob(Encoder):
 
 
 @dataclass(frozen=True)
-class SphericalHarmonics(Encoder):
+class SphericalHarmonics(Basis):
     degree: int
 
     @property
@@ -133,7 +155,7 @@ class SphericalHarmonics(Encoder):
     def padding(self) -> tuple[int, float]:
         return 0, 1.0
 
-    def __call__(self, x: Tensor, params: Tensor) -> Tensor:
+    def in_torch(self, x: Tensor) -> Tensor:
         return harmonics(x, self.degree)
 
     def pieces(self) -> list[Piece] | None:

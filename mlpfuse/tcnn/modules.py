@@ -98,7 +98,7 @@ class Encoding(Module):
     def forward(self, x: Tensor) -> Tensor:
         x, params = self._operands(x)
         y = self._encoder.for_dtype(x, params, self.dtype)
-        if not self._encoder.n_params:
+        if not self._encoder.n_params and params.requires_grad and torch.is_grad_enabled():
             y = y + params.sum()  # DDP waits for the gradient of an empty parameter too.
         return guarded(y.to(self.dtype), x, params)
 

@@ -1,7 +1,7 @@
 import numpy
 import pytest
 
-from mlpfuse.tcnn import shortcut
+from mlpfuse.tcnn import kernels, shortcut
 from mlpfuse.tcnn.lookup import autograd, launch
 from tests.kernels.emulator import cuda_kernels  # noqa: F401
 from tests.shortcuts import interpreting
@@ -20,7 +20,7 @@ def _grid_kernel(monkeypatch):
 
         monkeypatch.setattr(InterpreterBuilder, "create_fma", fused)
         monkeypatch.setattr(autograd, "serves", lambda device: device.type == "cpu")
-    monkeypatch.setattr(launch, "warn_once", lambda topic, message: pytest.fail(message))
+    monkeypatch.setattr(kernels, "warn_once", lambda topic, message: pytest.fail(message))
 
 
 @pytest.fixture

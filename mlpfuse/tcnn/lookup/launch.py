@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import struct
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -13,10 +12,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from mlpfuse import progress
-from mlpfuse.autotune.benchmarker import summary
-from mlpfuse.backends import machine
-from mlpfuse.backends.aside import aside
 from mlpfuse.backends.autograd import dense
 from mlpfuse.backends.check import WrongNumbers
 from mlpfuse.ir.grid import (
@@ -30,8 +25,7 @@ from mlpfuse.ir.grid import (
     partials,
 )
 from mlpfuse.runtime.describe import NAMES
-from mlpfuse.runtime.route import is_capturing
-from mlpfuse.warn import warn_once
+from mlpfuse.tcnn.kernels import Kernels
 
 if TYPE_CHECKING:
     from mlpfuse.backends.triton.launch import Build
@@ -143,23 +137,8 @@ class Kernel:
             raise WrongNumbers("its results differ from those of the torch ops")
 
 
-_lock = threading.Lock()
-_kernels: dict[tuple[Table, int, int, torch.dtype, torch.device], Kernel | None] = {}
+_kernels = Kernels(Kernel, "triton", "a grid")
 
 
 def kernel_for(table: Table, order: int, by: int, dtype: torch.dtype, device: torch.device) -> Kernel | None:
-    """None where it failed, or is not ready when a CUDA graph is captured."""
-    if (key := (table, order, by, dtype, device)) not in _kernels and not is_capturing(device):
-        with _lock, progress.waiting("compiling kernels for a grid", (table.dimensions, table.width)):
-            try:
-                if key not in _kernels:  # Another thread may have made it meanwhile.
-                    _kernels[key] = aside(lambda: Kernel(*key), device)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # A compiler can fail in any way, and that is never the user's fault.
-                _kernels[key] = None
-                machine.warn("triton", summary(error))
-                warn_once(
-                    "grid", f"a grid is looked up by torch ops, since its kernel failed: {summary(error)}"
-                )
-    return _kernels.get(key)
+    return _kernels.get((table, order, by, dtype), device, (table.dimensions, table.width))
