@@ -68,7 +68,7 @@ def test_fit_image_with_a_hash_grid(tmp_path):
 
 def test_tcnn_speed(tmp_path):
     figures, text = run("tcnn_speed", tmp_path)
-    assert len(figures["lines"]) == 6 and all(line["us"]["mlpfuse"] > 0 for line in figures["lines"])
+    assert len(figures["lines"]) == 8 and all(line["us"]["mlpfuse"] > 0 for line in figures["lines"])
     assert "Leaving out tinycudann" in text
 
 

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 from mlpfuse.ir.activations import IDENTITY
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.ops import CONSTANT, DROPOUTS, KINDS, ROW_NORMS, Op
+
+
+def fields_alone(self: Any) -> dict[str, Any]:
+    """The state to pickle. Another thread may add a cached property while that is written."""
+    return {one.name: getattr(self, one.name) for one in fields(self)}
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Graph:
     members: int = 0
     #: With channels first, the positions are no multiple of 8, so planes are not aligned.
     ragged: bool = False
+
+    __getstate__ = fields_alone
 
     @staticmethod
     @lru_cache(4096)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal, cast
 
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.graph import Graph
+from mlpfuse.ir.graph import Graph, fields_alone
 
 Precision = Literal["fp16", "bf16", "tf32", "fp32"]
 DType = Literal["fp16", "bf16", "fp32"]
@@ -42,6 +42,8 @@ class Workload:
     input_dtypes: tuple[DType, ...]
     param_dtype: DType
     training: bool = False
+
+    __getstate__ = fields_alone
 
     @classmethod
     def of(cls, graph: Graph | Chain, mode: str = "fp16", *, training: bool = False) -> Workload:
