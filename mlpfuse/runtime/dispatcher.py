@@ -114,7 +114,7 @@ class Dispatcher(Site):
         x = tensors[0]
         if x.__class__ not in PLAIN_TYPES:
             return self._decline(SUBCLASS)
-        if self._repeats and self._declines_unseen(x):
+        if self._repeats and self.declines_unseen(x):
             return None
         if x.is_cuda and x.get_device() != current_device():
             with torch.cuda.device(x.device):
@@ -131,7 +131,7 @@ class Dispatcher(Site):
                 return route.run(tensors) if route.run else None
         return self._dispatch(tensors)
 
-    def _declines_unseen(self, x: Tensor) -> bool:
+    def declines_unseen(self, x: Tensor) -> bool:
         if self._repeats and self._declined == _outline(x) and not hooks_on_saved_tensors():
             self._repeats -= 1
             self.calls["torch"] += 1

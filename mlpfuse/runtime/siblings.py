@@ -41,7 +41,7 @@ class Siblings(Dispatcher):
             )
         try:
             inputs = self._shared(tensors)
-            if self._declines_unseen(inputs[0]):
+            if self.declines_unseen(inputs[0]):
                 return None
             whole = [*inputs, *self._stacks(tensors)]
         except Unsupported as why:

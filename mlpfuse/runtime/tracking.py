@@ -31,7 +31,7 @@ class Tracking(Dispatcher):
         running = [*map(tensors.__getitem__, written)]
         if any(type(one) not in PLAIN_TYPES or one.is_nested for one in (x, *running)):
             return self._decline(SUBCLASS)
-        if self._declines_unseen(x):
+        if self.declines_unseen(x):
             return None
         if why := refusal(self.graph, tensors):
             return self._decline(why)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,7 +17,7 @@ from mlpfuse.runtime.dispatcher import Dispatcher
 from mlpfuse.tcnn.encodings import Encoder, Piece
 from mlpfuse.tcnn.loss_scale import LossScale
 from mlpfuse.tcnn.matrices import Matrices
-from mlpfuse.tcnn.shortcut import Shortcut, autocast_for, kind_of
+from mlpfuse.tcnn.shortcut import Shortcut, kind_of
 
 #: A block reads all levels at once, so larger tables leave L2, and checking them would take gigabytes.
 MAX_TABLE_FLOATS = 2**24
@@ -44,7 +44,7 @@ class Block:
     def __init__(self, pieces: Sequence[Piece], graphs: Sequence[Graph], matrices: Matrices) -> None:
         self.dispatchers = [Dispatcher(graph, Options()) for graph in graphs]
         self.shortcuts = [Shortcut(dispatcher, matrices) for dispatcher in self.dispatchers]
-        self._matrices, self._columns = matrices, [(piece.first, piece.n_in) for piece in pieces]
+        self._columns = [(piece.first, piece.n_in) for piece in pieces]
         self._shapes = [(op.grid.entries, op.grid.features) for op, *_ in pieces if op.grid]
         self._sizes = [entries * features for entries, features in self._shapes]
 
@@ -60,24 +60,16 @@ class Block:
         return cls(pieces, graphs, matrices)
 
     def __call__(
-        self, x: Tensor, tables: Tensor, vector: Tensor, dtype: torch.dtype, scale: LossScale
+        self, mode: Hashable, x: Tensor, tables: Tensor, vector: Tensor, dtype: torch.dtype, scale: LossScale
     ) -> Tensor | None:
         """None where it is declined. The gradients of ``x`` and of the tables are left scaled."""
-        which = 1 if x.requires_grad and torch.is_grad_enabled() else 0
-        shortcut, kind = self.shortcuts[which], kind_of(x, vector, dtype, any_strides=True)
-        if kind and shortcut.declines(kind, x):
+        shortcut = self.shortcuts[1 if x.requires_grad and torch.is_grad_enabled() else 0]
+        if (kind := kind_of(x, mode)) and shortcut.declines(kind, x):
             return None
         inputs = [x if count == x.shape[-1] else x.narrow(-1, first, count) for first, count in self._columns]
         shares = tables.split(self._sizes) if len(self._sizes) > 1 else (tables,)
         inputs += [share.view(shape) for share, shape in zip(shares, self._shapes, strict=False)]
-        if kind and (y := shortcut(kind, inputs := [*map(dense, inputs)], vector, scale)) is not None:
-            return y if y.dtype is dtype else y.to(dtype)
-        tensors = (*inputs, *self._matrices.weights(scale.at_input(vector)))
-        with autocast_for(x, dtype):
-            outputs = self.dispatchers[which](*tensors)
-            if kind:
-                shortcut.routes[kind] = self.dispatchers[which].routes_of(tensors)
-        return None if outputs is None else scale.at_output(outputs[0].to(dtype))
+        return shortcut(kind, [*map(dense, inputs)] if kind else inputs, vector, dtype, scale)
 
     def __str__(self) -> str:
         """The latest decisions, to follow that for the layers alone."""

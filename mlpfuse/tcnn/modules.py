@@ -15,6 +15,7 @@ from mlpfuse.tcnn.encodings import Encoder
 from mlpfuse.tcnn.first_order import guarded
 from mlpfuse.tcnn.loss_scale import LossScale
 from mlpfuse.tcnn.network import MAX_WIDTH, Layers
+from mlpfuse.tcnn.shortcut import mode_of
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _TABLE_BOUND = 1e-4  # A grid's entries start uniform within this.
@@ -119,9 +120,10 @@ class _WithNetwork(Module):
         x, params = self._operands(x)
         scale = LossScale(self.loss_scale)
         vector, table = scale.split(params, self._matrix_params) if self._table_params else (params, params)
-        layers, points = self.layers, scale.at_input(x)
-        if not layers.block or (y := layers.block(points, table, vector, self.dtype, scale)) is None:
-            y = layers.forward(self._encoder.for_dtype(points, table, self.dtype), vector, self.dtype, scale)
+        layers, points, dtype = self.layers, scale.at_input(x), self.dtype
+        mode = mode_of(vector, dtype)
+        if not layers.block or (y := layers.block(mode, points, table, vector, dtype, scale)) is None:
+            y = layers.forward(mode, self._encoder.for_dtype(points, table, dtype), vector, dtype, scale)
         return guarded(y, x, params)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from mlpfuse.backends.autograd import all_dense
 from mlpfuse.capture.state import disabled
 from mlpfuse.ir.activations import IDENTITY, Activation, activate
 from mlpfuse.ir.chain import Chain, Layer
@@ -22,7 +23,7 @@ from mlpfuse.tcnn.config import Config
 from mlpfuse.tcnn.encodings import Encoder
 from mlpfuse.tcnn.loss_scale import LossScale
 from mlpfuse.tcnn.matrices import Matrices
-from mlpfuse.tcnn.shortcut import Shortcut, autocast_for, kind_of
+from mlpfuse.tcnn.shortcut import Shortcut, kind_of
 
 MAX_WIDTH, MAX_HIDDEN_LAYERS = 2**16, 1024
 
@@ -58,17 +59,18 @@ class Layers(nn.Module):
         if not encoder.width:
             raise ValueError("the encoding has no features for the network to take")
         self.matrices = Matrices((encoder.width, *inner, n_out), encoder.padding)
-        self.widths, self.has_bias = self.matrices.widths, self.matrices.has_bias
         self.activations = [ACTIVATIONS[name] for name in (*[self.hidden] * len(inner), self.last)]
-        self.dispatcher = (
-            None if None in self.activations or disabled() else Dispatcher(self._graph(), Options())
-        )
-        self._shortcut = self.dispatcher and Shortcut(self.dispatcher, self.matrices)
-        self.block = self.dispatcher and Block.of(encoder, self.dispatcher.graph, self.matrices, dtype)
+        dispatcher = None if None in self.activations or disabled() else Dispatcher(self._graph(), Options())
+        self.shortcut = Shortcut(dispatcher, self.matrices)
+        self.block = dispatcher and Block.of(encoder, dispatcher.graph, self.matrices, dtype)
+
+    @property
+    def dispatcher(self) -> Dispatcher | None:
+        return self.shortcut.dispatcher
 
     def _graph(self) -> Graph:
-        steps = enumerate(zip(pairwise(self.widths), filter(None, self.activations), strict=True))
-        layers = tuple(Layer(*sides, self.has_bias and not at, one) for at, (sides, one) in steps)
+        steps = enumerate(zip(pairwise(self.matrices.widths), filter(None, self.activations), strict=True))
+        layers = tuple(Layer(*sides, self.matrices.has_bias and not at, one) for at, (sides, one) in steps)
         return Graph.of(Chain(layers), "wide" * layers[-1].activation.definition.widens)
 
     def bounds(self) -> list[float]:
@@ -78,28 +80,23 @@ class Layers(nn.Module):
             return [math.sqrt(6 / sum(shape)) for shape in shapes]
         return [math.sqrt(6 / n_in) if at else 30 / n_in for at, (_, n_in) in enumerate(shapes)]
 
-    def forward(self, x: Tensor, vector: Tensor, dtype: torch.dtype, scale: LossScale) -> Tensor:
+    def forward(
+        self, mode: Hashable, x: Tensor, vector: Tensor, dtype: torch.dtype, scale: LossScale
+    ) -> Tensor:
         """The gradient of ``x`` is left scaled."""
-        kind = kind_of(x, vector, dtype)
-        if kind and self._shortcut and (y := self._shortcut(kind, (x,), vector, scale)) is not None:
-            return y if y.dtype is dtype else y.to(dtype)
-        params = self.matrices.weights(scale.at_input(vector))
-        with autocast_for(x, dtype):
-            outputs = None if self.dispatcher is None else self.dispatcher(x, *params)
-            y = self._in_torch(x, params) if outputs is None else outputs[0]
-            if kind and outputs and self._shortcut and self.dispatcher:
-                self._shortcut.routes[kind] = self.dispatcher.routes_of((x, *params))
-        return scale.at_output(y.to(dtype))
+        kind = kind if (kind := kind_of(x, mode)) and all_dense((x,)) else None
+        return cast(Tensor, self.shortcut(kind, (x,), vector, dtype, scale, self._in_torch))
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """The shortcut's views would hold on to the parameters that are being moved."""
-        self._shortcut = copy.copy(self._shortcut)
+        self.shortcut = copy.copy(self.shortcut)
         if self.block:
             self.block.shortcuts = [*map(copy.copy, self.block.shortcuts)]
         return super()._apply(*args, **kwargs)
 
-    def _in_torch(self, x: Tensor, params: Sequence[Tensor]) -> Tensor:
-        weights, bias = (params[0], *params[1 + self.has_bias :]), params[1] if self.has_bias else None
+    def _in_torch(self, x: Tensor, *params: Tensor) -> Tensor:
+        weights = [*params]
+        bias = weights.pop(1) if self.matrices.has_bias else None
         for weight, activation in zip(weights, self.activations, strict=True):
             z, bias = nn.functional.linear(x, weight, bias), None
             x = _squareplus(z) if activation is None else activate(z, activation)
@@ -108,4 +105,5 @@ class Layers(nn.Module):
     def extra_repr(self) -> str:
         latest = self.dispatcher and self.dispatcher.last
         ran = f", last on {latest.backend}: {latest.reason}" if latest else ""
-        return f"{'-'.join(map(str, self.widths))}, {self.hidden}, {self.last}{ran}{self.block or ''}"
+        widths = "-".join(map(str, self.matrices.widths))
+        return f"{widths}, {self.hidden}, {self.last}{ran}{self.block or ''}"

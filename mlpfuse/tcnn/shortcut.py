@@ -5,7 +5,7 @@ Views, autocast and loss scale as ops of their own take the host longer than the
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import torch
@@ -20,58 +20,79 @@ from mlpfuse.tcnn.loss_scale import LossScale
 from mlpfuse.tcnn.matrices import Matrices
 
 
-def kind_of(x: Tensor, vector: Tensor, dtype: torch.dtype, *, any_strides: bool = False) -> Hashable:
-    """All that a call's routes depend on. None where it needs the dispatcher's closer look."""
+def mode_of(vector: Tensor, dtype: torch.dtype) -> Hashable:
+    """All that a call's routes depend on beside its input. None where the dispatcher must look closer."""
     if torch.compiler.is_compiling() or private.interception() or private.hooks_on_saved_tensors():
         return None
-    if not (private.has_storage(x) and private.has_storage(vector)):
+    if not (private.has_storage(vector) and all_dense((vector,))):
         return None
-    if not all_dense((vector,) if any_strides else (x, vector)):
+    if vector.is_cuda and vector.get_device() != private.current_device():
         return None
-    if x.is_cuda and x.get_device() != private.current_device():
-        return None
-    modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+    switches = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
     rounds = dtype is torch.float32 and tf32_enabled()
-    return x.get_device(), x.dtype, x.requires_grad, vector.requires_grad, dtype, modes, rounds
+    return vector.get_device(), vector.requires_grad, dtype, switches, rounds
 
 
-def autocast_for(x: Tensor, dtype: torch.dtype) -> torch.autocast:
-    """Under it the kernels round the operands themselves, and leave weight gradients in fp32."""
-    where, half = "cpu" if x.is_meta else x.device.type, dtype.itemsize == 2
-    return torch.autocast(where, dtype if half else None, enabled=half, cache_enabled=False)
+def kind_of(x: Tensor, mode: Hashable) -> Hashable:
+    """The same with the input, which is on the vector's device."""
+    return (mode, x.dtype, x.requires_grad) if mode and private.has_storage(x) else None
 
 
 class Shortcut:
-    def __init__(self, dispatcher: Dispatcher, matrices: Matrices) -> None:
-        self._dispatcher, self.matrices = dispatcher, matrices
-        self.routes: dict[Hashable, Routes | str] = {}  # By ``kind_of``.
-        self._inputs = tuple(range(dispatcher.graph.input_count))
+    def __init__(self, dispatcher: Dispatcher | None, matrices: Matrices) -> None:
+        self.dispatcher, self.matrices = dispatcher, matrices
+        self._routes: dict[Hashable, Routes | str] = {}  # By ``kind_of``.
         self._views: Sequence[Tensor] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._dispatcher, self.matrices)
+        return type(self), (self.dispatcher, self.matrices)
+
+    def __call__(
+        self,
+        kind: Hashable,
+        inputs: Sequence[Tensor],
+        vector: Tensor,
+        dtype: torch.dtype,
+        scale: LossScale,
+        in_torch: Callable[..., Tensor] | None = None,
+    ) -> Tensor | None:
+        """With a kind the inputs are dense. A declined call gives None, unless ``in_torch`` can take it."""
+        if kind and (y := self._straight(kind, inputs, vector, scale)) is not None:
+            return y if y.dtype is dtype else y.to(dtype)
+        x, dispatcher, half = inputs[0], self.dispatcher, dtype.itemsize == 2
+        # Under autocast the kernels round the operands themselves, and leave weight gradients in fp32.
+        where = "cpu" if x.is_meta else x.device.type
+        with torch.autocast(where, dtype if half else None, enabled=half, cache_enabled=False):
+            # After a loss with frozen parameters, say. Such calls never settle, and need no weights.
+            if kind and dispatcher and not in_torch and dispatcher.declines_unseen(x):
+                return None
+            tensors = (*inputs, *self.matrices.weights(scale.at_input(vector)))
+            outputs = None if dispatcher is None else dispatcher(*tensors)
+            if kind and dispatcher and (outputs or not in_torch):
+                self._routes[kind] = dispatcher.routes_of(tensors)
+            y = outputs[0] if outputs else in_torch(*tensors) if in_torch else None
+        return None if y is None else scale.at_output(y.to(dtype))
 
     def declines(self, kind: Hashable, x: Tensor) -> bool:
         """Whether the dispatcher is known to."""
-        routes = self.routes.get(kind)
+        routes = self._routes.get(kind)
         route = routes.settled(x.numel() // x.shape[-1]) if isinstance(routes, Routes) else None
-        if route and not route.run:
-            self._dispatcher.last = route.decision
+        if route and not route.run and self.dispatcher:
+            self.dispatcher.last = route.decision
             return True
         return isinstance(routes, str)
 
-    def __call__(
+    def _straight(
         self, kind: Hashable, inputs: Sequence[Tensor], vector: Tensor, scale: LossScale
     ) -> Tensor | None:
-        """The inputs are dense."""
-        routes, x = self.routes.get(kind), inputs[0]
+        routes, x = self._routes.get(kind), inputs[0]
         route = routes.settled(x.numel() // x.shape[-1]) if isinstance(routes, Routes) else None
-        if not (route and isinstance(fused := route.run, Fused)):
+        if not (route and self.dispatcher and isinstance(fused := route.run, Fused)):
             return None
-        if fused.workload.training and fused.reads != self._inputs:
+        if fused.workload.training and fused.reads != tuple(range(len(inputs))):
             return None
-        self._dispatcher.last = route.decision
-        self._dispatcher.calls[route.backend] += 1
+        self.dispatcher.last = route.decision
+        self.dispatcher.calls[route.backend] += 1
         if not fused.workload.training:
             return fused.forward((*inputs, *self.weights(vector)))[0][0]
         return _apply((self, fused, scale), *fused.for_saving(*inputs, vector))
@@ -117,5 +138,5 @@ class _Function(torch.autograd.Function):
         return None, *found[:count], whole if factor == 1 else whole.div_(factor)
 
 
-#: Without the wrapper in Python, whose work ``kind_of`` has done.
+#: Without the wrapper in Python, whose work ``mode_of`` and ``kind_of`` have done.
 _apply = super(torch.autograd.Function, _Function).apply

@@ -39,11 +39,11 @@ def launches(monkeypatch):
 @pytest.fixture
 def taken(monkeypatch):
     """Whether each call with a kind took the shortcut."""
-    found, real = [], shortcut.Shortcut.__call__
+    found, real = [], shortcut.Shortcut._straight
 
     def spy(*args):
         found.append((y := real(*args)) is not None)
         return y
 
-    monkeypatch.setattr(shortcut.Shortcut, "__call__", spy)
+    monkeypatch.setattr(shortcut.Shortcut, "_straight", spy)
     return found

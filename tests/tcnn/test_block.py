@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from mlpfuse import tcnn
 from mlpfuse.autotune import benchmarker
+from mlpfuse.autotune.planner import Planner
 from mlpfuse.backends.device import gpu_of
+from mlpfuse.cost.decision import Decision
 from mlpfuse.cost.table import Candidate
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import Options
@@ -54,7 +57,7 @@ def assert_right(model, run):
     plain, exact = (copy.deepcopy(model) for _ in range(2))
     exact.dtype, exact.loss_scale = torch.float64, 1.0
     for twin in (plain, exact):
-        twin.layers.block = twin.layers.dispatcher = None
+        twin.layers.block = twin.layers.shortcut.dispatcher = None
     for found in zip(run(model), run(plain), run(exact), strict=True):
         assert_within_contract(*found)
 
@@ -135,6 +138,18 @@ def test_a_declined_block_is_not_asked_again(device):
     for _ in range(3):
         model(x)
     assert dispatcher.calls == {"torch": 1} and model.layers.dispatcher.calls.total() == 3
+
+
+def test_calls_that_are_declined_unseen_make_no_weights_for_the_block(device, monkeypatch):
+    monkeypatch.setattr(Planner, "decide", lambda *args, **kwargs: Decision((), "slower fused"))
+    model, x = forced(field()), torch.rand(9, 3, device=device)
+    model.requires_grad_(False)(x)
+    monkeypatch.setattr(
+        model.layers.matrices, "weights", weights := Mock(wraps=model.layers.matrices.weights)
+    )
+    for _ in range(3):
+        model.requires_grad_()(x)
+    assert weights.call_count == 3 and model.layers.block.dispatchers[0].calls == {"torch": 4}
 
 
 def test_in_deterministic_mode_no_atomics_add_to_the_table(device, deterministic):
