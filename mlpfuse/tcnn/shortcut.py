@@ -70,8 +70,9 @@ class Shortcut:
             outputs = None if dispatcher is None else dispatcher(*tensors)
             if kind and dispatcher and (outputs or not in_torch):
                 self._routes[kind] = dispatcher.routes_of(tensors)
-            y = outputs[0] if outputs else in_torch(*tensors) if in_torch else None
-        return None if y is None else scale.at_output(y.to(dtype))
+            if outputs is None and in_torch is not None:  # Dynamo 2.11 cannot test a method's truth.
+                outputs = [in_torch(*tensors)]
+        return None if outputs is None else scale.at_output(outputs[0].to(dtype))
 
     def declines(self, kind: Hashable, x: Tensor) -> bool:
         """Whether the dispatcher is known to."""
