@@ -16,7 +16,7 @@ from mlpfuse.ir.differentiate import decompose, vjp
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import ROWS, Op
 from mlpfuse.ir.workload import DType
-from mlpfuse.tcnn.kernels import Kernels
+from mlpfuse.tcnn.kernels import Kernels, may_launch
 
 _CHECKED_ROWS = 1001
 _WIDE: tuple[DType, ...] = ("fp32",)
@@ -27,17 +27,15 @@ def serves(device: torch.device) -> bool:
 
 
 def runs_on(x: Tensor) -> bool:
-    """Compilers, exports and transforms get the torch ops."""
-    if torch.compiler.is_compiling() or private.interception():
-        return False
-    return private.has_storage(x) and x.dtype is torch.float32 and 0 < x.numel() < 2**35 and serves(x.device)
+    return may_launch(x) and 0 < x.numel() < 2**35 and serves(x.device)
 
 
 def encode(op: Op, x: Tensor) -> Tensor | None:
     """None where there is no kernel. ``op`` takes op 0."""
     if not (program := _program_for(op, x, backward=False)):
         return None
-    return _apply((op, program), x.clone() if x.is_inference() else x)  # Autograd could not save that.
+    x = x.clone() if x.is_inference() and torch.is_grad_enabled() else x  # Autograd could not save it.
+    return _apply((op, program), x)
 
 
 def _in_torch(op: Op, x: Tensor, grad: Tensor | None = None) -> Tensor:
@@ -69,12 +67,15 @@ def _checked(op: Op, n_in: int, backward: bool, device: torch.device) -> Program
     return program
 
 
-_kernels = Kernels(_checked, "cuda", "an encoding")
+def _widths(op: Op, n_in: int, *_: object) -> tuple[int, int]:
+    return n_in, op.definition.shape(op, (ROWS, n_in))[-1]
+
+
+_kernels = Kernels(_checked, "cuda", "an encoding", _widths)
 
 
 def _program_for(op: Op, x: Tensor, *, backward: bool) -> Program | None:
-    widths = x.shape[-1], op.definition.shape(op, (ROWS, x.shape[-1]))[-1]
-    return _kernels.get((op, widths[0], backward), x.device, widths)
+    return _kernels.get(op, x.shape[-1], backward, x.device)
 
 
 class _Function(torch.autograd.Function):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
-from mlpfuse import progress
+from mlpfuse import private, progress
 from mlpfuse.autotune.benchmarker import summary
 from mlpfuse.backends import machine
 from mlpfuse.backends.aside import aside
@@ -18,18 +19,33 @@ from mlpfuse.warn import warn_once
 Kernel = TypeVar("Kernel")
 
 
-class Kernels(Generic[Kernel]):
-    """``make`` takes a key and the device, and checks what it makes. ``what`` names it in messages."""
+def may_launch(x: Tensor, *others: Tensor) -> bool:
+    """Compilers, exports and transforms get the torch ops, as does an ``x`` that is not fp32."""
+    if torch.compiler.is_compiling() or private.interception():
+        return False
+    return all(map(private.has_storage, (x, *others))) and x.dtype is torch.float32
 
-    def __init__(self, make: Callable[..., Kernel | None], backend: str, what: str) -> None:
-        self._make, self._backend, self._what = make, backend, what
+
+class Kernels(Generic[Kernel]):
+    """``make`` takes a key, and checks what it makes. ``what`` and a key's ``widths`` name it in messages."""
+
+    def __init__(
+        self,
+        make: Callable[..., Kernel | None],
+        backend: str,
+        what: str,
+        widths: Callable[..., Sequence[int]],
+    ) -> None:
+        self._make, self._backend, self._what, self._widths = make, backend, what, widths
         self.made: dict[Hashable, Kernel | None] = {}
         self._lock = threading.Lock()
 
-    def get(self, key: tuple[Hashable, ...], device: torch.device, widths: tuple[int, int]) -> Kernel | None:
-        """None where it failed, or is not ready when a CUDA graph is captured."""
-        if (key := (*key, device)) not in self.made and not is_capturing(device):
-            with self._lock, progress.waiting(f"compiling kernels for {self._what}", widths):
+    def get(self, *key: Any) -> Kernel | None:
+        """A key ends with its device. None where it failed, or is not ready when a CUDA graph is captured."""
+        if found := self.made.get(key):
+            return found
+        if key not in self.made and not is_capturing(device := key[-1]):
+            with self._lock, progress.waiting(f"compiling kernels for {self._what}", self._widths(*key)):
                 try:
                     if key not in self.made:  # Another thread may have made it meanwhile.
                         self.made[key] = aside(lambda: self._make(*key), device)

@@ -73,7 +73,7 @@ class _Split(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         (first, others), factor = grads, ctx.scale.in_backward()
         if factor == 1 or torch.compiler.is_compiling() or not all(map(private.has_storage, grads)):
-            return torch.cat([first, others / factor]), None, None
+            return torch.cat([first, others if factor == 1 else others / factor]), None, None
         whole = others.new_empty(len(first) + len(others))
         whole[: len(first)] = first
         torch.div(others, factor, out=whole[len(first) :])

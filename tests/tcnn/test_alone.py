@@ -79,6 +79,15 @@ def test_wild_coordinates_spoil_only_their_own_rows(device, launches):
     assert torch.equal(y[2:], expected[2:]) and not y[:2].isfinite().all(1).any() and launches == [70, 70]
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_points_from_inference_mode(device, launches, grad):
+    model, x = tcnn.Encoding(3, HARMONICS), torch.rand(70, 3, device=device)
+    with torch.inference_mode():
+        points = x.clone()
+    with torch.set_grad_enabled(grad):
+        assert torch.equal(model(points), model(x)) and launches == [70, 70]
+
+
 @pytest.mark.parametrize(
     "config", [{"otype": "Frequency", "n_frequencies": 21}, {"n_bins": 1}, {"n_bins": 512}]
 )

@@ -58,7 +58,7 @@ def test_any_grid_meets_the_contract_at_two_orders(device, n_in, features, kind,
     config = {"type": kind, "interpolation": interpolation, "n_features_per_level": features, "n_levels": 2}
     module = filled(n_in, GRID | config)
     assert_right(module, points(module, device), 2)
-    assert (module._encoder.table, 1, ENTRIES, torch.float32, module.params.device) in launch._kernels.made
+    assert (module._encoder.table, 1, ENTRIES, torch.float32, module.params.device) in launch.kernels.made
 
 
 @pytest.mark.parametrize(("interpolation", "orders"), [("Smoothstep", 4), ("Linear", 3), ("Nearest", 2)])
@@ -132,7 +132,7 @@ def test_a_kernel_with_wrong_numbers_gives_way_to_the_torch_ops(device, monkeypa
     call = launch.Kernel.__call__
     monkeypatch.setattr(launch.Kernel, "__call__", lambda *args: call(*args) * 1.001)
     monkeypatch.setattr(kernels, "warn_once", lambda topic, message: warnings.append(message))
-    monkeypatch.setattr(launch._kernels, "made", {})
+    monkeypatch.setattr(launch.kernels, "made", {})
     assert error(module(x), interpolate(module._encoder.table, x, module.params)) < 1e-6
     assert len(warnings) == 1 and "results differ" in warnings[0]
 

@@ -13,7 +13,8 @@ from mlpfuse.backends.device import gpu_of, on_device
 from mlpfuse.ir.grid import COEFFICIENTS, ENTRIES, FEATURES, Table, gradient, partials
 from mlpfuse.ir.ops import grids
 from mlpfuse.ir.reference import DTYPES
-from mlpfuse.tcnn.lookup.launch import kernel_for
+from mlpfuse.tcnn.kernels import may_launch
+from mlpfuse.tcnn.lookup.launch import kernels
 
 
 class _Gradient(NamedTuple):
@@ -32,11 +33,9 @@ def serves(device: torch.device) -> bool:
 
 
 def runs_on(table: Table, x: Tensor, params: Tensor) -> bool:
-    """Compilers, exports and transforms get the torch ops. The kernel counts entries in 32 bits."""
-    if torch.compiler.is_compiling() or private.interception():
-        return False
-    plain = private.has_storage(x) and private.has_storage(params) and x.dtype is torch.float32
-    return plain and params.numel() == table.size < 2**31 and 0 < x.numel() < 2**36 and serves(x.device)
+    """The kernel counts entries in 32 bits."""
+    fits = may_launch(x, params) and params.numel() == table.size < 2**31 and 0 < x.numel() < 2**36
+    return fits and serves(x.device)
 
 
 def look_up(table: Table, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
@@ -92,7 +91,7 @@ class _Function(torch.autograd.Function):
         ctx.edges = [at for at, one in enumerate((x, *factors)) if one is not None]
         in_order = which.by == ENTRIES and torch.are_deterministic_algorithms_enabled()
         with on_device(x.device):
-            kernel = None if in_order else kernel_for(*which, x.device)
+            kernel = None if in_order else kernels.get(*which, x.device)
             return kernel(x, factors) if kernel else _in_torch(which, x, factors)
 
     @staticmethod

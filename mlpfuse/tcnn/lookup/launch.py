@@ -137,8 +137,5 @@ class Kernel:
             raise WrongNumbers("its results differ from those of the torch ops")
 
 
-_kernels = Kernels(Kernel, "triton", "a grid")
-
-
-def kernel_for(table: Table, order: int, by: int, dtype: torch.dtype, device: torch.device) -> Kernel | None:
-    return _kernels.get((table, order, by, dtype), device, (table.dimensions, table.width))
+#: By the arguments of ``Kernel``.
+kernels = Kernels(Kernel, "triton", "a grid", lambda table, *_: (table.dimensions, table.width))
