@@ -25,7 +25,6 @@ from mlpfuse.cost.plan import Plan, Prices, gains, is_safe, with_chains_fused
 from mlpfuse.cost.rivals import EAGER, Rival
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
-from mlpfuse.ir.ops import CUBE_ENCODINGS
 from mlpfuse.ir.workload import Workload
 from mlpfuse.options import BUILT_IN_BACKENDS, Options
 from mlpfuse.warn import warn_once
@@ -99,7 +98,7 @@ class Planner:
         for inner in map(workload.on, workload.graph.chains) if may_measure and not workload.is_chain else ():
             # A block must beat the chains inside it at their best.
             guess = self._judge(inner, rows, device_only, rival, frozenset())[0]
-            if workload.graph.where(*CUBE_ENCODINGS) or self._has_unpriced(inner, guess):
+            if workload.graph.has_cube_encoding or self._has_unpriced(inner, guess):
                 self.decide(inner, rows, device_only=device_only, rival=rival, may_measure=True)
         decision, unsure = self._judge(workload, rows, device_only, rival, exclude)
         decision, unsure = self._noted(decision), unsure or self._has_unpriced(workload, decision)
@@ -175,7 +174,7 @@ class Planner:
         if believed and gains(fused, eager, device_only, rival.compiled):
             chains = self._chains_alone(workload, eager, rows, device_only, rival)
             # A CUDA graph goes by device time, and could not fall back on chains that were never called.
-            both_ways = workload.graph.where(*CUBE_ENCODINGS)
+            both_ways = workload.graph.has_cube_encoding
             on_device = self._chains_alone(workload, eager, rows, True, rival) if both_ways else math.inf
             ours = fused.price.wall(device_only, 0 if fused.measured else 1)
             if chains < ours or on_device < fused.price.device:
@@ -256,7 +255,7 @@ class Planner:
         own = {key for key, series in table.series.items() if series.own} | set(table.failures)
         hopeless = prices.outclassed(sizes) - likely if prices.estimator is self.estimator else set()
         wanted = local.worth_timing(prices.space, hints, lambda span: span not in hopeless)
-        if wanted and workload.graph.where(*CUBE_ENCODINGS):  # They cost what the chains leave of PyTorch's.
+        if wanted and workload.graph.has_cube_encoding:  # They cost what the chains leave of PyTorch's.
             wanted += (Candidate(workload.on(chain), "torch") for chain in workload.graph.chains)
         return [way for way in wanted if way not in own]
 

@@ -19,7 +19,7 @@ from mlpfuse.cost.decision import Span
 from mlpfuse.ir import reference
 from mlpfuse.ir.activations import IDENTITY, Activation, activate
 from mlpfuse.ir.chain import Chain
-from mlpfuse.ir.ops import CUBE_ENCODINGS
+from mlpfuse.ir.ops import KINDS
 from mlpfuse.ir.ops.pooling import KEEPDIM
 from mlpfuse.ir.reference import DTYPES, matmul_precision
 from mlpfuse.ir.workload import BYTES, Workload, storage
@@ -28,8 +28,6 @@ from mlpfuse.ir.workload import BYTES, Workload, storage
 DISPATCHER_US = 8.0
 #: Convolutions are timed on planes of this many positions, or on one smaller plane. Ragged ones add one.
 PLANE = 4096
-#: For each column that PyTorch encodes, it holds about this many values.
-_TEMPORARIES = 32
 
 Forward = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # From the inputs to the outputs.
 
@@ -39,8 +37,7 @@ def rows_that_fit(workload: Workload, budget: int) -> int:
     graph = workload.graph
     held = 3 * max(graph.sizes) + (sum(graph.sizes) if workload.training else 0)
     held += 2 * sum(graph.sizes[: graph.input_count]) + sum(graph.sizes) * (not workload.is_chain)
-    encoded = (graph.sizes[at] for at in graph.where(*CUBE_ENCODINGS) if not graph.ops[at].grid)
-    held += _TEMPORARIES * sum(encoded)
+    held += sum(KINDS[op.kind].temporaries * size for op, size in zip(graph.ops, graph.sizes, strict=True))
     weights = sum(layer.n_in * layer.n_out for layer in graph.layers) * (graph.members or 1)
     weights += sum(op.grid.size for op in graph.ops if op.grid)
     return (budget - weights * (16 if workload.training else 8)) // (held * BYTES[workload.baseline])

@@ -11,7 +11,6 @@ from mlpfuse.backends.protocol import Backend
 from mlpfuse.cost import features
 from mlpfuse.cost.fit import Model, Point, Prediction
 from mlpfuse.cost.table import ROWS, Candidate, Series, Table
-from mlpfuse.ir.ops import CUBE_ENCODINGS
 from mlpfuse.ir.workload import Workload
 
 #: With fewer workloads than this, a backend's series answer for their own shapes only.
@@ -79,7 +78,7 @@ class Estimate:
 def is_never_guessed(workload: Workload) -> bool:
     """The profiled grid holds none of these, and no other block shows what they cost."""
     graph = workload.graph
-    unusual = graph.members or graph.cycles or graph.where(*CUBE_ENCODINGS)
+    unusual = graph.members or graph.cycles or graph.has_cube_encoding
     return graph.is_indexed or bool(unusual) or graph.ragged or graph.mixes_rows
 
 

@@ -93,6 +93,10 @@ class Graph:
         return bool(self.where("training_norm"))
 
     @cached_property
+    def has_cube_encoding(self) -> bool:
+        return any(KINDS[op.kind].unit_cube for op in self.ops)
+
+    @cached_property
     def pool(self) -> Op | None:
         return next((op for op in self.ops if op.kind == "pool"), None)
 

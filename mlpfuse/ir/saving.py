@@ -28,7 +28,7 @@ def saved_by_torch(workload: Workload, needs: Sequence[bool]) -> tuple[set[int],
             if kept and place >= 0 and not cast:
                 saved.add(place)
     last = graph.ops[-1]
-    return saved, last.activation.saves_output or last.spelling[:1] == ("amax",)
+    return saved, KINDS[last.kind].saves_output(last)
 
 
 def spared_by_torch(workload: Workload, needs: Sequence[bool]) -> int:

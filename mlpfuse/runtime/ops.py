@@ -23,7 +23,7 @@ from mlpfuse.backends.autograd import Fused, all_dense, dense
 from mlpfuse.backends.device import on_device
 from mlpfuse.ir.graph import Graph
 from mlpfuse.ir.ops import DROPOUTS, NODES
-from mlpfuse.ir.ops.pooling import KEEPDIM, dim_of, pooled
+from mlpfuse.ir.ops.pooling import pooled_channels
 from mlpfuse.ir.reference import DTYPES, shaped
 from mlpfuse.runtime.arrange import positions, shared, with_columns
 from mlpfuse.runtime.route import Route, Run, in_turn
@@ -163,9 +163,7 @@ def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
     def value(at: int) -> Tensor:
         if (op := graph.ops[at]).kind == "pool":
             points = value(*op.args)
-            return points.new_empty(
-                pooled(op, points, dim_of(op, points), keepdim=KEEPDIM in op.spelling).shape
-            )
+            return points.new_empty(pooled_channels(op, points).shape)
         table = given[(*graph.ops[at].args, at)[0]] if NODES in graph.shapes[at] else None
         shape = shaped(graph, like, graph.sizes[at]) if table is None else table.shape
         return like.new_empty(shape, dtype=DTYPES[workload.dtypes[at]])

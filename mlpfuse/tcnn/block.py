@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlpfuse.backends.autograd import dense
 from mlpfuse.ir.graph import Graph
-from mlpfuse.ir.ops import CONSTANT, CUBE_ENCODINGS, Op
+from mlpfuse.ir.ops import CONSTANT, Op
 from mlpfuse.options import Options
 from mlpfuse.runtime.describe import NAMES
 from mlpfuse.runtime.dispatcher import Dispatcher
@@ -55,7 +55,7 @@ class Block:
             return None
         graphs = [graph_of(pieces, layers, NAMES[dtype], constant=flag) for flag in (True, False)]
         corners = sum(len(op.grid.levels) << op.grid.dimensions for op in graphs[0].ops if op.grid)
-        if graphs[0].flaw() or not graphs[0].where(*CUBE_ENCODINGS) or corners > MAX_CORNERS:
+        if graphs[0].flaw() or not graphs[0].has_cube_encoding or corners > MAX_CORNERS:
             return None
         return cls(pieces, graphs, matrices)
 

@@ -14,7 +14,7 @@ from mlpfuse.backends.device import INTERPRETER
 from mlpfuse.ir import reference
 from mlpfuse.ir.activations import IDENTITY, Activation, activate
 from mlpfuse.ir.differentiate import decompose, vjp
-from mlpfuse.ir.ops import CUBE_ENCODINGS, DROPOUTS, ENCODINGS, INDEXING, KINDS, OPS
+from mlpfuse.ir.ops import DROPOUTS, ENCODINGS, INDEXING, KINDS, OPS
 from mlpfuse.ir.ops.definition import Definition
 from mlpfuse.ir.workload import PLAIN, Layout, Workload
 from mlpfuse.schedule.lowering import Forward, Lowering
@@ -87,7 +87,7 @@ PYTORCH = {
     "bands": _bands,
     "radial_basis": lambda op, x, bias, weight=1: torch.exp(-2 * weight * (x - bias) ** 2),
     # The recorded outputs of tinycudann cover these.
-    **{kind: OPS[kind].reference for kind in CUBE_ENCODINGS},
+    **{kind: OPS[kind].reference for kind, rules in KINDS.items() if rules.unit_cube},
     "gather": lambda op, table, index: table[index[:, 0]],
     "pool": lambda op, x: getattr(torch, op.spelling[0])(x, 0, keepdim=True),
     "index_add": lambda op, base, index, x: base.scatter_add(0, index.expand_as(x), x),

@@ -20,12 +20,10 @@ KINDS = {kind: one.in_blocks for kind, one in OPS.items() if one.in_blocks}
 ROW_NORMS = tuple(kind for kind, one in KINDS.items() if one.cost == "row_norm")
 DROPOUTS = tuple(kind for kind, one in KINDS.items() if one.masked)
 ENCODINGS = tuple(kind for kind, one in KINDS.items() if one.cost == "encoding")
-CUBE_ENCODINGS = tuple(kind for kind, one in KINDS.items() if one.unit_cube)
 INDEXING = tuple(kind for kind, one in KINDS.items() if one.cost == "indexing")
 
 __all__ = [
     "CONSTANT",
-    "CUBE_ENCODINGS",
     "DROPOUTS",
     "ENCODINGS",
     "INDEXING",

@@ -70,6 +70,7 @@ class InBlocks:
     ]
     #: From whether each operand and parameter needs a gradient, to whether PyTorch saves each.
     saves: Callable[..., Iterable[bool]]
+    saves_output: Callable[[Op], bool] = lambda op: op.activation.saves_output
     on_channels: Callable[..., Tensor] | None  # The reference with channels first, if there is such a form.
     #: The reference for (members, rows, features), where each member of an ensemble has its own parameters.
     on_members: Callable[..., Tensor] | None = None
@@ -79,6 +80,7 @@ class InBlocks:
     width: Literal["given", "optional", "derived"] = "derived"
     masked: bool = False  # It takes a random mask, which follows all parameters among the tensors.
     unit_cube: bool = False  # It is one of tinycudann's encodings, whose coordinates belong within [0, 1].
+    temporaries: int = 0  # For each column of its result, PyTorch holds about this many more values.
 
 
 @dataclass(frozen=True, kw_only=True)

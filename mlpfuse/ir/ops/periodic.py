@@ -18,7 +18,7 @@ MAX_BINS = 1024
 
 #: PyTorch saves only values that it has computed from the coordinates.
 ON_UNIT_CUBE = InBlocks(
-    word="encoding", cost="encoding", saves=lambda op, x: (), on_channels=None, unit_cube=True
+    word="encoding", cost="encoding", saves=lambda op, x: (), on_channels=None, unit_cube=True, temporaries=32
 )
 
 

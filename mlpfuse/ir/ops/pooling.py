@@ -22,6 +22,10 @@ def dim_of(op: Op, x: Tensor) -> int:
     return min(int(op.number), x.dim() - 1)
 
 
+def pooled_channels(op: Op, x: Tensor) -> Tensor:
+    return pooled(op, x, dim_of(op, x), keepdim=KEEPDIM in op.spelling)
+
+
 def _groups(x: Tensor) -> Tensor:
     """As rows, the points are the dimension before the features."""
     return x.reshape(-1, *x.shape[-2:])
@@ -57,7 +61,8 @@ OPS["pool"] = Definition(
         word="pooling",
         cost="elementwise",
         saves=lambda op, x: (),
-        on_channels=lambda op, x: pooled(op, x, dim_of(op, x), keepdim=KEEPDIM in op.spelling),
+        saves_output=lambda op: op.spelling[0] == "amax",
+        on_channels=pooled_channels,
     ),
     decomposition=lambda op, x: _like(op, "pool_by", x, x),
 )
