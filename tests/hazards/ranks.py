@@ -40,7 +40,7 @@ def check_tcnn(rank, size, device):
     """Each rank has a share of the rows, and their mean gradient is that of all."""
     model, x = field(), torch.rand(size, 8, 3, generator=torch.Generator().manual_seed(0)).to(device)
     plain = copy.deepcopy(model)
-    plain.layers.block = plain.layers.dispatcher = None
+    plain.layers.block = plain.layers.shortcut.dispatcher = None
     (expected,) = torch.autograd.grad(plain(x).square().mean(), plain.params)
     in_block = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
     wrapped = DistributedDataParallel(forced(model) if in_block else test_networks.forced(model))
