@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-from torch.nn.functional import batch_norm
+from torch.nn.functional import batch_norm, linear
 
 from mlpfuse import private
 from mlpfuse.capture.codegen import Route
@@ -128,6 +128,9 @@ def _blank(value: Any) -> Callable[[], Any]:
     if type(value) is torch.nn.Embedding:
         weight = _blank(dict(value.named_parameters()).get("weight"))
         return lambda: lambda ids: weight().index_select(0, ids.flatten()).unflatten(0, ids.shape)
+    if type(value) is torch.nn.MultiheadAttention:  # Its result is like that of its last layer on the query.
+        weight = _blank(dict(value.named_parameters()).get("out_proj.weight"))
+        return lambda: lambda query, *_, **__: (linear(query, weight()), None)
     if type(value) in _BATCH_NORMS:
         own = {name: _blank(param) for name, param in value.named_parameters()}
         return lambda: lambda x: batch_norm(x, None, None, training=True, **{at: own[at]() for at in own})

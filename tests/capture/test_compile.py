@@ -11,7 +11,7 @@ import mlpfuse
 from mlpfuse import dynamo
 from mlpfuse.capture import compiled as compiled_calls
 from mlpfuse.capture import private
-from mlpfuse.runtime import ops
+from mlpfuse.runtime import compiling, ops
 from tests.capture.helpers import Net, agree, fused_calls, mlp, reasons, twins
 from tests.capture.test_stale import CHANGES, LINKS, X, flipped, own_twins
 from tests.zoo import CASES
@@ -279,3 +279,14 @@ def test_importing_the_module_registers_the_name_where_the_package_is_not_instal
         "import mlpfuse.dynamo; assert 'mlpfuse' in torch.compiler.list_backends()"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("declined", [False, True])
+def test_blocks_after_attention_need_our_guards_only_if_fused(declined, graphs, device, monkeypatch):
+    monkeypatch.setattr(compiled_calls, "_names", variants := {})
+    if declined:
+        monkeypatch.setattr(compiling, "choose", lambda *_, **__: (None, ""))
+    plain = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True, device=device)
+    model, x = mlpfuse.optimize(copy.deepcopy(plain), force=True), torch.randn(2, 5, 16, device=device)
+    torch.testing.assert_close(torch.compile(model, backend=graphs)(x), plain(x))
+    assert graphs == [len(variants)] == [0 if declined else 1]
