@@ -78,6 +78,7 @@ class Frame:
     rows: int  # In a tile.
     channels_first: bool = False  # A tile then stays within one plane.
     aligned_planes: bool = False
+    unbiased: bool = False  # As in Program.
     rolled: bool = True
     resident: bool = False
 

@@ -109,6 +109,7 @@ class Program:
     rolled: bool = False  # Loops over slices are not unrolled.
     input: str = "dense"  # As in Layout.
     backward: bool = False  # Edges multiply by their activation's derivative instead of applying it.
+    unbiased: bool = False  # A loss may see its results, so fp32 sums must not be truncated.
     stores_output: bool = True
     saved_pitch: int = 0
     sums_pitch: int = 0

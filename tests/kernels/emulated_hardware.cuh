@@ -159,6 +159,9 @@ inline u32 rounded(float value) {
 inline u32 pair_of(float first, float second) { return rounded(first) | rounded(second) << 16; }
 inline u32 relu_pair_of(float a, float b) { return pair_of(a <= 0 ? 0 : a, b <= 0 ? 0 : b); }
 inline u32 pair_times(u32 a, u32 b) { return pair_of(first_of(a) * first_of(b), second_of(a) * second_of(b)); }
+inline u32 pair_fma(u32 a, u32 b, u32 c) {
+    return pair_of(fmaf(first_of(a), first_of(b), first_of(c)), fmaf(second_of(a), second_of(b), second_of(c)));
+}
 inline u32 less_square(u32 a, u32 b) {
     return pair_of(first_of(a) - first_of(b) * first_of(b), second_of(a) - second_of(b) * second_of(b));
 }

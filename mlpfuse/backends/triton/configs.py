@@ -40,7 +40,7 @@ def resident_programs(workload: Workload, gpu: Gpu) -> int:
     inputs = [padded(width) for width in graph.sizes[: graph.input_count]]
     if max(*inputs, *(padded(graph.sizes[at]) for at in graph.outputs)) * size > 2 * MAX_WHOLE_WIDTH:
         return 0
-    weight_bytes = weight_count(workload) * (6 if workload.precision == "fp32" else size)
+    weight_bytes = weight_count(workload) * (10 if workload.precision == "fp32" else size)
     return gpu.shared_memory // (weight_bytes + 3 * 64 * sum(inputs) * size + 4096)
 
 
@@ -61,7 +61,7 @@ def recomputing(workload: Workload, gpu: Gpu) -> Tiling:
 
 
 def _widest_in_fp32(workload: Workload) -> int:
-    """The narrower side of its largest layer, where each matmul takes six."""
+    """The narrower side of its largest layer, where each matmul takes six or eight."""
     return max(min(one.n_in, one.n_out) for one in workload.graph.layers) * (workload.precision == "fp32")
 
 

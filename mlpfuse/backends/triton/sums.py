@@ -6,7 +6,8 @@ There are no atomics, so gradients are the same bit for bit from run to run.
 import triton
 import triton.language as tl
 
-from mlpfuse.backends.triton.tiles import dynamic_range, multiply
+from mlpfuse.backends.triton.matmul import multiply
+from mlpfuse.backends.triton.tiles import dynamic_range
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Loading, storing, rounding and multiplying tiles."""
+"""Loading, storing and rounding tiles."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == "fp16":
         result = x.to(tl.float16)
     elif DTYPE == "bf16":
-        result = _to_bf16(x) if COMPILED and x.dtype == tl.float32 else x.to(tl.bfloat16)
+        result = to_bf16(x) if COMPILED and x.dtype == tl.float32 else x.to(tl.bfloat16)
     elif DTYPE == "tf32" and COMPILED:
         # Tensor cores would truncate, which gives three to four times the error of cuBLAS.
         result = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
@@ -39,67 +39,9 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _to_bf16(x: tl.tensor) -> tl.tensor:
+def to_bf16(x: tl.tensor) -> tl.tensor:
     # Two values an instruction. Triton's own conversion, and so its own bf16x6, is eight times slower.
     return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
-
-
-@triton.jit
-def additions_ahead(rows: tl.tensor, depth: tl.tensor) -> tl.tensor:
-    """How often the product with each row is truncated in a sum of ``depth``. Tensor cores add 16 at once."""
-    return ((depth + 15) // 16 - rows // 16).to(tl.float32)
-
-
-@triton.jit
-def compensated(low: tl.tensor, x: tl.tensor, shrinkage: tl.tensor) -> tl.tensor:
-    """``low + x * shrinkage``, unless ``x`` is so round that it has no low part, and sums may be exact."""
-    # From ``tl.where`` the compiler would keep a tile of predicates, and spill registers.
-    return tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.f32 p, $1, 0f00000000; mov.f32 $0, $1; @p fma.rn.f32 $0, $2, $3, $1; }",
-        "=&r,r,r,r",
-        [low, x, shrinkage],
-        tl.float32,
-        True,
-        1,
-    )
-
-
-@triton.jit
-def _split(x: tl.tensor, DEPTH: tl.constexpr) -> tl.tuple:
-    """Three bf16 values that add up to ``x``, and to what a sum over its first ``DEPTH`` rows will lose."""
-    high = _to_bf16(x)
-    rest = x - high.to(tl.float32)
-    middle = _to_bf16(rest)
-    low = rest - middle.to(tl.float32)
-    if DEPTH > 0:
-        # Products of bf16 values are short, so after the first only every other addition has bits to cut.
-        rows = tl.arange(0, x.shape[0])[:, None]
-        shrinkage = tl.where(rows < 16, 0.37, 0.2) + 0.28 * additions_ahead(rows, DEPTH)
-        low = compensated(low, x, shrinkage * 2.0**-24)
-    return high, middle, _to_bf16(low)
-
-
-@triton.jit
-def multiply(
-    a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr, DEPTH: tl.constexpr = 0
-) -> tl.tensor:
-    """``total + a @ b`` in fp32. Strict fp32 is six matmuls of bf16 parts, which keeps fp32's range.
-
-    Tensor cores truncate, which shrinks all rows alike, and a gradient near a minimum would magnify that.
-    So where ``b`` is of a weight with ``DEPTH`` rows, its low part makes up for the expected loss.
-    """
-    if P.precision == "fp32" and COMPILED:
-        a_high, a_middle, a_low = _split(a, 0)
-        b_high, b_middle, b_low = _split(b, min(DEPTH, b.shape[0]))
-        small = tl.dot(a_low, b_high, tl.dot(a_high, b_low, tl.dot(a_middle, b_middle)))
-        small = tl.dot(a_middle, b_high, tl.dot(a_high, b_middle, small))
-        # An infinite operand leaves NaN in its small parts. This maximum drops NaN, so infinity stays itself.
-        small = tl.maximum(small, -3e38)
-        # The running total is kept out of the tensor cores.
-        result = tl.fma(tl.dot(a_high, b_high, small), 1.0, total)
-    else:
-        result = tl.dot(a, b, total)
-    return result
 
 
 @triton.jit

@@ -48,15 +48,32 @@ template <class Body> INLINE void each_line(const Matrix& matrix, Body body) {
     }
 }
 
-// Tensor cores truncate, which shrinks a sum of `depth` products by this share on average. All rows err the same way,
-// so that would not average out of a gradient. A weight makes up for it, unless it is so round that sums may be exact.
+// With two planes, truncation shrinks a sum of `depth` products by this share on average, layer upon layer.
+// A weight makes up for it, unless it is so round that sums may be exact.
 INLINE float low_weight(float scaled, float high, int depth) {
     const float shrinkage = (0.37f + 0.28f * depth / 16) * 0x1p-24f;
     return scaled == high ? 0 : fmaf(scaled, shrinkage, scaled - high) * LOW_SCALE;
 }
 
+// The words of two neighbouring weights in each plane: high, low, middle and coarse.
+INLINE void split_pair(const float* scaled, int planes, int depth, u32* words) {
+    const u32 high = words[0] = pair_of(scaled[0], scaled[1]);
+    if (planes == 2) {
+        words[1] = pair_of(low_weight(scaled[0], first_of(high), depth), low_weight(scaled[1], first_of(high >> 16), depth));
+    } else if (planes == 4) {
+        float coarse[2], rest[2];
+        UNROLLED for (int i = 0; i < 2; ++i) {
+            coarse[i] = rintf(scaled[i] / COARSE_STEP) * COARSE_STEP, rest[i] = (scaled[i] - coarse[i]) * LOW_SCALE;
+        }
+        const u32 middle = words[2] = pair_of(rest[0], rest[1]);
+        words[1] = pair_of(rest[0] - first_of(middle), rest[1] - first_of(middle >> 16));
+        words[3] = pair_of(coarse[0], coarse[1]);
+    }
+}
+
 INLINE void pack_column(const Arguments& call, const Matrix& matrix, int column) {
     const int out = feature_at(column), block = column / BLOCK * BLOCK, columns = least(BLOCK, matrix.columns - block);
+    const int planes = PLANES == 1 ? 1 : matrix.planes;
     float top = 0;
     if constexpr (SCALED) {
         each_line(matrix, [&](const Source& source, int k, int, int) {
@@ -75,16 +92,13 @@ INLINE void pack_column(const Arguments& call, const Matrix& matrix, int column)
             has_zero |= value == 0 && feature_at(k + i) < source.ins;
         }
         const int first = k / SLICE * SLICE, depth = least(SLICE, padded - first);
-        Line high, low;
-        UNROLLED for (int i = 0; i < 4; ++i) {
-            const u32 pair = high.words[i] = pair_of(scaled[2 * i], scaled[2 * i + 1]);
-            low.words[i] = pair_of(low_weight(scaled[2 * i], first_of(pair), depth),
-                                   low_weight(scaled[2 * i + 1], first_of(pair >> 16), depth));
-        }
-        Line* piece = call.packed() + matrix.line + (block * matrix.depth + (before + first) * columns) / 8 * PLANES;
+        u32 words[4][4];
+        UNROLLED for (int i = 0; i < 4; ++i) split_pair(scaled + 2 * i, planes, depth, words[i]);
+        Line* piece = call.packed() + matrix.line + (block * matrix.depth + (before + first) * columns) / 8 * planes;
         Line* to = piece + (column - block) / 8 * depth + (k - first) + column % 8;
-        *to = high;
-        if constexpr (PLANES == 2) to[columns * depth / 8] = low;
+        UNROLLED for (int at = 0; at < 4; ++at) {
+            if (at < planes) to[at * columns * depth / 8] = {words[0][at], words[1][at], words[2][at], words[3][at]};
+        }
     });
     if constexpr (SCALED) {
         loses = in_any_lane(loses), has_zero = in_any_lane(has_zero);

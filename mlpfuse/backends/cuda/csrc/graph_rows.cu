@@ -238,6 +238,42 @@ template <bool CAREFUL> struct Tile {
         }
     }
 
+    // The weights' high and low planes start at `line`. In the ring, their middle and coarse ones are a piece of their own.
+    template <bool STREAMED, bool ADD, int N, int K> INLINE void multiply_exactly(Sums<N>& sums, Operand<K>& a, int line) {
+        using Weights = Cores<K, 8, false>;
+        constexpr int PLANE = N / 8 * K;
+        const Weights high{line}, low{line + PLANE}, middle{STREAMED ? ring.take() : line + 2 * PLANE};
+        const Weights coarse{middle.line + PLANE};
+        u32 part[K / 4];
+        float step[N / 2];
+        ELEMENTS(K / 4) part[i] = middle_parts(a.high[i]);
+        pin_all<K / 4>(part);
+        begin_matmuls();
+        ::multiply<N, K, false>(step, a.high, low);
+        ::multiply<N, K, true>(step, a.low, high);
+        ::multiply<N, K, true>(step, a.high, middle);
+        ::multiply<N, K, true>(step, part, coarse);
+        commit_matmuls();
+        await_matmuls();
+        pin_all<N / 2>(step);
+        pin_all<K / 4>(part);
+        if constexpr (STREAMED) ring.leave();
+        ELEMENTS(K / 4) part[i] = coarse_parts(a.high[i], part[i]);
+        ELEMENTS(N / 2) {
+            const float scale = a.scales[row_of(i)] / LOW_SCALE;
+            sums.values[i] = ADD ? fmaf(step[i], scale, sums.values[i]) : step[i] * scale;
+        }
+        pin_all<K / 4>(part);
+        pin_all<N / 2>(sums.values);
+        begin_matmuls();
+        ::multiply<N, K, false>(step, part, coarse);
+        commit_matmuls();
+        await_matmuls();
+        pin_all<N / 2>(step);
+        if constexpr (STREAMED) ring.leave();
+        ELEMENTS(N / 2) sums.values[i] = fmaf(step[i], a.scales[row_of(i)], sums.values[i]);
+    }
+
     // Sets the sums of a block of columns to, or with ADD increases them by, one slice of a term of the matmul.
     template <int TERM, bool ADD, int N, int K> INLINE void multiply(Sums<N>& sums, Operand<K>& a, int block, int k) {
         constexpr Term OWN = TERMS[TERM];
@@ -245,8 +281,10 @@ template <bool CAREFUL> struct Tile {
         const int piece = (block * OWN.depth + (OWN.before + k) * N) / 8 * PLANES;
         const int line = OWN.line >= RING ? ring.take() : OWN.line + piece;
         pin_all<K / 4>(a.high);
-        if constexpr (PLANES == 2) pin_all<K / 4>(a.low);
-        if constexpr (SCALED) {
+        if constexpr (PLANES > 1) pin_all<K / 4>(a.low);
+        if constexpr (PLANES == 4) {
+            multiply_exactly<OWN.line >= RING, ADD>(sums, a, line);
+        } else if constexpr (SCALED) {
             // Tensor cores truncate as they add, so the running sums are kept out of them.
             EACH(COLUMN, N, 128 / PLANES)
                 constexpr int PART = least(128 / PLANES, N - COLUMN);

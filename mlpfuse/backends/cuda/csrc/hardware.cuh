@@ -116,6 +116,12 @@ INLINE u32 pair_times(u32 a, u32 b) {
     return pair;
 }
 
+INLINE u32 pair_fma(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn." HALF "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
 // a - b * b, rounded once.
 INLINE u32 less_square(u32 a, u32 b) {
     u32 pair;

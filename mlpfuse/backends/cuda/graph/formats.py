@@ -34,6 +34,7 @@ class Format:
     #: The neighbouring features that a thread holds: 16 bytes of the widest tensor that others see.
     run: int
     stacked: bool = False  # They run an ensemble.
+    unbiased: bool = False  # A loss may see their results. See halves.cuh.
 
     @property
     def scaled(self) -> bool:
@@ -42,8 +43,8 @@ class Format:
 
     @property
     def planes(self) -> int:
-        """The halves of each operand."""
-        return 2 if self.precision == "fp32" else 1
+        """The parts of each weight."""
+        return (4 if self.unbiased else 2) if self.precision == "fp32" else 1
 
     @property
     def bits(self) -> int:

@@ -216,7 +216,8 @@ class _Outputs:
             written += kept.items()
         else:
             read |= kept
-        stage = Stage(self._lowering, packed, gpu, read, written, self.gradients)
+        ends_backward = not saves or any(term.in_ for one in self.gradients for term in one.terms)
+        stage = Stage(self._lowering, packed, gpu, read, written, self.gradients, unbiased=not ends_backward)
         widest = max((form.pitch * form.bits // 8 for form, at, *_ in stage.places if at < 0), default=0)
         reads = tuple(one.tensor for one in tensors)
         return Pass(stage, reads, tuple(self.forms), _USUAL_ROOM * widest, tuple(self.tables), tuple(indices))

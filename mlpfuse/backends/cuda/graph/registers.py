@@ -92,12 +92,17 @@ class Registers:
         if sweep.matmul:
             operands = sweep.matmul.args
             single = len(operands) == 1 and operands[0].width <= SLICE
-            partial = min(columns * format.planes, 128) // 2 if format.scaled else 0
             # The slice that is being multiplied, and the one that is on its way.
             arriving = max((self._size(one, SLICE) for one in operands if one not in before), default=0)
             split = max(self._size(one, SLICE) for one in operands) * format.scaled * bool(lasting)
             in_flight = max(arriving * (1 if single else 2), split)
-            accumulators = partial + sums - single * (partial // format.planes)  # The last sums come after.
+            # Where one slice is all, the last of the sums come after its matmuls.
+            if format.planes == 4:
+                middle = max(self._size(one, SLICE) for one in operands) // 2
+                accumulators = sums + (max(middle, sums - middle) if single else sums + middle)
+            else:
+                partial = min(columns * format.planes, 128) // 2 if format.scaled else 0
+                accumulators = partial + sums - single * (partial // format.planes)
             fullest = max(fullest, sum(map(self._size, before)) + in_flight + accumulators)
         return fullest
 

@@ -54,9 +54,11 @@ class Stage:
         gpu: Gpu,
         read: Mapping[Value, Place],
         written: Sequence[tuple[Value, Place]],
-        gradients: Sequence[Gradient] = (),
+        gradients: Sequence[Gradient],
+        *,
+        unbiased: bool,
     ) -> None:
-        self._lowering, self._format = lowering, lowering.format
+        self._lowering, self._format = lowering, replace(lowering.format, unbiased=unbiased)
         self._read = {value: at for at, value in enumerate(read)}
         self._written = defaultdict[Value, list[int]](list)
         self.places, self.passing_bytes = [*read.values()], 0
@@ -158,7 +160,9 @@ class Stage:
                 min(2, -(-operand.width // SLICE)) if operand.width <= format.block else 1 + bool(sweep.taken)
             )
             depth = min(format.padded(operand.width), SLICE)
-            count += steps * sum(40 + (5 * depth + block.columns) * format.scaled for block in blocks)
+            for block in blocks:
+                more = (depth + block.columns // 4) * (format.planes == 4)
+                count += steps * (40 + (5 * depth + block.columns + more) * format.scaled)
         return count
 
     def _kernel(

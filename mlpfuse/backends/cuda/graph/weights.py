@@ -14,6 +14,7 @@ from mlpfuse.backends.cuda.source import LINE_BYTES, Build, Piece
 
 #: A warpgroup may run ahead of the others by the stages that are not being filled.
 FEWEST_STAGES, GOOD_STAGES, MOST_STAGES = 3, 5, 8
+_PIECE_PLANES = 2
 _THREADS, _COPIED = 128, 256  # Of a block of the pack kernel, and the values that a warp copies.
 
 
@@ -67,6 +68,7 @@ class Matrix:
     line: int
     scales: int
     floors: int
+    planes: int
 
 
 @dataclass(frozen=True)
@@ -113,10 +115,12 @@ class Packed:
         self._copies.append(Copy(0, self._source(window), self.take(-(-size // 4)), size))
         return self._copies[-1].line
 
-    def matrix(self, windows: tuple[Window, ...], sides: tuple[int, int], scales: int, floors: int) -> int:
+    def matrix(
+        self, windows: tuple[Window, ...], sides: tuple[int, int], scales: int, floors: int, planes: int
+    ) -> int:
         source, *_ = map(self._source, windows)
-        line = self.take(math.prod(sides) // 8 * self.format.planes)
-        self._matrices.append(Matrix(0, source, len(windows), *sides, line, scales, floors))
+        line = self.take(math.prod(sides) // 8 * planes)
+        self._matrices.append(Matrix(0, source, len(windows), *sides, line, scales, floors, planes))
         return line
 
     def in_plain_copy(self, window: Window) -> Source:
@@ -136,7 +140,7 @@ class Packed:
             warps += -(-copy.size // _COPIED)
         tables = {
             "SOURCES": tuple(self._sources) or (Source(0, 0, 0, 0, 0, 0, False, 0),),
-            "MATRICES": tuple(matrices) or (Matrix(*[0] * 8),),
+            "MATRICES": tuple(matrices) or (Matrix(*[0] * 9),),
             "COPIES": tuple(copies) or (Copy(*[0] * 4),),
         }
         return Build.of("graph_pack", self.format.constants | constants | tables, _THREADS), -(
@@ -148,7 +152,7 @@ class Section:
     """One row kernel's part of the packed parameters. It starts with what stays in shared memory."""
 
     def __init__(self, packed: Packed, schedule: Schedule, shared_bytes: int) -> None:
-        self._packed, self._format, format = packed, packed.format, packed.format
+        self._packed, self._format, format = packed, schedule.format, schedule.format
         values = [value for value in schedule.values if value not in schedule.given]
         self._matmuls = [sweep.matmul for sweep in schedule.sweeps if sweep.matmul]
         sides = {one.windows: self._sides(one) for one in self._matmuls}
@@ -169,7 +173,7 @@ class Section:
         resident, self._stage_lines, self._stages = self._fit(sizes, room)
         self._ring = packed.lines - first + sum(map(sizes.__getitem__, resident))
         self._lines = {
-            key: packed.matrix(key, sides[key], scales[key], floors[key])
+            key: packed.matrix(key, sides[key], scales[key], floors[key], format.planes)
             for key in dict.fromkeys([*resident, *sides])
         }
         self._terms: dict[tuple[tuple[Window, ...], int], Term] = {}
@@ -186,13 +190,11 @@ class Section:
 
     def _pieces(self, matmul: Value) -> Iterator[int]:
         """The lines of each, in the order in which they lie and are used."""
-        format = self._format
+        format, planes = self._format, min(self._format.planes, _PIECE_PLANES)
         for block in format.parts(matmul.width, format.block):
             for operand in matmul.args:
-                yield from (
-                    block.columns * one.columns // 8 * format.planes
-                    for one in format.parts(operand.width, SLICE)
-                )
+                for one in format.parts(operand.width, SLICE):
+                    yield from [block.columns * one.columns // 8 * planes] * (format.planes // planes)
 
     def _fit(
         self, sizes: dict[tuple[Window, ...], int], room: int

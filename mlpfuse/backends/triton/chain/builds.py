@@ -41,7 +41,9 @@ def builds(workload: Workload, config: Config, layout: Layout) -> dict[str, Buil
 
     tiling = config.forward
     forward = replace(
-        program(tiling, cut.tile_widths(widths, workload.precision, tiling)), input=layout.input
+        program(tiling, cut.tile_widths(widths, workload.precision, tiling)),
+        input=layout.input,
+        unbiased=True,
     )
     found = {"forward": chain_build(x, y, forward, tiling)}
     if packs:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
+from mlpfuse.backends.triton.matmul import multiply
 from mlpfuse.backends.triton.tiles import (
     dynamic_range,
     in_every_row,
@@ -17,7 +18,6 @@ from mlpfuse.backends.triton.tiles import (
     load_rows,
     load_saved,
     load_weight,
-    multiply,
     next_rows,
     store_rows,
     store_saved,

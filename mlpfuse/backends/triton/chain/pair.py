@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
+from mlpfuse.backends.triton.matmul import multiply
 from mlpfuse.backends.triton.sums import (
     add_bias_sum,
     finish_bias_sum,
@@ -17,7 +18,6 @@ from mlpfuse.backends.triton.tiles import (
     load_bias,
     load_rows,
     load_weight,
-    multiply,
     rounded,
     store_rows,
     tile_count,

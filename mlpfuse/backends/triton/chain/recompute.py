@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
+from mlpfuse.backends.triton.matmul import multiply
 from mlpfuse.backends.triton.sums import (
     add_bias_sum,
     add_weight_sum,
@@ -22,7 +23,6 @@ from mlpfuse.backends.triton.tiles import (
     load_bias,
     load_rows,
     load_weight,
-    multiply,
     next_rows,
     rounded,
     store_rows,

@@ -55,16 +55,22 @@ def builds(workload: Workload, config: Config, layout: Layout) -> Plan:
         pointers[slots.saved] = Pointer(workload.param_dtype)
     arguments = (tuple(pointers), "i64", "i64")
 
-    def running(tiling: Tiling, tape: Sequence[Instruction], ordered: tuple[Phase, ...] = ()) -> Build:
-        frame = Frame(
-            workload.precision, tiling.rows, workload.graph.channels_first, not workload.graph.ragged
-        )
+    def running(
+        tiling: Tiling,
+        tape: Sequence[Instruction],
+        ordered: tuple[Phase, ...] = (),
+        *,
+        unbiased: bool = False,
+    ) -> Build:
+        graph = workload.graph
+        frame = Frame(workload.precision, tiling.rows, graph.channels_first, not graph.ragged, unbiased)
         schedule = Schedule(frame, ordered or phases(tape, workload.precision, tiling))
         if tiling.resident:
             return Build(resident_kernel, arguments, resident(schedule, len(pointers)), *tiling.launch)
         return Build(block_kernel, arguments, schedule, *tiling.launch)
 
-    found = {"forward": running(config.forward, again.forward if again else forward.tape.instructions)}
+    tape = again.forward if again else forward.tape.instructions
+    found = {"forward": running(config.forward, tape, unbiased=True)}
     packings = again.packings if again else {slots.packed: forward.weights.packing}
     for role, (slot, packing) in zip(PACKS, packings.items(), strict=False):
         if packing.size:

@@ -12,12 +12,12 @@ import triton.language as tl
 from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
 from mlpfuse.backends.triton.graph.memory import addresses, block_span, load_tile, store_column_sum
 from mlpfuse.backends.triton.graph.norms import standardise, standardise_back
+from mlpfuse.backends.triton.matmul import multiply
 from mlpfuse.backends.triton.sums import add_bias_sum, add_weight_sum
 from mlpfuse.backends.triton.tiles import (
     dynamic_range,
     load_matrix,
     load_vector,
-    multiply,
     rounded,
     trips,
     without_padding,

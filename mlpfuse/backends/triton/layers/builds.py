@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mlpfuse.backends.triton.launch import Build, Pointer
-from mlpfuse.backends.triton.layers.halves import split_kernel
+from mlpfuse.backends.triton.layers.halves import BACKWARD_PLANES, FORWARD_PLANES, split_kernel
 from mlpfuse.backends.triton.layers.kernels import last_vjp_kernel, layer_kernel, layer_sums_kernel
 from mlpfuse.backends.triton.pack import pack_kernel
 from mlpfuse.backends.triton.sums import reduce_kernel
@@ -21,6 +21,8 @@ VALUES, HALVES = Pointer("fp32"), Pointer("fp16")
 # The figures are microseconds for 2^18 rows on an H100.
 #: Several small programs hide each other's waits (442 against 587 for the input gradient at width 256).
 _MATMUL = Tiling(64, 4, 2, whole_width=128, slice=64)
+#: With twice the planes, half the slice takes the same shared memory.
+_FORWARD = replace(_MATMUL, slice=32)
 _SUMS = Tiling(64, 8, 3, whole_width=128)
 #: Also for rows that are not aligned (170 against 437 from 63 to 256).
 _SMALL_SUMS = Tiling(64, 4, 3, whole_width=64)
@@ -59,7 +61,7 @@ class Splitting:
 
     @property
     def planes(self) -> int:
-        return 3 * len(self.matrices) // self.layers
+        return int(FORWARD_PLANES + BACKWARD_PLANES * (len(self.matrices) > self.layers))
 
     @property
     def strips(self) -> int:
@@ -76,7 +78,8 @@ def _kept(activation: Activation, *, last: bool) -> str:
 
 
 def _matmul(chain: Chain, index: int, step: Step, *, keeps: bool, backward: bool = False) -> Build:
-    layer, tiling, last = chain.layers[index], _MATMUL, index + 1 == len(chain.layers)
+    layer, last = chain.layers[index], index + 1 == len(chain.layers)
+    tiling = _MATMUL if backward else _FORWARD
     edges = (
         Edge(layer.n_in, min(cut.padded(layer.n_in), tiling.slice), "fp32"),
         Edge(layer.n_out, min(cut.padded(layer.n_out), tiling.whole_width), "fp32", layer.activation),
@@ -87,6 +90,7 @@ def _matmul(chain: Chain, index: int, step: Step, *, keeps: bool, backward: bool
         "fp32",
         tiling.rows,
         backward=backward,
+        unbiased=not backward,
         keeps=_kept(layer.activation, last=last) if keeps else "",
         tops_given=-(-layer.n_in // tiling.whole_width) if index else 0,
         gives_tops=not last,

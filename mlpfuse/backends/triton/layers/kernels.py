@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from mlpfuse.backends.triton.activations import activate, derivative_at, vjp
-from mlpfuse.backends.triton.layers.halves import store_tops, sums_from_halves
+from mlpfuse.backends.triton.layers.halves import FORWARD_PLANES, store_tops, sums_from_halves
+from mlpfuse.backends.triton.matmul import multiply
 from mlpfuse.backends.triton.sums import store_bias_sum, store_weight_sum, zero_weight_sum
 from mlpfuse.backends.triton.tiles import (
     dynamic_range,
     load_bias,
     load_rows,
     load_weight,
-    multiply,
     store_rows,
     tile_count,
     tile_span,
@@ -23,7 +23,7 @@ from mlpfuse.backends.triton.tiles import (
 def _sums(
     source: tl.tensor, packed: tl.tensor, span: tl.tuple, column: tl.tensor, P: tl.constexpr
 ) -> tl.tensor:
-    """Twice the matmuls of ``sums_from_halves``, but with fp32's whole range."""
+    """More matmuls than ``sums_from_halves``, but with fp32's whole range."""
     BEFORE: tl.constexpr = P.edges[0]
     total = tl.zeros((P.rows, P.edges[1].tile), tl.float32)
     for row in range(0, BEFORE.width, BEFORE.tile):
@@ -56,10 +56,9 @@ def layer_kernel(
     # Programs that run together share their rows, which then come from memory once.
     span = tile_span(tl.program_id(0) // AFTER.slices, rows, P)
     column = tl.program_id(0) % AFTER.slices * AFTER.tile
-    halves += (first_block + (3 * blocks if P.backward else 0)) * P.block
-    planes = (halves, halves + blocks * P.block, halves + 2 * blocks * P.block)
+    halves += (first_block + (FORWARD_PLANES * blocks if P.backward else 0)) * P.block
     bias = load_bias((packed,), column, 0, P)
-    z, accurate = sums_from_halves((source, tops[0]), planes, bias, span, column, P)
+    z, accurate = sums_from_halves((source, tops[0]), (halves, blocks * P.block), bias, span, column, P)
     if (not accurate) | (span[0] < careful_rows):
         z = _sums(source, packed, span, column, P.careful) + bias[None, :]
     if not P.backward:
