@@ -1,8 +1,9 @@
 """Scalar expressions as the fp32 instructions of a kernel, for Triton and CUDA alike.
 
-Where the result is rounded to 11 bits or fewer, ``fast`` selects the hardware's approximations, because
-library functions can cost more than the matmuls. Each form keeps its relative accuracy near zero and in the
-tails, and passes NaN on.
+Library functions can cost more than the matmuls, so 16 bits take the hardware's approximations, and TF32
+those that are good to a bit or two of fp32. Even these lean one way, which the gradient of a loss near its
+minimum would sum up. Strict fp32 therefore takes PyTorch's own functions, or forms with less bias.
+Each form keeps its relative accuracy near zero and in the tails, and passes NaN on.
 """
 
 from __future__ import annotations
@@ -37,29 +38,32 @@ _LOG1P = (
 )
 
 
-def _exp(x: Expr, fast: bool = False) -> Expr:
-    return exp2(x * LOG2E)
+def _is_fast(precision: str) -> bool:
+    return precision in ("fp16", "bf16")
 
 
-def _expm1(x: Expr, fast: bool) -> Expr:
+def _exp(x: Expr, precision: str) -> Expr:
+    return apply("exp", x) if precision == "fp32" else exp2(x * LOG2E)
+
+
+def _reciprocal(x: Expr, precision: str) -> Expr:
+    guess = reciprocal(x)
+    # A step of Newton's, since a division has branches. The maximum drops the NaN of infinity times zero.
+    return guess + guess * apply("max", 1 - x * guess, -1) if precision == "fp32" else guess
+
+
+def _expm1(x: Expr, precision: str) -> Expr:
     """By its series where the subtraction would cancel."""
-    terms, reach = (2, 2.0**-6) if fast else (7, 0.35)
+    if precision == "fp32":
+        return apply("expm1", x)
+    terms, reach = (2, 2.0**-6) if _is_fast(precision) else (7, 0.35)
     series = x + x * x * polynomial(x, *(1 / math.factorial(power) for power in range(2, terms + 1)))
-    return where(abs(x) < reach, series, _exp(x) - 1)
+    return where(abs(x) < reach, series, _exp(x, precision) - 1)
 
 
-def _tanh(x: Expr, fast: bool) -> Expr:
-    if fast:
-        return apply("quick_tanh", x)
-    fit = polynomial(x * x, -0.33333298, 0.133319241, -0.0537838298, 0.0207959699, -0.00589515578)
-    # Rounded once, so that it reaches 1 where the true value does.
-    size = 1 - 2 * reciprocal(_exp(2 * abs(x)) + 1)
-    return where(abs(x) < 0.6, x + x * (x * x * fit), where(x < 0, -size, size))
-
-
-def _softplus(x: Expr, fast: bool) -> Expr:
-    small = _exp(-abs(x))
-    if fast:
+def _softplus(x: Expr, precision: str) -> Expr:
+    small = _exp(-abs(x), precision)
+    if _is_fast(precision):
         rest = where(small < 2.0**-6, small - 0.5 * small * small, apply("quick_log2", 1 + small) / LOG2E)
     else:
         rest = small + small * small * polynomial(small, *_LOG1P)
@@ -67,62 +71,68 @@ def _softplus(x: Expr, fast: bool) -> Expr:
 
 
 def sin_pi(t: Expr) -> Expr:
-    """``sin(pi t)`` for ``|t| <= 1/2``, within 1e-8. The library's sine is slow to compile."""
-    fit = 3.1415926475012887, -5.167710625605775, 2.55008645168264, -0.5983426541417315, 0.07775357931186999
-    return t * polynomial(t * t, *fit)
+    """``sin(pi t)`` for ``|t| <= 1/2``, within 1e-9 before rounding. The library's sine is far slower."""
+    fit = polynomial(t * t, -5.1677127, 2.550161, -0.5992252, 0.08192911, -0.006838269)
+    # Pi is in two parts, and a product that is rounded first would lose the small one.
+    return apply("fma", t, math.pi, t * apply("fma", t * t, fit, -8.7852136e-08))
 
 
-def _sin(x: Expr, fast: bool) -> Expr:
-    if fast:
+def _sin(x: Expr, precision: str) -> Expr:
+    if _is_fast(precision):
         return where(abs(x) < 2.0**-6, x, apply("quick_sin", x))
-    turns = apply("half_turns", x)  # x / pi, reduced to [-1, 1] in float64.
+    turns = apply("half_turns", x)  # x / pi, reduced to [-1, 1] and rounded once.
     size = sin_pi(where(abs(turns) > 0.5, 1 - abs(turns), abs(turns)))
     return where(turns < 0, -size, size)
 
 
-_LOWERINGS: dict[str, Callable[[Expr, bool], Expr]] = {
+def _cos(x: Expr, precision: str) -> Expr:
+    return apply("quick_cos", x) if _is_fast(precision) else sin_pi(0.5 - abs(apply("half_turns", x)))
+
+
+_LOWERINGS: dict[str, Callable[[Expr, str], Expr]] = {
     "exp": _exp,
+    "reciprocal": _reciprocal,
     "expm1": _expm1,
-    "tanh": _tanh,
-    "sigmoid": lambda x, fast: reciprocal(1 + _exp(-x)),
+    "tanh": lambda x, precision: apply("quick_tanh" if _is_fast(precision) else "tanh", x),
+    "sigmoid": lambda x, precision: _reciprocal(1 + _exp(-x, precision), precision),
     "softplus": _softplus,
     "sin": _sin,
-    "cos": lambda x, fast: apply("quick_cos", x) if fast else sin_pi(0.5 - abs(apply("half_turns", x))),
+    "cos": _cos,
 }
 
 
-def lower(expression: Expr, fast: bool) -> Expr:
+def lower(expression: Expr, precision: str) -> Expr:
     """With only the primitives that have a template in each language."""
 
     def visit(node: Expr, *args: Expr) -> Expr:
         if node.op in _LOWERINGS:
-            return _LOWERINGS[node.op](args[0], fast)
+            return _LOWERINGS[node.op](args[0], precision)
         return apply(node.op, *args) if args else node
 
     return fold(expression, visit)
 
 
-def _unscaled(activation: Activation, fast: bool) -> tuple[Expr, Expr]:
+def _unscaled(activation: Activation, precision: str) -> tuple[Expr, Expr]:
     definition = activation.definition
     if definition.tuned:
-        return definition.tuned(Z, activation, fast)
+        return definition.tuned(Z, activation, _is_fast(precision))
     value = definition.expression(Z, activation)
     return value, differentiate(value)
 
 
-def value_of(activation: Activation, fast: bool) -> Expr:
-    return lower(_unscaled(activation, fast)[0] * activation.gain + activation.shift, fast)
+def value_of(activation: Activation, precision: str) -> Expr:
+    return lower(_unscaled(activation, precision)[0] * activation.gain + activation.shift, precision)
 
 
-def derivative_of(activation: Activation, fast: bool, kept: str) -> Expr:
+def derivative_of(activation: Activation, precision: str, kept: str) -> Expr:
     """``kept`` is the dtype of the output in PyTorch, which decides where a derivative from it is zero."""
     from_output = activation.definition.from_output
-    if from_output and kept == "fp32":
-        fast = False
-    value, derivative = _unscaled(activation, fast)
+    if from_output and kept == "fp32" and _is_fast(precision):
+        precision = "tf32"
+    value, derivative = _unscaled(activation, precision)
     if from_output:
         derivative = from_output(value if kept == "fp32" else apply(f"round_{kept}", value))
-    return lower(derivative * activation.gain, fast)
+    return lower(derivative * activation.gain, precision)
 
 
 _OPERATORS = {

@@ -127,11 +127,11 @@ def _spelled_gelu(approximate: str = "none") -> Activation | None:
 
 
 def _tuned_gelu(z: Expr, act: Activation, fast: bool) -> tuple[Expr, Expr]:
-    density = ex.exp2(z * z * (-0.5 * LOG2E) - math.log2(math.sqrt(2 * math.pi)))
     if not fast:
-        return z * _normal_cdf(z), _normal_cdf(z) + z * density
-    # A minimax fit to log2 of the normal tail: GELU is off by under 1e-5, for one special instruction.
-    fit = -1, -1.1503673, -0.461999081, -0.0494854035, 0.00609491443, -0.000336779663
+        return z * _normal_cdf(z), _normal_cdf(z) + z * (ex.exp(z * z * -0.5) / math.sqrt(2 * math.pi))
+    density = ex.exp2(z * z * (-0.5 * LOG2E) - math.log2(math.sqrt(2 * math.pi)))
+    # A minimax fit to log2 of the normal tail: it is off by under 1e-6, for one special instruction.
+    fit = -1, -1.15107016, -0.459368195, -0.0523880532, 0.00730067452, -0.000502870008
     tail = ex.exp2(ex.polynomial(abs(z), *fit))
     below = tail - abs(z) * density
     return ex.apply("max", z, 0) - abs(z) * tail, where(z > 0, 1 - below, below)
@@ -143,7 +143,8 @@ _CUBIC = 0.044715 * _LINEAR
 
 
 def _tuned_gelu_tanh(z: Expr, act: Activation, fast: bool) -> tuple[Expr, Expr]:
-    gate = ex.reciprocal(1 + ex.exp2(z * (z * z * (-_CUBIC * LOG2E) - _LINEAR * LOG2E)))
+    quick = ex.reciprocal(1 + ex.exp2(z * (z * z * (-_CUBIC * LOG2E) - _LINEAR * LOG2E)))
+    gate = quick if fast else ex.sigmoid(z * (_LINEAR + _CUBIC * (z * z)))
     return _gated(z, gate, z * z * (3 * _CUBIC) + _LINEAR)
 
 

@@ -28,6 +28,8 @@ from tests.chains import ON_GPU, PARAMS
 from tests.kernels.emulator import Emulated
 
 ORDERS = range(4)
+#: An approximation may be off by what rounding to fp16 is.
+BOUNDS = {"fp32": 2e-6, "tf32": 2e-6, "fp16": 2**-11}
 VARIANTS = {
     kind: [Activation(kind, params[0]), Activation(kind, params[-1], gain=-1.5, shift=0.5)]
     for kind, params in PARAMS.items()
@@ -43,10 +45,14 @@ def by_autograd(activation, z):
     return [one.detach() for one in found]
 
 
-def lowered(activation, fast):
+def lowered(activation, precision):
     """The tuned value and first derivative, then each order of the plain expression."""
-    plain = (scalar.lower(ex.differentiate(activation.expression, order), fast) for order in ORDERS)
-    return [scalar.value_of(activation, fast), scalar.derivative_of(activation, fast, "fp32"), *plain]
+    plain = (scalar.lower(ex.differentiate(activation.expression, order), precision) for order in ORDERS)
+    return [
+        scalar.value_of(activation, precision),
+        scalar.derivative_of(activation, precision, "fp32"),
+        *plain,
+    ]
 
 
 @triton.jit
@@ -56,7 +62,7 @@ def _apply(z, out, FORM: tl.constexpr, FAST: tl.constexpr):
 
 
 def in_triton(activation, z, fast):
-    for forms in zip(lowered(activation, True), lowered(activation, False), strict=True):
+    for forms in zip(lowered(activation, "fp16"), lowered(activation, "fp32"), strict=True):
         out = torch.empty_like(z)
         _apply[1,](z, out, triton_forms.Form.of(*forms).function, fast)
         yield out
@@ -67,6 +73,7 @@ class _Probe(Build):
     @property
     def text(self):
         return f"""#include "basics.cuh"
+            #include "waves.cuh"
             {self.forms}
             struct Arguments {{ const float* z; float* out; i64 form; }};
             KERNEL(probe)(const Arguments call) {{
@@ -77,7 +84,7 @@ class _Probe(Build):
 @functools.cache
 def _cuda_probe():
     """One kernel that holds every form, and the index of each."""
-    everything = (lowered(one, True) for variants in VARIANTS.values() for one in variants)
+    everything = (lowered(one, to) for variants in VARIANTS.values() for one in variants for to in BOUNDS)
     places = {form: at for at, form in enumerate({form: None for forms in everything for form in forms})}
     text = "".join(cuda_forms.function(f"float f{at}(float z)", form) for form, at in places.items())
     text += f"float (*FORMS[])(float) = {{{', '.join(f'f{at}' for at in places.values())}}};"
@@ -85,9 +92,9 @@ def _cuda_probe():
     return Emulated(_Probe("probe", plan, 64, 16, text)), places
 
 
-def in_cuda(activation, z):
+def in_cuda(activation, z, precision):
     kernel, places = _cuda_probe()
-    for form in lowered(activation, True):
+    for form in lowered(activation, precision):
         out = torch.empty_like(z)
         kernel.launch(1, z.data_ptr(), out.data_ptr(), places[form])
         yield out
@@ -106,11 +113,19 @@ def test_every_form_and_derivative_agrees_with_pytorch(kind, variant, centre, se
         found = ex.evaluate(ex.differentiate(activation.expression, order), z.double())
         torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7 * max(1, activation.param) ** order)
     torch.testing.assert_close(activation_vjp(noise.double(), z.double(), activation), noise * exact[1])
-    kernels = [in_triton(activation, z, False), in_triton(activation, z, True)]
-    # An approximation may be off by what rounding to fp16 is.
-    for forms, bound in zip([*kernels, in_cuda(activation, z)], (2e-6, 2**-11, 2**-11), strict=True):
+    kernels = [(in_triton(activation, z, to == "fp16"), to) for to in ("fp32", "fp16")]
+    for forms, precision in kernels + [(in_cuda(activation, z, to), to) for to in BOUNDS]:
         for found, expected in zip(forms, exact[:2] + exact, strict=True):
-            assert (found - expected).norm() <= bound * expected.norm()
+            assert (found - expected).norm() <= BOUNDS[precision] * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["sin", "cos"])
+@settings(max_examples=8)
+@given(centre=st.floats(-4, 4) | st.floats(-1e3, 1e3))
+def test_a_strict_wave_has_no_bias(kind, centre):
+    wave, z = Activation.of(kind), centre + torch.rand(256, 64) / 8
+    found = torch.stack([next(in_cuda(wave, row, "fp32")) for row in z])
+    assert (found - activate(z.double(), wave)).mean().abs() < 3e-9
 
 
 @pytest.mark.parametrize("activation", [one for variants in VARIANTS.values() for one in variants], ids=str)

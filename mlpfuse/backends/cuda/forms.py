@@ -12,6 +12,8 @@ from mlpfuse.schedule.tiling import kept_dtype
 
 NOT_FINITE = "an activation has a constant that is not finite in fp32"
 LARGEST_FLOAT = 3e38
+#: Its functions, with about the operations of each.
+_LIBRARY = {"exp": 8, "tanh": 18, "expm1": 24, "log": 12, "erf": 12}
 _TEMPLATES = {
     "constant": "float({!r})",
     "where": "{} ? {} : {}",
@@ -20,8 +22,8 @@ _TEMPLATES = {
     "min": "{0} > {1} ? {1} : {0}",  # Keeps NaN.
     "exp2": "quick_exp2({})",
     "reciprocal": "quick_reciprocal({})",
-    "log": "logf({})",
-    "erf": "erff({})",
+    "fma": "fmaf({}, {}, {})",
+    **{name: name + "f({})" for name in _LIBRARY},
     **{name: name + "({})" for name in ("quick_log2", "quick_sin", "quick_cos", "quick_tanh", "half_turns")},
     **dict.fromkeys(("round_fp16", "round_bf16"), "first_of(pair_of({}, 0))"),
 }
@@ -36,7 +38,8 @@ def function(signature: str, expression: Expr) -> str:
 def length(expression: Expr) -> int:
     """In operations. A call of the library's counts for several."""
     lines = statements(expression, _TEMPLATES)[0]
-    return len(lines) + 12 * sum(name in line for line in lines for name in ("erff", "logf", "half_turns"))
+    calls = {f"{name}f(": count for name, count in _LIBRARY.items()} | {"half_turns(": 12}
+    return len(lines) + sum(count for line in lines for call, count in calls.items() if call in line)
 
 
 def _on_pairs(activation: Activation) -> str | None:
@@ -50,8 +53,11 @@ def _on_pairs(activation: Activation) -> str | None:
 
 def _expressions(workload: Workload, edge: int) -> dict[str, Expr]:
     activation = workload.chain.layers[edge - 1].activation
-    kept = kept_dtype(workload, edge, activation)
-    return {"value": value_of(activation, True), "derivative": derivative_of(activation, True, kept)}
+    kept, precision = kept_dtype(workload, edge, activation), workload.precision
+    return {
+        "value": value_of(activation, precision),
+        "derivative": derivative_of(activation, precision, kept),
+    }
 
 
 def source(workload: Workload) -> str:
@@ -74,5 +80,6 @@ def is_finite(expression: Expr) -> bool:
 def has_finite_constants(workload: Workload) -> bool:
     activations = {op.activation for op in workload.graph.ops}
     return all(
-        is_finite(value_of(one, True)) and is_finite(derivative_of(one, True, "fp32")) for one in activations
+        is_finite(value_of(one, "fp16")) and is_finite(derivative_of(one, "fp16", "fp32"))
+        for one in activations
     )

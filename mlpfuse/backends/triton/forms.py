@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from mlpfuse.backends.scalar import derivative_of, statements, value_of
 from mlpfuse.backends.triton.tiles import COMPILED, rounded
@@ -27,7 +28,12 @@ def _instruction(name: str, interpreted: str) -> str:
     return assembly if COMPILED else interpreted
 
 
-_SCOPE = {"__name__": __name__, "tl": tl, "rounded": rounded}
+def _library(name: str, interpreted: str) -> str:
+    return f"libdevice.{name}({{}})" if COMPILED else f"({interpreted}).to(tl.float32)"
+
+
+_SCOPE = {"__name__": __name__, "tl": tl, "libdevice": libdevice, "rounded": rounded}
+_TANH = "1 - 2 / (tl.exp(2 * {}.to(tl.float64)) + 1)"
 _TURNS = "{0}.to(tl.float64) * tl.full((), 0.3183098861837907, tl.float64)"
 _TEMPLATES = {
     "constant": 'float("{!r}")',  # Quoted for the sake of infinity.
@@ -35,7 +41,11 @@ _TEMPLATES = {
     "abs": "tl.abs({})",
     "max": "tl.maximum({}, {})",
     "min": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "fma": "tl.fma({}, {}, {})",
     "exp2": "tl.exp2({})",
+    "exp": _library("exp", "tl.exp({})"),
+    "expm1": _library("expm1", "tl.exp({}.to(tl.float64)) - 1"),
+    "tanh": _library("tanh", _TANH),
     "log": "tl.log({})",
     "erf": "tl.erf({})",
     "half_turns": f"({_TURNS} - 2.0 * tl.floor({_TURNS} * 0.5 + 0.5)).to(tl.float32)",
@@ -46,7 +56,7 @@ _TEMPLATES = {
     "quick_log2": _instruction("lg2.approx.ftz", "tl.log2({})"),
     "quick_sin": _instruction("sin.approx.ftz", "tl.sin({})"),
     "quick_cos": _instruction("cos.approx.ftz", "tl.cos({})"),
-    "quick_tanh": _instruction("tanh.approx", "(1 - 2 / (tl.exp(2 * {}.to(tl.float64)) + 1)).to(tl.float32)"),
+    "quick_tanh": _instruction("tanh.approx", f"({_TANH}).to(tl.float32)"),
 }
 
 
@@ -88,13 +98,13 @@ class EdgeWithForms(Edge):
 @functools.cache
 def _forms(activation: Activation, kept: str) -> tuple[Form, Form, Form | None]:
     rule = activation.definition.from_output
-    value = Form.of(value_of(activation, True), value_of(activation, False))
+    value = Form.of(value_of(activation, "fp16"), value_of(activation, "fp32"))
     if (activation.kind, activation.gain) == ("none", 1):
         # Triton would start a matmul's sums from the shift, and ptxas 12.8 then drops the matmul.
         value = Form(f"    return tl.fma(z, 1.0, {float(activation.shift)!r})\n")
     return (
         value,
-        Form.of(derivative_of(activation, True, kept), derivative_of(activation, False, kept)),
+        Form.of(derivative_of(activation, "fp16", kept), derivative_of(activation, "fp32", kept)),
         Form.of(rule(Z), rule(Z)) if rule else None,
     )
 

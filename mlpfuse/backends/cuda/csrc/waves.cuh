@@ -1,9 +1,11 @@
 // Sines that keep their accuracy for large arguments, and the waves of an encoding.
 
-// x / pi, less an even number that leaves it within [-1, 1]. The constant has two parts, and products are exact.
+// x / pi, less an even number that leaves it within [-1, 1]. The small terms come first, since a sum that is
+// rounded already would lose them in the same way each time.
 INLINE float half_turns(float x) {
-    const float whole = fmaf(x, 0x1.45f306p-2f, 0x1.8p24f) - 0x1.8p24f;
-    const float rest = fmaf(x, 0x1.b9391p-27f, fmaf(x, 0x1.45f306p-2f, -whole));
+    constexpr float HIGH = 0x1.45f306p-2f, LOW = 0x1.b9391p-27f, PI = 0x1.921fb6p1f, EXCESS = 0x1.de12ccp-26f;
+    const float whole = fmaf(x, HIGH, 0x1.8p24f) - 0x1.8p24f, angle = fmaf(whole, -PI, x);
+    const float rest = fmaf(angle, HIGH, fmaf(angle, LOW, whole * EXCESS));
     return rest - 2 * rintf(0.5f * rest);
 }
 

@@ -326,18 +326,18 @@ class Lowering:
         return self._map("({0} - {1} - {2}) * {3}", x, mean, rest, factor, width=width), factor
 
     def _activate(self, activation: Activation, z: Lowered) -> Value:
-        definition, fast = activation.definition, not self.format.scaled
+        definition, precision = activation.definition, self.format.precision
         if not definition.saves_output:
-            return self._map(self._function(value_of(activation, fast)), z)
+            return self._map(self._function(value_of(activation, precision)), z)
         bare = Activation(activation.kind, activation.param)
-        y = self._map(self._function(value_of(bare, fast)), z)
+        y = self._map(self._function(value_of(bare, precision)), z)
         y.worth_saving = True
         if activation == bare:
             return y
         return self._map(self._function(Z * activation.gain + activation.shift), y)
 
     def _activate_vjp(self, activation: Activation, order: int, grad: Lowered, z: Lowered) -> Value:
-        definition, fast, gain = activation.definition, not self.format.scaled, activation.gain
+        definition, precision, gain = activation.definition, self.format.precision, activation.gain
         derivative = differentiate(definition.expression(Z, activation), order)
         if derivative is ZERO:
             return self._map("0.f", width=self.row(grad).width)
@@ -355,13 +355,13 @@ class Lowering:
             )
             return self._map(f"{{0}} != 0 ? {a} : {b}", z, grad)
         elif order == 1:
-            code = self._function(derivative_of(activation, fast, "fp32"))
+            code = self._function(derivative_of(activation, precision, "fp32"))
             if not self.saves:
                 return self._map(code + " * {1}", z, grad)
             factor = self._map(code, z)
             factor.bits, factor.is_derivative = self._activate(activation, z).bits, True
             return self._map("{0} * {1}", factor, grad)
-        return self._map(self._function(lower(derivative * gain, fast)) + " * {1}", z, grad)
+        return self._map(self._function(lower(derivative * gain, precision)) + " * {1}", z, grad)
 
 
 def _terms(result: Lowered) -> tuple[Term, ...]:

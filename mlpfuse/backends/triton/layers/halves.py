@@ -66,7 +66,7 @@ def _split_columns(
                 # As in ``multiply``, but products of fp16 values are long, so every addition has bits to cut.
                 ahead = additions_ahead(rows, tl.minimum((rows // K.slice + 1) * K.slice, M.depth))
                 rest = compensated(rest, x, 0.59 * 2.0**-24 * ahead)
-            parts = (high, _low(rest))
+            parts = (high, _low(rest))  # type: ignore[assignment]
         places = planes + M.offset + (rows * M.in_stride + columns[None, :] * M.out_stride)
         for at in tl.static_range(len(parts)):
             tl.store(places + (1 + at) * K.size, parts[at], rows < M.n_in)

@@ -1,4 +1,4 @@
-"""Tensor cores truncate as they add, and strict fp32 must not show it."""
+"""Errors that are alike in all rows, as from the truncation in tensor cores, which strict fp32 must avoid."""
 
 import functools
 
@@ -7,6 +7,7 @@ import torch
 
 from mlpfuse import backends
 from mlpfuse.backends import check
+from mlpfuse.ir.activations import ACTIVATIONS, Activation
 from mlpfuse.ir.chain import Chain
 from mlpfuse.ir.workload import Workload
 from tests.chains import (
@@ -36,8 +37,8 @@ WORKLOAD = Workload.of(CHAIN, "fp32", training=True)
 
 
 @functools.cache
-def prepare(config, device):
-    return backends.get("triton" if config in TRITON else "cuda").prepare(WORKLOAD, device, config)
+def prepare(config, device, workload=WORKLOAD):
+    return backends.get("triton" if config in TRITON else "cuda").prepare(workload, device, config)
 
 
 def by_torch(chain, tensors, dtype, grad_of):
@@ -80,3 +81,11 @@ def assert_right_near_a_minimum(runner, tensors):
 @every_kernel
 def test_a_gradient_near_a_minimum_meets_the_contract(device, config):
     assert_right_near_a_minimum(prepare(config, device), check.sample(WORKLOAD, ROWS, device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [kind for kind in ACTIVATIONS if not Activation.of(kind).has_kink])
+@pytest.mark.parametrize("config", ["streamed+saved", pytest.param("graph", marks=needs_hopper)])
+def test_an_activation_adds_no_bias(device, config, kind):
+    workload = Workload.of(Chain.of([3, 32, 1], kind), "fp32", training=True)
+    assert_right_near_a_minimum(prepare(config, device, workload), check.sample(workload, ROWS, device))
