@@ -62,6 +62,8 @@ def _expm1(x: Expr, precision: str) -> Expr:
 
 
 def _softplus(x: Expr, precision: str) -> Expr:
+    if precision == "fp32":
+        return apply("log1p", _exp(x, precision))
     small = _exp(-abs(x), precision)
     if _is_fast(precision):
         rest = where(small < 2.0**-6, small - 0.5 * small * small, apply("quick_log2", 1 + small) / LOG2E)
@@ -101,12 +103,21 @@ _LOWERINGS: dict[str, Callable[[Expr, str], Expr]] = {
 }
 
 
+def _times(x: Expr, number: float) -> Expr:
+    """By a constant in two parts. They have one sign, so infinity stays itself."""
+    fraction, exponent = math.frexp(number)
+    high = math.ldexp(math.trunc(fraction * 2**24), exponent - 24)
+    return apply("mul", x, high) if high == number else apply("fma", x, high, apply("mul", x, number - high))
+
+
 def lower(expression: Expr, precision: str) -> Expr:
     """With only the primitives that have a template in each language."""
 
     def visit(node: Expr, *args: Expr) -> Expr:
         if node.op in _LOWERINGS:
             return _LOWERINGS[node.op](args[0], precision)
+        if precision == "fp32" and node.op == "mul" and args[0].op == "log1p" and args[1].op == "constant":
+            return _times(args[0], args[1].number)  # PyTorch divides a softplus by its beta.
         return apply(node.op, *args) if args else node
 
     return fold(expression, visit)

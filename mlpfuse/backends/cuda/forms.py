@@ -13,7 +13,7 @@ from mlpfuse.schedule.tiling import kept_dtype
 NOT_FINITE = "an activation has a constant that is not finite in fp32"
 LARGEST_FLOAT = 3e38
 #: Its functions, with about the operations of each.
-_LIBRARY = {"exp": 8, "tanh": 18, "expm1": 24, "log": 12, "erf": 12}
+_LIBRARY = {"exp": 8, "tanh": 18, "expm1": 24, "log1p": 24, "log": 12, "erf": 12}
 _TEMPLATES = {
     "constant": "float({!r})",
     "where": "{} ? {} : {}",

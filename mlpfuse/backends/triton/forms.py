@@ -45,6 +45,7 @@ _TEMPLATES = {
     "exp2": "tl.exp2({})",
     "exp": _library("exp", "tl.exp({})"),
     "expm1": _library("expm1", "tl.exp({}.to(tl.float64)) - 1"),
+    "log1p": _library("log1p", "tl.log(1 + {}.to(tl.float64))"),
     "tanh": _library("tanh", _TANH),
     "log": "tl.log({})",
     "erf": "tl.erf({})",
