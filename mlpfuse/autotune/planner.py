@@ -21,7 +21,7 @@ from mlpfuse.cost import gpus, reasons, store
 from mlpfuse.cost.decision import Decision, Excluded
 from mlpfuse.cost.estimate import Estimator, is_never_guessed
 from mlpfuse.cost.forced import forced_spans
-from mlpfuse.cost.plan import Plan, Prices, gains, is_safe, with_chains_fused
+from mlpfuse.cost.plan import Plan, Prices, burdens_host, gains, is_safe, with_chains_fused
 from mlpfuse.cost.rivals import EAGER, Rival
 from mlpfuse.cost.search_space import SearchSpace
 from mlpfuse.cost.table import ROWS, Candidate, Table, TableError
@@ -186,7 +186,8 @@ class Planner:
             if not safe and workload in self._untimable:
                 return Decision((), f"timing it failed: {self._untimable[workload]}", *times), False
             return Decision(fused.spans, words, *times), not safe
-        notes = f"{reasons.verdict(*times)}: {words}"
+        burdens = rival.compiled and times[1] < times[0] and burdens_host(fused, eager)
+        notes = f"{'it would take more host time' if burdens else reasons.verdict(*times)}: {words}"
         notes = "; ".join(filter(None, [notes, reasons.causes(self._would_serve(workload))]))
         hope = eager.price.wall(device_only, 1) - fused.price.wall(device_only, -1)
         guessed = borrowed or not (fused.measured and eager.measured)

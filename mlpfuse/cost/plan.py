@@ -30,6 +30,11 @@ FAR_TAIL_OF_BLOCKS = 3.5
 FAR_TAIL_OF_ENCODINGS = 10.0
 #: A model does other work as well, so the side that does not set the pace is not free.
 _HIDDEN_SHARE = 0.1
+#: A plan that takes more of the host than Inductor loses in a step that waits for the host. Such steps are
+#: rare once the layers keep the device busy for this many times the plan's host time.
+HOST_LEAD = 5
+#: Going through a registered op, and being called only once in a step, add this much to a plan's host time.
+COMPILED_HOST = 1.25
 #: Part-plans kept at each layer, which trade host time against device time.
 _FRONT = 4
 
@@ -178,13 +183,18 @@ def is_safe(fused: Plan, eager: Plan, device_only: bool, tail: float) -> bool:
     return fused.measured or worst < eager.price.wall(device_only)
 
 
+def burdens_host(fused: Plan, inductor: Plan) -> bool:
+    host = fused.price.fixed + COMPILED_HOST * fused.price.host
+    return host > inductor.price.fixed + inductor.price.host and HOST_LEAD * host > inductor.price.device
+
+
 def gains(fused: Plan, eager: Plan, device_only: bool, compiled: bool = False) -> bool:
     """Whether fusing pays. A gain that only PyTorch's host time provides must also be safe.
 
     A compiled graph may be replayed with no host time, or not, so there it must pay both ways.
     """
     if compiled:
-        return _beats(fused.price, eager.price, True) and fused.price.wall() <= eager.price.wall()
+        return _beats(fused.price, eager.price, True) and not burdens_host(fused, eager)
     if not _beats(fused.price, eager.price, device_only):
         # A tie on the device still gains in a step that waits for the host, and loses in none.
         spares_host = not device_only and fused.price.host < SPARED_HOST * eager.price.host

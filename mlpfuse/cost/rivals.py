@@ -89,11 +89,14 @@ def _inductor_passes(prices: Prices, rows: int) -> float:
 
 
 def _bytes_at_ends(workload: Workload) -> int:
-    """Inductor joins a norm at either end to the ops around. Beside our op, those are passes of their own."""
+    """Inductor joins a norm at either end to the ops around. Beside our op, those are passes of their own.
+
+    The share is from the profile of a transformer layer on an H100.
+    """
     graph = workload.graph
     normed = {arg for at in graph.where(*ROW_NORMS) for arg in graph.ops[at].args if arg < graph.input_count}
     ends = normed.union(at for at in graph.outputs if graph.ops[at].kind in ROW_NORMS)
-    return sum(graph.sizes[at] * BYTES[workload.dtypes[at]] for at in ends) * (2 + 4 * workload.training)
+    return sum(graph.sizes[at] * BYTES[workload.dtypes[at]] for at in ends) * (1 + 3 * workload.training)
 
 
 def _bytes_moved(workload: Workload, at: int) -> int:

@@ -2,18 +2,23 @@
 
 ``mlpfuse::run`` is one forward or backward of a runner. ``mlpfuse::route`` only stands for a route in
 Dynamo's graph, and dissolves into those and torch ops. Each is told what to do by a key, which is the same in
-every process for the same kernels, so that compiled graphs can be cached. ``mlpfuse::mask`` is a function
-of its seed alone, so a compiler may merge or repeat it. ``mlpfuse::copy`` is a clone that none can drop.
+every process for the same kernels, so that compiled graphs can be cached. ``mlpfuse::copy`` is a clone that
+no compiler can drop.
 
 None changes its arguments. The statistics of BatchNorm's batch, which a runner writes, follow the outputs.
+Given seeds in place of its masks, a forward draws those and gives them next, since each further op would
+cost as much host time as a few launches. It is a function of its arguments, so a compiler may repeat it.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import importlib
 import math
 from collections import Counter
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -62,6 +67,7 @@ class _ThroughOp(Fused):
             slice(saved, saved + len(runner.saves)),
         )
         self._backward_name = f"{self.backend} backward"
+        self._dropouts = self.workload.graph.where(*DROPOUTS)
 
     def copied(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.ops.mlpfuse.copy(tensor) if tensor.dtype is dtype else super().copied(tensor, dtype)
@@ -69,20 +75,26 @@ class _ThroughOp(Fused):
     def draw_masks(self, like: Tensor) -> list[Tensor]:
         if not private.inductor_draws():
             return super().draw_masks(like)
+        return self.blank_masks(like)  # The forward fills them.
+
+    def blank_masks(self, like: Tensor) -> list[Tensor]:
         graph = self.workload.graph
-        dropouts = graph.where(*DROPOUTS)
-        seeds = torch.randint(2**62, (len(dropouts),), device=like.device)
         return [
-            torch.ops.mlpfuse.mask(seed, shaped(graph, like, graph.sizes[at]), graph.ops[at].number)
-            for at, seed in zip(dropouts, seeds, strict=True)
+            like.new_empty(shaped(graph, like, graph.sizes[at]), dtype=torch.bool) for at in self._dropouts
         ]
 
+    def is_seeded(self, tensors: Sequence[Tensor]) -> bool:
+        return bool(self._dropouts) and tensors[-1].dtype is torch.int64
+
     def _forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        count, written = len(self.workload.graph.outputs), self.workload.graph.written
+        count, written, seeds = len(self.workload.graph.outputs), [*self.workload.graph.written], []
+        if self._dropouts and private.inductor_draws():
+            written += range(len(tensors) - len(self._dropouts), len(tensors))
+            seeds = [torch.randint(2**62, (len(self._dropouts),), device=tensors[0].device)]
         given = [one for at, one in enumerate(tensors) if at not in written]
-        found = torch.ops.mlpfuse.run(given, self.key, False)
-        for at, statistic in zip(written, found[count:], strict=False):
-            tensors[at].copy_(statistic)
+        found = torch.ops.mlpfuse.run(given + seeds, self.key, False)
+        for at, value in zip(written, found[count:], strict=False):
+            tensors[at].copy_(value)
         return found[:count], found[count + len(written) :]
 
     def backward(
@@ -99,8 +111,16 @@ class _ThroughOp(Fused):
         statistics = _statistics(graph, tensors[0]) if graph.written else []
         for index, at in enumerate(graph.written):
             tensors.insert(at, statistics[index])
-        outputs, saved = self.runner.forward(tensors)
-        return [*outputs, *statistics, *saved]
+        masks = self._drawn(tensors.pop(), tensors[0]) if self.is_seeded(tensors) else []
+        outputs, saved = self.runner.forward(tensors + masks)
+        return [*outputs, *statistics, *masks, *saved]
+
+    def _drawn(self, seeds: Tensor, like: Tensor) -> list[Tensor]:
+        graph, draw = self.workload.graph, _masks().draw
+        return [
+            draw(seeds, index, shaped(graph, like, graph.sizes[at]), graph.ops[at].number)
+            for index, at in enumerate(self._dropouts)
+        ]
 
     def launch_backward(self, tensors: list[Tensor]) -> list[Tensor]:
         calls[self._backward_name] += 1
@@ -153,7 +173,7 @@ def _run(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
 
 
 def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
-    runner = _segments[key].runner
+    runner = (segment := _segments[key]).runner
     workload, graph, last = runner.workload, runner.workload.graph, runner.workload.graph.ops[-1]
     places = runner.reads if backward else range(graph.input_count)
     given = dict(zip(places, tensors[len(graph.outputs) * backward :], strict=False))
@@ -174,18 +194,13 @@ def _blank(tensors: list[Tensor], key: str, backward: bool) -> list[Tensor]:
         return [grad for grad, needed in zip(grads, runner.needs, strict=True) if needed]
     rows = math.prod(positions(like, graph.channels_first))
     saved = (like.new_empty((rows, one.size)[not one.per_row :], dtype=one.dtype) for one in runner.saves)
-    return [*map(value, graph.outputs), *_statistics(graph, like), *saved]
+    masks = segment.blank_masks(tensors[0]) if segment.is_seeded(tensors) else []
+    return [*map(value, graph.outputs), *_statistics(graph, like), *masks, *saved]
 
 
-def _mask(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:
-    from mlpfuse.backends.triton import masks
-
-    with on_device(seed.device):
-        return masks.draw(seed, shape, rate)
-
-
-def _blank_mask(seed: Tensor, shape: Sequence[int], rate: float) -> Tensor:
-    return seed.new_empty(shape, dtype=torch.bool)
+@functools.cache
+def _masks() -> ModuleType:
+    return importlib.import_module("mlpfuse.backends.triton.masks")  # Triton loads on first use.
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -198,9 +213,6 @@ _library.impl("route", _route, "CompositeImplicitAutograd")
 _library.define("run(Tensor[] tensors, str key, bool backward) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
 _library.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("mlpfuse::run", _blank, lib=_library)
-_library.define("mask(Tensor seed, SymInt[] shape, float rate) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-_library.impl("mask", _mask, "CompositeExplicitAutograd")
-torch.library.register_fake("mlpfuse::mask", _blank_mask, lib=_library)
 _library.define("copy(Tensor tensor) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _library.impl("copy", _copy, "CompositeExplicitAutograd")
 torch.library.register_fake("mlpfuse::copy", _copy, lib=_library)

@@ -9,6 +9,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 import mlpfuse
 from mlpfuse import dynamo
+from mlpfuse.backends.triton import masks
 from mlpfuse.capture import private
 from mlpfuse.cli.bench.workloads import octaves
 from mlpfuse.runtime import ops
@@ -105,10 +106,8 @@ def twice(device):
 
 @torch._inductor.config.patch(QUICK_ON_A_CPU)
 def test_under_inductor_each_call_has_a_mask_of_its_own_and_a_seed_repeats_them(device, monkeypatch):
-    from mlpfuse.backends.triton import masks
-
     seeds, draw = [], masks.draw
-    monkeypatch.setattr(masks, "draw", lambda seed, *rest: seeds.append(int(seed)) or draw(seed, *rest))
+    monkeypatch.setattr(masks, "draw", lambda own, *rest: seeds.append(int(own)) or draw(own, *rest))
     fast, found = torch.compile(fuse(twice(device)), fullgraph=True), []
     for seed in (0, 1, 0):
         torch.manual_seed(seed)
@@ -131,12 +130,12 @@ def test_without_inductor_the_masks_are_eagers(device):
 @pytest.mark.parametrize("rate", [1e-3, 0.1, 0.75])
 def test_a_mask_drops_at_its_rate_and_its_flags_are_independent(device, rate):
     seeds, count = torch.tensor([2**40 + 5, 5], device=device), 199 * 1003
-    first, second = (~torch.ops.mlpfuse.mask(seed, (199, 1003), rate).flatten() for seed in seeds)
+    first, second = (~masks.draw(seeds, at, (199, 1003), rate).flatten() for at in (0, 1))
     assert first.dtype is torch.bool and len(first) == count and first.view(torch.uint8).max() == 1
     pairs = [first & other for other in (second, *(first.roll(step) for step in (1, 2, 3, 4, 4096)))]
     for flags, chance in ((first, rate), *((pair, rate**2) for pair in pairs)):
         assert abs(flags.sum() - chance * count) < 5 * (chance * count) ** 0.5
-    assert torch.ops.mlpfuse.mask(seeds[0], (0, 3), rate).shape == (0, 3)
+    assert masks.draw(seeds, 0, (0, 3), rate).shape == (0, 3)
 
 
 @needs_hopper

@@ -73,7 +73,7 @@ def loader(device: torch.device) -> Load:
 
 class CudaBackend:
     name = "cuda"
-    revision = 2
+    revision = 3
     runs_blocks = runs_derivatives = True
 
     def missing(self) -> str | None:

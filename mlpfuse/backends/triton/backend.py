@@ -46,7 +46,7 @@ def builds_of(workload: Workload, gpu: Gpu, config: str, layout: Layout = PLAIN)
 
 class TritonBackend:
     name = "triton"
-    revision = 2
+    revision = 3
     runs_blocks = True
     runs_derivatives = False
 
