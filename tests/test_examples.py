@@ -87,6 +87,11 @@ def test_pinn(tmp_path):
     assert (tmp_path / "pinn.png").stat().st_size
 
 
+def test_near_minimum(tmp_path):
+    (line,) = run("near_minimum", tmp_path)[0]["lines"]
+    assert line["ran"] == ["triton"] and 0 < line["errors"]["mlpfuse"][0] <= 2 * line["errors"]["eager"][0]
+
+
 def test_crossover(tmp_path):
     figures, _ = run("crossover", tmp_path)
     assert [point["ran"] for point in figures["points"] if point["name"] == "mlpfuse"] == [["triton"]] * 4

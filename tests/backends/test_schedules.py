@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from mlpfuse.autotune.block_shapes import Sketch, encoder_layer, gated, message, normalised, radiance
 from mlpfuse.backends import buffers, check
 from mlpfuse.backends.autograd import Fused
-from mlpfuse.backends.device import INTERPRETER
+from mlpfuse.backends.device import INTERPRETER, gpu_of
+from mlpfuse.backends.triton.configs import resident_programs
 from mlpfuse.backends.triton.launch import DoesNotFit
 from mlpfuse.ir import reference
 from mlpfuse.ir.chain import Chain
@@ -41,6 +42,7 @@ def test_any_block_meets_the_contract(device, mode, config, training, data):
     block = data.draw(blocks(widest=72 if config == "block-recompute" else 264))
     layout = Layout(needs_grad=data.draw(needs_of(block)) if training else None)
     workload = Workload.of(block, mode, training=training)
+    assume(resident_programs(workload, gpu_of(device)))  # Others take minutes to compile, and do not fit.
     check.enforce(TRITON, workload, check.errors(prepare(workload, device, config, layout), device, ROWS))
 
 
