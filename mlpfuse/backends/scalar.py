@@ -52,6 +52,10 @@ def _reciprocal(x: Expr, precision: str) -> Expr:
     return guess + guess * apply("max", 1 - x * guess, -1) if precision == "fp32" else guess
 
 
+def _sigmoid(x: Expr, precision: str) -> Expr:
+    return _reciprocal(1 + _exp(-x, precision), precision)
+
+
 def _expm1(x: Expr, precision: str) -> Expr:
     """By its series where the subtraction would cancel."""
     if precision == "fp32":
@@ -96,7 +100,8 @@ _LOWERINGS: dict[str, Callable[[Expr, str], Expr]] = {
     "reciprocal": _reciprocal,
     "expm1": _expm1,
     "tanh": lambda x, precision: apply("quick_tanh" if _is_fast(precision) else "tanh", x),
-    "sigmoid": lambda x, precision: _reciprocal(1 + _exp(-x, precision), precision),
+    "sigmoid": _sigmoid,
+    "steep_sigmoid": _sigmoid,
     "softplus": _softplus,
     "sin": _sin,
     "cos": _cos,

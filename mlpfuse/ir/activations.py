@@ -246,7 +246,7 @@ ACTIVATIONS: dict[str, Definition] = {
         effort=1.5,
     ),
     "gelu_tanh": Definition(
-        lambda z, act: z * ex.sigmoid(z * (_LINEAR + _CUBIC * (z * z))),
+        lambda z, act: z * ex.steep_sigmoid(z * (_LINEAR + _CUBIC * (z * z))),
         lambda z, act: gelu(z, approximate="tanh"),
         module=lambda: nn.GELU("tanh"),
         tuned=_tuned_gelu_tanh,

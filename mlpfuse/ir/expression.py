@@ -123,6 +123,8 @@ expm1 = _function("expm1", torch.expm1, lambda y, x: exp(x))
 log = _function("log", torch.log, lambda y, x: reciprocal(x))
 tanh = _function("tanh", torch.tanh, lambda y, x: 1 - y * y)
 sigmoid = _function("sigmoid", torch.sigmoid, lambda y, x: y * (1 - y))  # As PyTorch, so both err alike.
+#: The same, for where a large factor meets its derivative, and 1 - y would cancel.
+steep_sigmoid = _function("steep_sigmoid", torch.sigmoid, lambda y, x: y * apply("steep_sigmoid", -x))
 softplus = _function("softplus", lambda x: torch.logaddexp(x, x.new_zeros(())), lambda y, x: sigmoid(x))
 erf = _function("erf", torch.erf, lambda y, x: exp(-(x * x)) * (2 / math.sqrt(math.pi)))
 sin = _function("sin", torch.sin, lambda y, x: apply("cos", x))

@@ -36,9 +36,9 @@ VARIANTS = {
 }
 
 
-def by_autograd(activation, z):
+def by_autograd(activation, z, dtype=torch.float64):
     """The value and derivatives of the reference."""
-    z = z.double().requires_grad_()
+    z = z.to(dtype, copy=True).requires_grad_()
     found = [activate(z, activation)]
     for _ in ORDERS[1:]:
         found.append(torch.autograd.grad((found[-1] + 0 * z).sum(), z, create_graph=True)[0])
@@ -117,6 +117,22 @@ def test_every_form_and_derivative_agrees_with_pytorch(kind, variant, centre, se
     for forms, precision in kernels + [(in_cuda(activation, z, to), to) for to in BOUNDS]:
         for found, expected in zip(forms, exact[:2] + exact, strict=True):
             assert (found - expected).norm() <= BOUNDS[precision] * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+@pytest.mark.parametrize("reach", [2, 6])
+def test_strict_derivatives_meet_the_contract_in_the_tails(kind, reach):
+    activation, z = VARIANTS[kind][0], torch.linspace(-reach, reach, 64)
+    plain, exact = (by_autograd(activation, z, dtype) for dtype in (torch.float32, torch.float64))
+    for found, theirs, expected in zip([*in_cuda(activation, z, "fp32")][2:], plain, exact, strict=True):
+        assert (found - expected).norm() <= 2 * (theirs - expected).norm() + 1e-6 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["sin", "cos"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_wave_of_a_huge_angle(kind, sign):
+    wave, z = Activation.of(kind), sign * torch.logspace(20, 28, 64, base=2)
+    assert (next(in_cuda(wave, z, "fp32")) - activate(z.double(), wave)).abs().max() < 4e-6
 
 
 @pytest.mark.parametrize("kind", ["sin", "cos"])

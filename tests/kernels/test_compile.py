@@ -69,6 +69,7 @@ def test_off_hopper_wide_fp32_chains_get_only_small_tiles(training):
     ("arch", "graph", "configs"),
     [
         ("80", gated(128, 344), ("block-64",)),
+        ("80", Chain.of([64, 256, 256, 16]), ("layered",)),
         ("86", Chain.of([64, 256, 256, 16]), ("layered",)),
         ("120", gated(256, 256), ()),
         ("100", gated(128, 344), ()),

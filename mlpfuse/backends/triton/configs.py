@@ -11,6 +11,8 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, padded
 MAX_LAYERS = 12
 #: Offsets within a weight are 32-bit.
 MAX_WIDTH = 2**15
+#: Hopper and a B200 have more, and an A100 less.
+LARGE_SHARED_MEMORY = 200 * 2**10
 
 UNUSED = Tiling(0, 0, 0)
 
@@ -75,4 +77,6 @@ def overflows(workload: Workload, gpu: Gpu) -> bool:
     widest = _widest_in_fp32(workload)
     if gpu.capability[0] == 10:
         return widest >= 128
-    return widest >= 256 and gpu.shared_memory < 2**17 and (workload.training or not workload.is_chain)
+    if workload.is_chain:
+        return widest > 128 and gpu.shared_memory < LARGE_SHARED_MEMORY
+    return widest >= 256 and gpu.shared_memory < 2**17

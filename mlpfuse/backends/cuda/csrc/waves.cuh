@@ -4,7 +4,7 @@
 // rounded already would lose them in the same way each time.
 INLINE float half_turns(float x) {
     constexpr float HIGH = 0x1.45f306p-2f, LOW = 0x1.b9391p-27f, PI = 0x1.921fb6p1f, EXCESS = 0x1.de12ccp-26f;
-    const float whole = fmaf(x, HIGH, 0x1.8p24f) - 0x1.8p24f, angle = fmaf(whole, -PI, x);
+    const float shift = copysignf(0x1.8p24f, x), whole = fmaf(x, HIGH, shift) - shift, angle = fmaf(whole, -PI, x);
     const float rest = fmaf(angle, HIGH, fmaf(angle, LOW, whole * EXCESS));
     return rest - 2 * rintf(0.5f * rest);
 }

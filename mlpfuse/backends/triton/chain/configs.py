@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from mlpfuse.backends.device import Gpu
 from mlpfuse.backends.triton.configs import (
+    LARGE_SHARED_MEMORY,
     MAX_LAYERS,
     MAX_WIDTH,
     Config,
@@ -30,8 +31,6 @@ from mlpfuse.schedule.tiling import MAX_WHOLE_WIDTH, Tiling, tile_widths
 LAYERED = "layered"
 #: It takes such widths even where no one kernel takes the chain.
 MAX_LAYERED_WIDTH = 1024
-#: Hopper and a B200 have more, and an A100 less.
-_LARGE_SHARED_MEMORY = 200 * 2**10
 
 
 def refusal(workload: Workload) -> str | None:
@@ -70,6 +69,8 @@ def _streamed(workload: Workload, widths: tuple[int, ...], packs: bool) -> Tilin
     tiling = Tiling(128, 8, 3 if is_half(workload) else 2, whole_width=128)
     casts = workload.param_dtype == "fp32" and not packs
     tiles = tile_widths(widths, workload.precision, tiling)
+    if workload.precision == "fp32" and tiles[0] == 128 and tiles[1] < widths[1]:
+        return replace(tiling, slice=32)  # The input's five parts stay in shared memory, beside each slice's.
     if is_half(workload) and not casts and tiles[0] <= 128 and _live_registers(widths, tiles) <= 112:
         # A second program fits, and its activations overlap the first one's matmuls (612 against 820).
         return replace(tiling, stages=2, registers=128)
@@ -99,7 +100,7 @@ def _methods(workload: Workload, gpu: Gpu) -> list[str]:
     if not is_half(workload):
         # Operands twice or thrice the size leave registers for the sums of only the smallest chains.
         return ["recompute", *methods] if weights <= 2**12 else methods
-    ends = 128 if gpu.shared_memory >= _LARGE_SHARED_MEMORY else 64  # On an A100 wider ones spill 7 KB.
+    ends = 128 if gpu.shared_memory >= LARGE_SHARED_MEMORY else 64  # On an A100 wider ones spill 7 KB.
     if len(widths) == 3 and max(widths[::2]) <= ends and workload.chain.layers[1].activation == IDENTITY:
         methods.insert(0, "pair")
     if max(widths) <= 128 and weights <= 6 * 2**12:
@@ -129,7 +130,7 @@ def candidates(workload: Workload, gpu: Gpu) -> tuple[str, ...]:
     whole = () if _refusal_of_whole(workload) or overflows(workload, gpu) else _whole(workload, gpu)
     crowded = any(min(layer.n_in, layer.n_out) >= 256 for layer in workload.chain.layers)
     crowded = crowded and workload.training and not is_half(workload)
-    if whole and (spills(workload, gpu) or (crowded and gpu.shared_memory < _LARGE_SHARED_MEMORY)):
+    if whole and (spills(workload, gpu) or (crowded and gpu.shared_memory < LARGE_SHARED_MEMORY)):
         small = "streamed-64+saved" if workload.training else f"{_streaming(workload)[-1]}-64"
         whole = (small,)
     # The sums of a layer's gradient are as large for tensor memory as those of a whole kernel.
