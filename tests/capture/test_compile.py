@@ -284,6 +284,7 @@ def test_importing_the_module_registers_the_name_where_the_package_is_not_instal
 @pytest.mark.parametrize("declined", [False, True])
 def test_blocks_after_attention_need_our_guards_only_if_fused(declined, graphs, device, monkeypatch):
     monkeypatch.setattr(compiled_calls, "_names", variants := {})
+    monkeypatch.setattr(compiled_calls, "_variants", compiled_calls._Variants())
     if declined:
         monkeypatch.setattr(compiling, "choose", lambda *_, **__: (None, ""))
     plain = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True, device=device)
