@@ -124,7 +124,8 @@ def test_vectors_are_copied_with_any_stride_and_keep_their_range(device, stride)
         (POINTS, "fp16", ["block-resident"], ["block-resident"]),
         (message(128, 128), "fp16", [], []),
         (radiance(63, 256), "fp16", [], []),
-        (normalised([64, 64, 64, 8], "relu", "layer_norm"), "fp32", ["block-resident"], ["block-resident"]),
+        (normalised([64, 64, 64, 8], "relu", "layer_norm"), "fp32", ["block-resident"], []),
+        (normalised([32, 64, 64, 8], "relu", "layer_norm"), "fp32", ["block-resident"], ["block-resident"]),
     ],
 )
 def test_they_are_offered_last_and_only_where_they_fit(block, mode, inference, training):

@@ -9,7 +9,7 @@ from mlpfuse.autotune.block_shapes import Sketch
 from mlpfuse.autotune.planner import planner_for
 from mlpfuse.cost import rivals
 from mlpfuse.cost.estimate import Price
-from mlpfuse.cost.plan import Plan
+from mlpfuse.cost.plan import Plan, gains
 from mlpfuse.ir.activations import Activation
 from mlpfuse.ir.chain import Chain, Layer
 from mlpfuse.ir.graph import Graph
@@ -37,6 +37,15 @@ def test_a_gain_that_only_merges_elementwise_ops_is_left_to_inductor():
 def test_a_gain_in_memory_traffic_holds_against_inductor():
     decision = decide(Workload.of(Chain.of((32, 64, 64, 3)), "fp16-autocast", training=True), INDUCTOR)
     assert decision.spans and decision.speedup > 2
+
+
+@pytest.mark.parametrize(
+    ("host", "device", "taken"),
+    [(300, 1000, True), (400, 1000, False), (400, 2000, False), (400, 3000, True)],
+)
+def test_more_host_time_than_inductors_needs_a_device_that_is_far_behind(host, device, taken):
+    ours, inductor = Plan(price=Price(host, device / 2)), Plan(price=Price(400, device))
+    assert gains(ours, inductor, True, compiled=True) == taken
 
 
 def test_without_single_layers_in_the_table_inductor_is_a_share_of_eager():
