@@ -1,7 +1,8 @@
 """Compare the error of strict fp32's gradients with PyTorch's, where a loss is near its minimum.
 
 The targets are a model's own outputs plus noise of 1e-3 of their spread. The rows' gradients then nearly
-cancel, so an error that is alike in all rows stands out. Errors are against float64.
+cancel, so an error that is alike in all rows stands out. Errors are against float64, as the root mean
+square over the seeds. PyTorch also runs with the hidden units reordered, which shows what chance alone does.
 With no GPU the first model runs on a few rows, through Triton's interpreter.
 """
 
@@ -57,27 +58,38 @@ def gradient(model, x, target, order):
     return torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
 
 
+@torch.no_grad()
+def reordered(model):
+    """The same function with its hidden units backwards, so that PyTorch adds in another order."""
+    model = copy.deepcopy(model)
+    for param in model[:-1].parameters():
+        param.copy_(param.flip(0))
+    for weight in (param for param in model[1:].parameters() if param.dim() == 2):
+        weight.copy_(weight.flip(1))
+    return model
+
+
 def compare(name, options):
-    (build, order), errors = CASES[name], {"eager": [], "mlpfuse": []}
+    (build, order), errors = CASES[name], {"eager": [], "mlpfuse": [], "reordered": []}
     fused = mlpfuse.optimize(build(), force=not GPU)
     for seed in range(options.seeds):
         torch.manual_seed(seed)
         fused.load_state_dict((plain := build()).state_dict())
-        exact, x = copy.deepcopy(plain).double(), torch.rand(options.rows, plain[0].in_features) * 2 - 1
-        y = predict(exact, x := x.to(DEVICE), order).detach()
-        target = (y + 1e-3 * y.std() * torch.randn_like(y)).float()
+        x, other = (torch.rand(options.rows, plain[0].in_features) * 2 - 1).to(DEVICE), reordered(plain)
+        exact, other_exact = (copy.deepcopy(model).double() for model in (plain, other))
+        y = predict(exact, x, order).detach()
+        step = partial(gradient, x=x, target=(y + 1e-3 * y.std() * torch.randn_like(y)).float(), order=order)
         for _ in range(3 * (order > 0 and not seed)):  # Higher derivatives are fused from the third step.
-            gradient(fused, x, target, order)
-        expected = gradient(exact, x, target, order)
-        for model, found in zip((plain, fused), errors.values(), strict=True):
-            found.append(relative_error(gradient(model, x, target, order), expected))
-    eager, ours = (math.hypot(*found) / math.sqrt(options.seeds) for found in errors.values())
-    ratios = [mine / theirs for theirs, mine in zip(*errors.values(), strict=True)]
-    ran = sorted({entry.backend for entry in mlpfuse.activity(fused).chains if entry.calls})
-    print(
-        f"{name}: eager {eager:.1e}, mlpfuse {ours:.1e} on {' and '.join(ran)}; "
-        f"{ours / eager:.2f}x, and {min(ratios):.2f} to {max(ratios):.2f}x by seed"
-    )
+            step(fused)
+        expected = [step(exact)] * 2 + [step(other_exact)]
+        for found, model, truth in zip(errors.values(), (plain, fused, other), expected, strict=True):
+            found.append(relative_error(step(model), truth))
+    ran, eager = sorted({one.backend for one in mlpfuse.activity(fused).chains if one.calls}), errors["eager"]
+    print(f"{name}, on {' and '.join(ran)}: eager's error is {math.hypot(*eager) / len(eager) ** 0.5:.1e}")
+    for key in ("mlpfuse", "reordered"):
+        ratios = [own / theirs for own, theirs in zip(errors[key], eager, strict=True)]
+        overall = math.hypot(*errors[key]) / math.hypot(*eager)
+        print(f"{key:>11}: {overall:.2f}x that, and {min(ratios):.2f} to {max(ratios):.2f}x by seed")
     return {"name": name, "errors": errors, "ran": ran}
 
 
